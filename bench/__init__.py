@@ -1,0 +1,1 @@
+"""Speed and accuracy measurements. Run `python -m bench --help`."""

@@ -1,0 +1,79 @@
+cmake_minimum_required(VERSION 3.20)
+project(jaxops LANGUAGES NONE)
+
+option(JAXOPS_LIBRARY "Build the XLA FFI library (needs jaxlib's headers)" ON)
+option(JAXOPS_SELFTEST "Build the C++ tests" OFF)
+
+# The package works through XLA alone, so a missing compiler must not fail the install.
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler found: jaxops is installed without its CPU kernels.")
+  return()
+endif()
+enable_language(CXX)
+if(MSVC OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang|IntelLLVM")
+  message(WARNING "The CPU kernels need GCC or Clang: jaxops is installed without them.")
+  return()
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+# Fused multiply-adds are written out. Left to the compiler, a loop and its tail could round differently.
+add_compile_options(-ffp-contract=off -Wall -Wextra)
+include_directories(${CMAKE_CURRENT_SOURCE_DIR})
+find_package(Threads REQUIRED)
+
+add_library(jaxops_core STATIC
+  cpu/epilogue.cc cpu/isa.cc cpu/linear.cc cpu/parallel.cc cpu/product.cc cpu/tiling.cc)
+target_link_libraries(jaxops_core PUBLIC Threads::Threads)
+
+# Compiles the vector code once more, into the namespace jaxops::<name>.
+function(add_instruction_set target name header)
+  add_library(jaxops_${name} OBJECT cpu/vector/kernels.cc)
+  target_compile_definitions(jaxops_${name} PRIVATE
+    JAXOPS_ISA=${name} JAXOPS_ISA_HEADER="cpu/vector/isa/${header}.h")
+  target_compile_options(jaxops_${name} PRIVATE -Wno-psabi ${ARGN})
+  target_sources(${target} PRIVATE $<TARGET_OBJECTS:jaxops_${name}>)
+endfunction()
+
+add_instruction_set(jaxops_core baseline portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  add_instruction_set(jaxops_core avx2 avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(jaxops_core avx512 avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  target_compile_definitions(jaxops_core PRIVATE JAXOPS_X86)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_instruction_set(jaxops_core neon neon)
+  target_compile_definitions(jaxops_core PRIVATE JAXOPS_ARM)
+endif()
+
+if(JAXOPS_LIBRARY)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+      "import jaxlib.version as v, os; print(os.path.dirname(v.__file__), v.__version__, sep=';', end='')"
+    OUTPUT_VARIABLE jaxlib COMMAND_ERROR_IS_FATAL ANY)
+  list(GET jaxlib 0 jaxlib_directory)
+  list(GET jaxlib 1 jaxlib_version)
+
+  add_library(jaxops_cpu MODULE cpu/handlers/call.cc cpu/handlers/library.cc cpu/handlers/linear.cc)
+  target_include_directories(jaxops_cpu SYSTEM PRIVATE ${jaxlib_directory}/include)
+  target_compile_definitions(jaxops_cpu PRIVATE JAXOPS_JAXLIB_VERSION="${jaxlib_version}")
+  target_link_libraries(jaxops_cpu PRIVATE jaxops_core)
+  set_target_properties(jaxops_cpu PROPERTIES PREFIX lib SUFFIX .so)
+  install(TARGETS jaxops_cpu LIBRARY DESTINATION jaxops)
+endif()
+
+if(JAXOPS_SELFTEST)
+  add_executable(selftest tests/main.cc tests/linear_test.cc tests/vector_test.cc)
+  # AVX-512's tile shape in portable code, so that any CPU can test it.
+  add_instruction_set(selftest wide portable -DJAXOPS_LANES=16 -DJAXOPS_TILE_ROWS=12)
+  target_link_libraries(selftest PRIVATE jaxops_core)
+  target_link_options(selftest PRIVATE -Wl,--wrap=aligned_alloc)
+endif()

@@ -1,0 +1,135 @@
+#include "cpu/handlers/call.h"
+
+#include <algorithm>
+#include <new>
+#include <utility>
+
+#include "cpu/isa.h"
+
+namespace jaxops {
+namespace {
+
+std::string Describe(const Shape& shape) {
+  std::string text;
+  for (Index size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+std::vector<std::string_view> Names(std::string_view list, std::size_t buffers) {
+  std::vector<std::string_view> names;
+  for (std::size_t begin = 0; begin < list.size();) {
+    const std::size_t end = std::min(list.find(',', begin), list.size());
+    names.push_back(list.substr(begin, end - begin));
+    begin = end + 1;
+  }
+  if (names.size() != buffers) {
+    throw std::invalid_argument("got " + std::to_string(buffers) + " buffers for the names '" + std::string(list) + "'");
+  }
+  return names;
+}
+
+template <typename T>
+T Unwrap(ffi::ErrorOr<T> value) {
+  if (!value.has_value()) throw std::invalid_argument(value.error().message());
+  return *value;
+}
+
+template <typename T>
+T Lookup(std::string_view what, std::string_view name, std::initializer_list<std::pair<std::string_view, T>> table) {
+  std::string allowed;
+  for (const auto& [key, value] : table) {
+    if (key == name) return value;
+    allowed += (allowed.empty() ? "" : ", ") + std::string(key);
+  }
+  throw std::invalid_argument(std::string(what) + " must be one of " + allowed + "; got '" + std::string(name) + "'");
+}
+
+}  // namespace
+
+Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
+    : attributes_(attributes) {
+  for (std::string_view name : Names(Attribute<std::string_view>("operands"), operands.size())) {
+    operands_.push_back({name, Unwrap(operands.get<ffi::AnyBuffer>(operands_.size()))});
+  }
+  for (std::string_view name : Names(Attribute<std::string_view>("results"), results.size())) {
+    results_.push_back({name, *Unwrap(results.get<ffi::AnyBuffer>(results_.size()))});
+  }
+}
+
+DType Call::DTypeAttribute(std::string_view name) const {
+  return Lookup<DType>(name, Attribute<std::string_view>(name),
+                       {{"float16", DType::kF16}, {"bfloat16", DType::kBF16}, {"float32", DType::kF32}});
+}
+
+Activation Call::ActivationAttribute() const {
+  return Lookup<Activation>("activation", Attribute<std::string_view>("activation"),
+                            {{"identity", Activation::kIdentity},
+                             {"relu", Activation::kRelu},
+                             {"squared_relu", Activation::kSquaredRelu},
+                             {"sigmoid", Activation::kSigmoid},
+                             {"silu", Activation::kSilu},
+                             {"gelu", Activation::kGelu},
+                             {"gelu_tanh", Activation::kGeluTanh}});
+}
+
+Index Call::SizeAttribute(std::string_view name) const {
+  const Index size = Attribute<Index>(name);
+  if (size < 0) throw std::invalid_argument(std::string(name) + " must not be negative; got " + std::to_string(size));
+  return size;
+}
+
+bool Call::HasResult(std::string_view name) const {
+  return std::any_of(results_.begin(), results_.end(), [&](const Named& named) { return named.name == name; });
+}
+
+Input Call::Operand(std::string_view name, const Shape& shape, bool required) const {
+  const Output found = Find(operands_, name, shape, required);
+  return {found.data, found.dtype};
+}
+
+Output Call::Result(std::string_view name, const Shape& shape, bool required) const {
+  return Find(results_, name, shape, required);
+}
+
+Output Call::Find(const std::vector<Named>& buffers, std::string_view name, const Shape& shape, bool required) {
+  for (const auto& [key, buffer] : buffers) {
+    if (key != name) continue;
+    const Shape actual(buffer.dimensions().begin(), buffer.dimensions().end());
+    if (actual != shape) {
+      throw std::invalid_argument(std::string(name) + " must have shape " + Describe(shape) + "; got " + Describe(actual));
+    }
+    switch (buffer.element_type()) {
+      case ffi::F16: return {buffer.untyped_data(), DType::kF16};
+      case ffi::BF16: return {buffer.untyped_data(), DType::kBF16};
+      case ffi::F32: return {buffer.untyped_data(), DType::kF32};
+      default:
+        throw std::invalid_argument(std::string(name) + " must be float16, bfloat16 or float32; got XLA type " +
+                                    std::to_string(static_cast<int>(buffer.element_type())));
+    }
+  }
+  if (required) throw std::invalid_argument("buffer " + std::string(name) + " is missing");
+  return {};
+}
+
+ffi::Error Invoke(const char* name, Handler handler, ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                  ffi::RemainingRets results, ffi::Dictionary attributes) noexcept {
+  try {
+    try {
+      const Context context{ActiveKernels(), pool.num_threads(),
+                            [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
+      handler(context, Call(operands, results, attributes));
+      return ffi::Error::Success();
+    } catch (const std::invalid_argument& error) {
+      return ffi::Error::InvalidArgument(std::string(name) + ": " + error.what());
+    } catch (const std::bad_alloc&) {
+      return ffi::Error(ffi::ErrorCode::kResourceExhausted, std::string(name) + ": out of memory for scratch space");
+    } catch (const std::exception& error) {
+      return ffi::Error::Internal(std::string(name) + ": " + error.what());
+    }
+  } catch (...) {
+    // Even the message could not be built. This one is short enough to need no allocation.
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "out of memory");
+  }
+}
+
+}  // namespace jaxops

@@ -1,0 +1,20 @@
+// What jaxops/kernels/ffi/library.py asks through ctypes.
+#include "cpu/handlers/call.h"
+#include "cpu/isa.h"
+
+// Raise this, and its twin in library.py, whenever a handler's buffers or attributes change.
+JAXOPS_EXPORT int jaxops_interface_version() { return 1; }
+
+JAXOPS_EXPORT const char* jaxops_jaxlib_version() { return JAXOPS_JAXLIB_VERSION; }
+
+// The available instruction sets, best first, then null.
+JAXOPS_EXPORT const char* jaxops_available_isa(unsigned index) {
+  const auto& available = jaxops::AvailableKernels();
+  return index < available.size() ? available[index]->name : nullptr;
+}
+
+JAXOPS_EXPORT const char* jaxops_active_isa() { return jaxops::ActiveKernels().name; }
+
+JAXOPS_EXPORT int jaxops_select_isa(const char* name) { return jaxops::SelectKernels(name); }
+
+JAXOPS_EXPORT int jaxops_has_bfloat16_matrix_units() { return jaxops::HasBFloat16MatrixUnits(); }

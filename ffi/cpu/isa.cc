@@ -1,0 +1,86 @@
+#include "cpu/isa.h"
+
+#include <atomic>
+
+#if defined(JAXOPS_X86)
+#include <cpuid.h>
+#elif defined(JAXOPS_ARM) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace jaxops {
+
+#define JAXOPS_DECLARE_KERNELS(isa) \
+  namespace isa {                   \
+  extern const Kernels kKernels;    \
+  }
+JAXOPS_DECLARE_KERNELS(baseline)
+JAXOPS_DECLARE_KERNELS(avx2)
+JAXOPS_DECLARE_KERNELS(avx512)
+JAXOPS_DECLARE_KERNELS(neon)
+
+namespace {
+
+#if defined(JAXOPS_X86)
+struct Cpuid {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  Cpuid(unsigned leaf, unsigned subleaf) { __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx); }
+};
+#endif
+
+std::vector<const Kernels*> Detect() {
+  std::vector<const Kernels*> found;
+#if defined(JAXOPS_X86)
+  // Unlike cpuid, __builtin_cpu_supports also checks that the system saves the registers.
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    found.push_back(&avx512::kKernels);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (Cpuid(1, 0).ecx & bit_F16C)) {
+    found.push_back(&avx2::kKernels);
+  }
+#elif defined(JAXOPS_ARM)
+  found.push_back(&neon::kKernels);
+#endif
+  found.push_back(&baseline::kKernels);
+  return found;
+}
+
+std::atomic<const Kernels*> selected{nullptr};
+
+}  // namespace
+
+const std::vector<const Kernels*>& AvailableKernels() {
+  static const std::vector<const Kernels*> available = Detect();
+  return available;
+}
+
+const Kernels& ActiveKernels() {
+  const Kernels* kernels = selected.load();
+  return kernels ? *kernels : *AvailableKernels().front();
+}
+
+bool SelectKernels(std::string_view name) {
+  for (const Kernels* kernels : AvailableKernels()) {
+    if (name == kernels->name) {
+      selected.store(kernels);
+      return true;
+    }
+  }
+  return false;
+}
+
+bool HasBFloat16MatrixUnits() {
+#if defined(JAXOPS_X86)
+  constexpr unsigned kAmxBf16 = 1u << 22, kAvx512Bf16 = 1u << 5;
+  return __builtin_cpu_supports("avx512f") &&
+         ((Cpuid(7, 0).edx & kAmxBf16) || (Cpuid(7, 1).eax & kAvx512Bf16));
+#elif defined(JAXOPS_ARM) && defined(__linux__)
+  constexpr unsigned long kBf16 = 1ul << 14;
+  return getauxval(AT_HWCAP2) & kBf16;
+#else
+  return false;
+#endif
+}
+
+}  // namespace jaxops

@@ -1,0 +1,41 @@
+// What each instruction set provides. Like types.h, this header has no function bodies.
+#pragma once
+
+#include "cpu/types.h"
+
+namespace jaxops {
+
+// A packed block of the right operand, kBlockDepth x kBlockCols floats, fills half of a 512 KiB L2.
+inline constexpr Index kBlockDepth = 256;
+inline constexpr Index kBlockCols = 256;
+// The padding keeps the rows of the packed left operand in different L1 sets.
+inline constexpr Index kLeftStride = kBlockDepth + 16;
+// The largest register tile of any instruction set.
+inline constexpr Index kMaxTileRows = 12;
+inline constexpr Index kMaxTileCols = 32;
+
+// Where packing puts element (row, col): data[row * row_step + col / W * group_step + col % W],
+// with W = tile_cols. The last group of a row is filled up with zeros.
+struct Packed {
+  float* data;
+  Index row_step, group_step;
+};
+
+struct Kernels {
+  const char* name;
+  Index tile_rows, tile_cols;
+
+  // Widens a block into `to`. Adds each column's sum to `column_sums`, unless that is null.
+  void (*pack)(const Source& from, Block block, Packed to, float* column_sums);
+  // The same, with `to` receiving the transposed block. Rows of `to` are filled up to a multiple of 4.
+  void (*pack_transposed)(const Source& from, Block block, Packed to, float* column_sums);
+  // out = left @ right + carry, for at most tile_rows rows. `left` has stride kLeftStride, `right` is
+  // in groups of (depth, rounded up to 4) x tile_cols, and `cols`, a multiple of tile_cols, is the stride of the others.
+  // `carry` may be null, or `out`.
+  void (*multiply)(const float* left, const float* right, Index rows, Index cols, Index depth,
+                   const float* carry, float* out);
+  // Finishes a block from float32 sums, whose rows are readable up to a multiple of tile_cols.
+  void (*write_back)(const float* sums, Index stride, Block block, const Sink& to);
+};
+
+}  // namespace jaxops

@@ -1,0 +1,30 @@
+// activation(x @ w + bias) and its gradients, as fused products.
+#pragma once
+
+#include "cpu/parallel.h"
+
+namespace jaxops {
+
+// x is [m, k] and w is [k, n], each stored transposed if so marked. Both are rounded to `compute`.
+struct Linear {
+  Index m = 0, k = 0, n = 0;
+  Input x, w;
+  bool transpose_x = false, transpose_w = false;
+  DType compute = DType::kF32;
+  Activation activation = Activation::kIdentity;
+};
+
+// `bias` and `preactivation` may be absent.
+void LinearForward(const Context& context, const Linear& linear, Input bias, Output out, Output preactivation);
+
+// A gradient that is absent is not computed. A sum that is present is added to its gradient.
+struct LinearGradients {
+  Output x, w, bias;
+  Input w_sum, bias_sum;
+};
+
+// dz = dout * activation'(preactivation) exists only as float32 blocks in the packing buffers.
+void LinearBackward(const Context& context, const Linear& linear, Input dout, Input preactivation,
+                    const LinearGradients& gradients);
+
+}  // namespace jaxops

@@ -1,0 +1,52 @@
+// Plain data shared by the drivers and by the vector code of every instruction set.
+//
+// Nothing here may have a function body: the linker would keep one copy of it, perhaps one
+// compiled for instructions that this CPU lacks.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxops {
+
+using Index = std::int64_t;
+
+enum class DType { kF16, kBF16, kF32 };
+
+enum class Activation { kIdentity, kRelu, kSquaredRelu, kSigmoid, kSilu, kGelu, kGeluTanh };
+
+// A contiguous array. `data` is null for one that is absent.
+struct Input {
+  const void* data = nullptr;
+  DType dtype = DType::kF32;
+};
+
+struct Output {
+  void* data = nullptr;
+  DType dtype = DType::kF32;
+};
+
+// A rectangle of a row-major matrix.
+struct Block {
+  Index row, col, rows, cols;
+};
+
+// A row-major matrix, read as round(values) * activation'(preactivation).
+struct Source {
+  Input values;
+  Index stride = 0;
+  DType round_to = DType::kF32;
+  Activation activation = Activation::kIdentity;
+  Input preactivation;
+};
+
+// A row-major matrix, written as activation(sum + bias + addend). `addend` may be `result`.
+struct Sink {
+  Output result;
+  Index stride = 0;
+  Input bias;
+  Input addend;
+  Activation activation = Activation::kIdentity;
+  Output preactivation;
+};
+
+}  // namespace jaxops

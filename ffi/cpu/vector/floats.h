@@ -1,0 +1,92 @@
+// Floats: one row of a register tile, and the unit of all vector code. Working on several
+// registers at once also hides the latency of long formulas.
+#pragma once
+
+#include JAXOPS_ISA_HEADER
+
+namespace jaxops::JAXOPS_ISA {
+
+inline constexpr Index kWidth = kLanes * kVectors;
+static_assert(kMaxTileCols % kWidth == 0 && kTileRows <= kMaxTileRows);
+
+JAXOPS_INLINE Index Least(Index a, Index b) { return a < b ? a : b; }
+
+struct Floats {
+  F32 part[kVectors];
+
+  Floats() = default;
+  JAXOPS_INLINE Floats(float x) {
+    JAXOPS_UNROLL for (int i = 0; i < kVectors; ++i) part[i] = Splat(x);
+  }
+};
+
+// Applies a function of registers to each part.
+template <typename Function, typename... Arguments>
+JAXOPS_INLINE Floats Map(Function function, const Arguments&... arguments) {
+  Floats result;
+  JAXOPS_UNROLL for (int i = 0; i < kVectors; ++i) result.part[i] = function(arguments.part[i]...);
+  return result;
+}
+
+#define JAXOPS_BINARY(name, expression)                                       \
+  JAXOPS_INLINE Floats name(const Floats& x, const Floats& y) {               \
+    return Map([](F32 a, F32 b) JAXOPS_LAMBDA { return expression; }, x, y); \
+  }
+JAXOPS_BINARY(operator+, a + b)
+JAXOPS_BINARY(operator-, a - b)
+JAXOPS_BINARY(operator*, (a * b))
+JAXOPS_BINARY(operator/, a / b)
+JAXOPS_BINARY(Min, Min(a, b))
+JAXOPS_BINARY(Max, Max(a, b))
+#undef JAXOPS_BINARY
+
+JAXOPS_INLINE Floats operator-(const Floats& x) {
+  return Map([](F32 a) JAXOPS_LAMBDA { return -a; }, x);
+}
+
+JAXOPS_INLINE Floats Fma(const Floats& x, const Floats& y, const Floats& z) {
+  return Map([](F32 a, F32 b, F32 c) JAXOPS_LAMBDA { return Fma(a, b, c); }, x, y, z);
+}
+
+JAXOPS_INLINE Floats Abs(const Floats& x) {
+  return Map([](F32 a) JAXOPS_LAMBDA { return (F32)((U32)a & 0x7FFFFFFF); }, x);
+}
+
+// test > 0 ? yes : no
+JAXOPS_INLINE Floats IfPositive(const Floats& test, const Floats& yes, const Floats& no) {
+  return Map([](F32 t, F32 a, F32 b) JAXOPS_LAMBDA { return t > F32{} ? a : b; }, test, yes, no);
+}
+
+// Horner's rule, with the constant term first.
+template <typename... Rest>
+JAXOPS_INLINE Floats Polynomial(const Floats& x, float constant, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return constant;
+  } else {
+    return Fma(Polynomial(x, rest...), x, constant);
+  }
+}
+
+JAXOPS_INLINE F32 LoadRegister(const float* p) {
+  F32 x;
+  __builtin_memcpy(&x, p, sizeof x);
+  return x;
+}
+
+JAXOPS_INLINE void StoreRegister(float* p, F32 x) {
+  // A typed store, unlike memcpy, can't change the pointers and counters that a loop keeps.
+  typedef F32 Unaligned __attribute__((aligned(4)));
+  *(Unaligned*)p = x;
+}
+
+JAXOPS_INLINE Floats Load(const float* p) {
+  Floats x;
+  JAXOPS_UNROLL for (int i = 0; i < kVectors; ++i) x.part[i] = LoadRegister(p + i * kLanes);
+  return x;
+}
+
+JAXOPS_INLINE void Store(float* p, const Floats& x) {
+  JAXOPS_UNROLL for (int i = 0; i < kVectors; ++i) StoreRegister(p + i * kLanes, x.part[i]);
+}
+
+}  // namespace jaxops::JAXOPS_ISA

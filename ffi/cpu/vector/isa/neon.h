@@ -1,0 +1,29 @@
+#pragma once
+
+#include <arm_neon.h>
+
+#include "cpu/vector/isa/common.h"
+
+namespace jaxops::JAXOPS_ISA {
+
+inline constexpr int kLanes = 4, kVectors = 4, kTileRows = 6;
+using F32 = float32x4_t;
+using U32 = uint32x4_t;
+
+JAXOPS_INLINE F32 Splat(float x) { return vdupq_n_f32(x); }
+JAXOPS_INLINE F32 Fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+JAXOPS_INLINE F32 Min(F32 a, F32 b) { return vminq_f32(a, b); }
+JAXOPS_INLINE F32 Max(F32 a, F32 b) { return vmaxq_f32(a, b); }
+
+JAXOPS_INLINE F32 LoadF16(const Half* p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
+JAXOPS_INLINE void StoreF16(Half* p, F32 x) { vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+JAXOPS_INLINE U32 LoadU16(const Half* p) { return vmovl_u16(vld1_u16(p)); }
+JAXOPS_INLINE void StoreHighHalves(Half* p, U32 a, U32 b) {
+  vst1q_u16(p, vcombine_u16(vshrn_n_u32(a, 16), vshrn_n_u32(b, 16)));
+}
+
+JAXOPS_INLINE F32 LoadQuads(const float* p, Index) { return vld1q_f32(p); }
+JAXOPS_INLINE F32 ZipLow(F32 a, F32 b) { return vzip1q_f32(a, b); }
+JAXOPS_INLINE F32 ZipHigh(F32 a, F32 b) { return vzip2q_f32(a, b); }
+
+}  // namespace jaxops::JAXOPS_ISA

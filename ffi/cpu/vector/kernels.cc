@@ -1,0 +1,13 @@
+// Compiled once for each instruction set.
+#include "cpu/vector/multiply.h"
+#include "cpu/vector/pack.h"
+#include "cpu/vector/write_back.h"
+
+#define JAXOPS_QUOTE(name) #name
+#define JAXOPS_NAME(name) JAXOPS_QUOTE(name)
+
+namespace jaxops::JAXOPS_ISA {
+
+extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA), kTileRows, kWidth, Pack, PackTransposed, Multiply<>, WriteBack};
+
+}  // namespace jaxops::JAXOPS_ISA

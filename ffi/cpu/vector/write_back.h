@@ -1,0 +1,33 @@
+// Finishing float32 sums while they are in L1: bias, accumulation, activation, and the one rounding.
+#pragma once
+
+#include "cpu/vector/activations.h"
+#include "cpu/vector/formats.h"
+
+namespace jaxops::JAXOPS_ISA {
+
+template <Activation kind>
+void WriteBackWith(const float* sums, Index stride, const Block block, const Sink to) {
+  for (Index row = 0; row < block.rows; ++row) {
+    const Index start = (block.row + row) * to.stride + block.col;
+    ForEachGroup(block.cols, [&](Index col, auto lanes) JAXOPS_LAMBDA {
+      // The next call writes the rows just below these.
+      const Index at = start + col, ahead = at + block.rows * to.stride;
+      Floats z = Load(sums + row * stride + col);
+      if (to.bias.data) z = z + Load(to.bias, block.col + col, lanes);
+      if (to.addend.data) z = z + Load(to.addend, at, lanes);
+      if (to.preactivation.data) {
+        Prefetch(to.preactivation.data, to.preactivation.dtype, ahead);
+        Store(to.preactivation, at, lanes, z);
+      }
+      Prefetch(to.result.data, to.result.dtype, ahead);
+      Store(to.result, at, lanes, Activate<kind>(z).value);
+    });
+  }
+}
+
+inline void WriteBack(const float* sums, Index stride, Block block, const Sink& to) {
+  WithActivation(to.activation, [&](auto kind) { WriteBackWith<decltype(kind)::value>(sums, stride, block, to); });
+}
+
+}  // namespace jaxops::JAXOPS_ISA

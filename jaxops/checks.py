@@ -1,0 +1,51 @@
+"""Argument checks whose errors show the value received and what is allowed."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.dtypes import FLOATS, FLOATS_IN_WORDS
+
+
+def one_of(argument: str, value: Any, allowed: Collection[str]) -> str:
+    """Returns the allowed name that `value` spells, whatever its case or surrounding spaces."""
+    if isinstance(value, str) and (name := value.strip().lower()) in allowed:
+        return name
+    raise ValueError(f"{argument} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
+
+
+def flag(argument: str, value: Any) -> bool:
+    """Refuses tracers, and strings such as "false", which would count as true."""
+    if isinstance(value, int | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{argument} must be True or False, and static under jit; got {value!r}")
+
+
+def float_dtype(argument: str, value: Any) -> np.dtype:
+    """Returns the dtype as JAX will store it: float64 becomes float32 unless 64-bit types are on."""
+    message = f"{argument} must be {FLOATS_IN_WORDS}; got "
+    try:
+        dtype = jnp.dtype(value)
+    except TypeError:
+        raise TypeError(message + repr(value)) from None
+    if value is None or dtype not in FLOATS:
+        raise TypeError(message + str(value and dtype))
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def float_array(argument: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | float):
+        raise TypeError(f"{argument} must be an array; got {type(value).__name__}")
+    if not isinstance(value, float) and value.dtype not in FLOATS:
+        raise TypeError(f"{argument} must be {FLOATS_IN_WORDS}; got {value.dtype}")
+    return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+
+def shaped_array(argument: str, value: Any, shape: tuple[int, ...], why: str) -> jax.Array:
+    array = float_array(argument, value)
+    if array.shape != shape:
+        raise ValueError(f"{argument} must have shape {shape}, {why}; got {array.shape}")
+    return array

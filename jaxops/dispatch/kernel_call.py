@@ -1,0 +1,126 @@
+"""The primitive that stands for "this stage's kernel, whose meaning is its plain-JAX function".
+
+The plain function gives it shapes and derivatives. The kernel is chosen when lowering, per platform.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from jaxops import compat
+from jaxops.dispatch.batching import Maps, batch, looped, one_example, vectorised
+from jaxops.dispatch.choice import Choice, Site, choose, plain_kernel
+from jaxops.dispatch.tangents import jvp_of_perturbed
+from jaxops.kernels.stage import Arrays, Stage
+from jaxops.settings import Settings
+
+# Below this many elements in its largest operand, an example is cheaper as part of XLA's batched code.
+_LOOP_THRESHOLD = 16384
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelCall:
+    stage: Stage
+    names: tuple[str, ...]
+    settings: Settings
+    maps: Maps = ()
+
+    def __repr__(self) -> str:
+        return f"{self.stage.name}({', '.join(self.names)}) -> {', '.join(self.stage.results)}"
+
+    def choose(self, avals: Sequence[Any], site: Site) -> Choice:
+        example = one_example(dict(zip(self.names, avals, strict=True)), self.maps)
+        choice = choose(self.stage, example, self.settings.implementation, site)
+        if self.maps and choice.implementation != "xla" and not self.settings.implementation:
+            largest = max(math.prod(operand.shape) for operand in example.values())
+            if largest < _LOOP_THRESHOLD:
+                return Choice("xla", plain_kernel(self.stage), "this vmap would need a call per small example")
+        return choice
+
+    def evaluate(self, *operands: Array, choice: Choice | None = None) -> list[Array]:
+        plain = plain_kernel(self.stage)
+        kernel = choice.kernel if choice else plain
+        results = (vectorised if kernel is plain else looped)(
+            functools.partial(kernel.run, self.stage), self.maps, dict(zip(self.names, operands, strict=True))
+        )
+        return [results[name] for name in self.stage.results]
+
+
+kernel_p = Primitive("jaxops_kernel")
+kernel_p.multiple_results = True
+kernel_p.def_impl(functools.partial(xla.apply_primitive, kernel_p))
+
+
+def run(settings: Settings, stage: Stage, operands: Arrays) -> Arrays:
+    """Runs a stage on those of the operands that it reads."""
+    names = tuple(name for name in operands if stage.reads(name))
+    results = kernel_p.bind(*(operands[name] for name in names), call=KernelCall(stage, names, settings))
+    return dict(zip(stage.results, results, strict=True))
+
+
+_trace = jax.make_jaxpr(KernelCall.evaluate, static_argnums=0)
+
+
+@kernel_p.def_abstract_eval
+def _abstract_eval(*avals: Any, call: KernelCall) -> list[Any]:
+    return [aval.update(weak_type=False) for aval in _trace(call, *avals).out_avals]
+
+
+def _lower(platform: str | None, ctx: Any, *operands: Any, call: KernelCall) -> Any:
+    module = ctx.module_context
+    site = Site(
+        platform or (ctx.platforms or module.platforms)[0],
+        partitioned=_is_partitioned(module.axis_context),
+        exported=module.lowering_parameters.for_export,
+    )
+    choice = call.choose(ctx.avals_in, site)
+    return mlir.lower_fun(functools.partial(call.evaluate, choice=choice))(ctx, *operands)
+
+
+def _is_partitioned(context: Any) -> bool:
+    if isinstance(context, mlir.SPMDAxisContext):
+        return any(size > 1 for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
+    return context.num_devices > 1
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: KernelCall) -> tuple[Any, Any]:
+    return kernel_p.bind(*primals, call=call), jvp_of_perturbed(call.evaluate, primals, tangents)[1]
+
+
+def _batch(axis_data: Any, operands: Sequence[Array], axes: Sequence[int | None], *, call: KernelCall) -> Any:
+    if all(axis is None for axis in axes):
+        return kernel_p.bind(*operands, call=call), [None] * len(call.stage.results)
+    batched = batch(call.stage, call.names, call.maps, axis_data, operands, axes)
+    call = dataclasses.replace(call, maps=batched.maps)
+    return kernel_p.bind(*batched.operands, call=call), batched.result_axes
+
+
+def _drop_dead_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    call: KernelCall = eqn.params["call"]
+    if not any(used):
+        return [False] * len(call.names), None
+    stage = call.stage.keeping(tuple(name for name, live in zip(call.stage.results, used, strict=True) if live))
+    if stage == call.stage:
+        return [True] * len(call.names), eqn
+    # A map takes its size from its operands, so they all stay.
+    read = [bool(call.maps) or stage.reads(name) for name in call.names]
+    names = tuple(name for name, live in zip(call.names, read, strict=True) if live)
+    return read, eqn.replace(
+        invars=[var for var, live in zip(eqn.invars, read, strict=True) if live],
+        outvars=[var for var, name in zip(eqn.outvars, call.stage.results, strict=True) if name in stage.results],
+        params={"call": dataclasses.replace(call, stage=stage, names=names)},
+    )
+
+
+mlir.register_lowering(kernel_p, functools.partial(_lower, None))
+mlir.register_lowering(kernel_p, functools.partial(_lower, "cpu"), platform="cpu")
+ad.primitive_jvps[kernel_p] = _jvp
+batching.fancy_primitive_batchers[kernel_p] = _batch
+compat.register_dead_code_rule(kernel_p, _drop_dead_results)

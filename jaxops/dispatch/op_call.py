@@ -1,0 +1,107 @@
+"""The primitive around each op's `custom_vjp`, which lets `vmap` fold before the rule is batched.
+
+A batched `custom_vjp` computes a shared weight's gradient for every example, rounds each, and adds them up
+in 16 bits. Folding the batch into rows first gives one kernel call and one rounding.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxops.dispatch.batching import Maps, batch, depth, vectorised
+from jaxops.dispatch.op import Labels, Op
+from jaxops.dispatch.rule import differentiable
+from jaxops.dispatch.sharding import explicit_mesh, on_local_shards
+from jaxops.dispatch.tangents import jvp_of_perturbed
+from jaxops.dtypes import FLOATS, working_dtype
+from jaxops.kernels.stage import Arrays
+from jaxops.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class OpCall:
+    op: Op
+    names: tuple[str, ...]
+    settings: Settings
+    maps: Maps = ()
+
+    def __repr__(self) -> str:
+        return f"{self.op.name}({', '.join(self.names)})"
+
+    def evaluate(self, *arrays: Array) -> list[Array]:
+        operands = dict(zip(self.names, arrays, strict=True))
+        if mesh := explicit_mesh(arrays):
+            results = on_local_shards(self._on_shards, mesh, self._labels(operands), operands, self.op.results)
+        else:
+            results = self._on_shards(operands, {})
+        return [results[name] for name in self.op.results]
+
+    def _on_shards(self, operands: Arrays, mesh_axes: Mapping[Hashable, Any]) -> Arrays:
+        call = functools.partial(differentiable, self.settings)
+        return vectorised(lambda example: self.op.on_shards(call, example, mesh_axes), self.maps, operands)
+
+    def _labels(self, operands: Arrays) -> Labels:
+        labels = self.op.labels({name: x.ndim - depth(self.maps, name) for name, x in operands.items()})
+
+        def of_maps(name: str) -> tuple[Hashable, ...]:
+            return tuple(("map", i) for i, mapped in enumerate(self.maps) if name in mapped or name not in operands)
+
+        return {name: of_maps(name) + axes for name, axes in labels.items()}
+
+
+op_p = Primitive("jaxops_op")
+op_p.multiple_results = True
+_trace = jax.make_jaxpr(OpCall.evaluate, static_argnums=0)
+
+
+def _bind(call: OpCall, *operands: Array) -> list[Array]:
+    # The jaxpr gives the types, and shows in printouts. The rules trace `call` anew, in their own context.
+    return op_p.bind(*operands, call=call, jaxpr=_trace(call, *operands))
+
+
+@functools.cache
+def _jitted(name: str) -> Any:
+    """jit compiles eager calls once, traces a repeated layer once, and names the op in profiles."""
+
+    def bind(call: OpCall, *operands: Array) -> list[Array]:
+        return _bind(call, *operands)
+
+    bind.__name__ = f"jaxops_{name}"
+    return jax.jit(bind, static_argnums=0)
+
+
+def apply(settings: Settings, op: Op, operands: Arrays) -> Arrays:
+    results = _jitted(op.name)(OpCall(op, tuple(operands), settings), *operands.values())
+    return dict(zip(op.results, results, strict=True))
+
+
+def _evaluate(*operands: Array, call: OpCall, jaxpr: Any) -> list[Array]:
+    return call.evaluate(*operands)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: OpCall, jaxpr: Any) -> tuple[Any, Any]:
+    return jvp_of_perturbed(call.evaluate, primals, tangents)
+
+
+def _widen(operand: Array) -> Array:
+    return operand.astype(working_dtype(operand.dtype)) if operand.dtype in FLOATS else operand
+
+
+def _batch(axis_data: Any, operands: Sequence[Array], axes: Sequence[int | None], *, call: OpCall, jaxpr: Any) -> Any:
+    if all(axis is None for axis in axes):
+        return op_p.bind(*operands, call=call, jaxpr=jaxpr), [None] * len(call.op.results)
+    batched = batch(call.op, call.names, call.maps, axis_data, operands, axes, _widen)
+    return _bind(dataclasses.replace(call, maps=batched.maps), *batched.operands), batched.result_axes
+
+
+op_p.def_impl(_evaluate)
+op_p.def_effectful_abstract_eval(lambda *avals, call, jaxpr: (jaxpr.out_avals, jaxpr.effects))
+mlir.register_lowering(op_p, mlir.lower_fun(_evaluate))
+ad.primitive_jvps[op_p] = _jvp
+batching.fancy_primitive_batchers[op_p] = _batch

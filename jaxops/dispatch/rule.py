@@ -1,0 +1,69 @@
+"""The `jax.custom_vjp` of every op."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+
+from jaxops.dispatch.kernel_call import run
+from jaxops.dispatch.op import Op
+from jaxops.dispatch.sharding import summed_over, varying_axes
+from jaxops.dtypes import working_dtype
+from jaxops.kernels.stage import Arrays
+from jaxops.settings import Settings
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Operand:
+    """What the backward rule knows of a perturbed operand."""
+
+    type: jax.ShapeDtypeStruct
+    varying: frozenset[Any]
+    shared: bool  # Several devices use this same value, so each has only a part of its gradient.
+
+
+def _primal(settings: Settings, op: Op, operands: Arrays) -> Arrays:
+    return op.forward(functools.partial(run, settings), operands, frozenset())[0]
+
+
+def _forward(settings: Settings, op: Op, primals: dict[str, CustomVJPPrimal]) -> tuple[Arrays, Any]:
+    operands = {name: primal.value for name, primal in primals.items()}
+    perturbed = frozenset(name for name, primal in primals.items() if primal.perturbed)
+    results, saved = op.forward(functools.partial(run, settings), operands, perturbed)
+
+    def describe(operand: jax.Array) -> _Operand:
+        varying = varying_axes(operand)
+        shared = varying != varying_axes(*operands.values())
+        return _Operand(jax.ShapeDtypeStruct(operand.shape, operand.dtype), varying, shared)
+
+    return results, (saved, {name: describe(x) if name in perturbed else None for name, x in operands.items()})
+
+
+def _backward(settings: Settings, op: Op, residuals: Any, cotangents: dict[str, Any]) -> tuple[Any]:
+    saved, operands = residuals
+    cotangents = {name: value for name, value in cotangents.items() if not isinstance(value, SymbolicZero)}
+    wanted = {
+        name: operand.type.update(dtype=working_dtype(operand.type.dtype)) if operand.shared else operand.type
+        for name, operand in operands.items()
+        if operand
+    }
+    gradients = dict.fromkeys(operands)
+    if cotangents and wanted:
+        for name, gradient in op.backward(functools.partial(run, settings), saved, cotangents, wanted).items():
+            operand = operands[name]
+            gradient = summed_over(gradient, varying_axes(gradient) - operand.varying)
+            gradients[name] = gradient.astype(operand.type.dtype)
+    return (gradients,)
+
+
+_with_rule = jax.custom_vjp(_primal, nondiff_argnums=(0, 1))
+_with_rule.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def differentiable(settings: Settings, op: Op, operands: Arrays) -> Arrays:
+    """Runs an op on local arrays. Without its own rule, it has the derivatives of its stages."""
+    has_rule = type(op).backward is not Op.backward and not settings.forward_mode
+    return (_with_rule if has_rule else _primal)(settings, op, operands)

@@ -1,0 +1,72 @@
+"""Brings ops to local shards, where kernels can run."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jaxops import compat
+from jaxops.dispatch.op import Labels
+from jaxops.kernels.stage import Arrays
+
+
+def varying_axes(*arrays: Array) -> frozenset[Any]:
+    """The `shard_map` axes along which any of the arrays differs between devices."""
+    return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
+
+
+def summed_over(array: Array, axes: Iterable[Any]) -> Array:
+    # Sorted, because every process must build the same program.
+    names = tuple(sorted(axes, key=str))
+    return lax.psum(array, names) if names else array
+
+
+def explicit_mesh(arrays: Iterable[Array]) -> AbstractMesh | None:
+    meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays))
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    return mesh if mesh is not None and mesh.explicit_axes else None
+
+
+def resharded(array: Array, sharding: NamedSharding | PartitionSpec) -> Array:
+    if isinstance(sharding, PartitionSpec):
+        mesh = explicit_mesh([array])
+        if mesh is None:
+            raise ValueError(f"out_sharding={sharding} needs a mesh with Explicit axes; see jax.set_mesh")
+        sharding = NamedSharding(mesh, sharding)
+    return jax.sharding.reshard(array, sharding)
+
+
+def _assign(labels: Labels, operands: Arrays) -> dict[Hashable, tuple[Any, ...]]:
+    """Gives labels the mesh axes that the operands have, first come first served."""
+    assigned: dict[Hashable, tuple[Any, ...]] = {}
+    for name in (name for name in labels if name in operands):
+        for label, entry in zip(labels[name], jax.typeof(operands[name]).sharding.spec, strict=True):
+            axes = entry if isinstance(entry, tuple) else (entry,)
+            taken = {axis for used in assigned.values() for axis in used}
+            if label is not None and entry is not None and label not in assigned and taken.isdisjoint(axes):
+                assigned[label] = axes
+    return assigned
+
+
+def on_local_shards(
+    function: Callable[[Arrays, Mapping[Hashable, Any]], Arrays],
+    mesh: AbstractMesh,
+    labels: Labels,
+    operands: Arrays,
+    results: Iterable[str],
+) -> Arrays:
+    """Calls `function(shards, the mesh axes of each sharded label)` under `shard_map`."""
+    axis_names = frozenset(mesh.explicit_axes) - compat.vmapped_mesh_axes()
+    if not axis_names:
+        return function(operands, {})
+    assigned = _assign(labels, operands)
+    specs = {name: PartitionSpec(*map(assigned.get, axes)) for name, axes in labels.items()}
+    return jax.shard_map(
+        lambda shards: function(shards, assigned),
+        mesh=mesh,
+        axis_names=axis_names,
+        in_specs=({name: specs[name] for name in operands},),
+        out_specs={name: specs[name] for name in results},
+    )({name: resharded(operand, NamedSharding(mesh, specs[name])) for name, operand in operands.items()})

@@ -1,0 +1,145 @@
+"""`explain`: what a function computes in which dtype, and which implementation runs each of our ops."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.interpreters import partial_eval
+
+from jaxops import checks
+from jaxops.dispatch.choice import Site
+from jaxops.dispatch.kernel_call import kernel_p
+
+_DTYPES = ("float16", "bfloat16", "float32")
+_PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda", "rocm": "rocm", "tpu": "tpu"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """The calls of one op, by the dtype that they compute in. Only our ops have an implementation."""
+
+    op: str
+    float16: int = 0
+    bfloat16: int = 0
+    float32: int = 0
+    other: int = 0
+    implementation: str = ""
+    why: str = ""
+
+    @property
+    def calls(self) -> int:
+        return self.float16 + self.bfloat16 + self.float32 + self.other
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Prints as a table. Our ops come first."""
+
+    platform: str
+    rows: tuple[Row, ...]
+
+    @property
+    def kernels(self) -> tuple[Row, ...]:
+        """The rows of our own ops."""
+        return tuple(row for row in self.rows if row.implementation)
+
+    def __repr__(self) -> str:
+        lines = [[field.name for field in dataclasses.fields(Row)]]
+        lines += [[str(cell) for cell in dataclasses.astuple(row)] for row in self.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _walk(jaxpr: Any, repeats: int = 1, mesh: Any = None) -> Iterator[tuple[JaxprEqn, int, Any]]:
+    """Each equation, with how often it runs and the axes that a shard_map around it leaves to XLA."""
+    for eqn in jaxpr.eqns:
+        yield eqn, repeats, mesh
+        inner_repeats = repeats * eqn.params["length"] if eqn.primitive.name == "scan" else repeats
+        for inner in _bodies(eqn):
+            inner_mesh = inner.outvars[0].aval.sharding.mesh if eqn.primitive.name == "shard_map" and inner.outvars else mesh
+            yield from _walk(inner, inner_repeats, inner_mesh)
+
+
+def _bodies(eqn: JaxprEqn) -> list[Any]:
+    # The jaxpr of a scatter or reduction only says how elements combine.
+    if eqn.primitive.name.startswith(("scatter", "reduce")):
+        return []
+    return list(jaxprs_in_params(eqn.params))
+
+
+def _spans_devices(eqn: JaxprEqn) -> bool:
+    values = [value for param in eqn.params.values() for value in (param if type(param) is tuple else [param])]
+    values += [getattr(var.aval, "sharding", None) for var in eqn.invars]
+    return any(isinstance(value, jax.sharding.NamedSharding) and value.mesh.size > 1 for value in values)
+
+
+def _dtype(eqn: JaxprEqn) -> str:
+    if eqn.primitive is kernel_p and (dtype := eqn.params["call"].stage.compute_dtype):
+        return dtype.name
+    dtypes = [var.aval.dtype for var in (*eqn.invars, *eqn.outvars) if hasattr(var.aval, "dtype")]
+    return next((dtype.name for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)), "other")
+
+
+def _report(jaxpr: Any, platform: str) -> Report:
+    equations = list(_walk(jaxpr))
+    on_a_mesh = any(_spans_devices(eqn) for eqn, _, _ in equations)
+    counts: dict[tuple[str, str, str], collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for eqn, repeats, mesh in equations:
+        if _bodies(eqn):
+            continue
+        key = (eqn.primitive.name, "", "")
+        if eqn.primitive is kernel_p:
+            partitioned = on_a_mesh
+            if mesh is not None:
+                partitioned = any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+            call = eqn.params["call"]
+            choice = call.choose([var.aval for var in eqn.invars], Site(platform, partitioned))
+            key = (call.stage.name, choice.implementation, choice.why)
+        dtype = _dtype(eqn)
+        counts[key][dtype if dtype in _DTYPES else "other"] += repeats
+    rows = [Row(op, **count, implementation=name, why=why) for (op, name, why), count in counts.items()]
+    return Report(platform, tuple(sorted(rows, key=lambda row: not row.implementation)))
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def explain(fn: Callable[..., Any], *, platform: str | None = None) -> Callable[..., Report]:
+    """Returns a function that traces `fn` on its arguments, without running it, and reports on its ops.
+
+    A scan's body counts once for each step. A while loop's body, and each branch of a cond, counts once.
+
+    Args:
+        fn: Any JAX function. Arguments that aren't arrays or `jax.ShapeDtypeStruct`s stay static.
+        platform: "cpu", "gpu" (or "cuda"), "rocm" or "tpu". By default, JAX's default back end.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxops
+        >>> x = jnp.ones((8, 8), jnp.bfloat16)
+        >>> jaxops.explain(jaxops.linear, platform="tpu")(x, x)
+        op              float16  bfloat16  float32  other  implementation  why
+        linear_forward  0        1         0        0      xla             there are no kernels for tpu
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function; got {fn!r}")
+    if platform is not None:
+        platform = checks.one_of("platform", platform, _PLATFORMS)
+
+    def report(*args: Any, **kwargs: Any) -> Report:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+
+        def traced(arrays: dict[int, Any]) -> list[Any]:
+            args, kwargs = structure.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+            return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if _is_array(leaf)]
+
+        jaxpr = jax.make_jaxpr(traced)({i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}).jaxpr
+        live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        return _report(live, _PLATFORMS[platform or jax.default_backend()])
+
+    return report

@@ -1,0 +1,119 @@
+"""`linear` on the CPU: one custom call each way, or our epilogues around XLA's products."""
+
+import math
+from typing import Any
+
+from jax import lax
+
+from jaxops.dtypes import BFLOAT16
+from jaxops.kernels.ffi import library
+from jaxops.kernels.ffi.call import call, why_not_dtypes
+from jaxops.kernels.linear_stages import Layer, LinearBackward, LinearForward
+from jaxops.kernels.stage import Arrays, Avals, Kernel
+from jaxops.kernels.xla import linear as xla
+
+Shape = tuple[int, ...]
+
+_ACCUMULATORS = {"w_sum": "dw", "bias_sum": "dbias"}
+# On a CPU every lax.Precision means float32 arithmetic, as do these.
+_FLOAT32_ALGORITHMS = (lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.F32_F32_F32)
+
+
+def _sizes(layer: Layer, operands: Avals) -> tuple[Shape, int, int]:
+    """The shape of the rows, K and N, from whichever operands a stage has. Without x and w, K is 0."""
+    rows: Shape = ()
+    k = n = 0
+    if "x" in operands:
+        shape = operands["x"].shape
+        rows, k = (shape[1:], shape[0]) if layer.transpose_x else (shape[:-1], shape[-1])
+    if "w" in operands:
+        k, n = operands["w"].shape[:: -1 if layer.transpose_w else 1]
+    if "dout" in operands:
+        rows, n = operands["dout"].shape[:-1], operands["dout"].shape[-1]
+    return rows, k, n
+
+
+def _call(
+    target: str, layer: Layer, sizes: tuple[Shape, int, int], operands: Arrays, dtypes: dict[str, Any]
+) -> Arrays:
+    """Calls a handler on matrices: the rows are flattened for it, and restored in its results."""
+    rows, k, n = sizes
+    m = math.prod(rows)
+
+    def shape(name: str, rows: Shape) -> Shape:
+        if name in ("x", "dx"):
+            return (k, *rows) if layer.transpose_x else (*rows, k)
+        if name in ("w", "dw", "w_sum"):
+            return (n, k) if layer.transpose_w else (k, n)
+        return (n,) if name in ("bias", "dbias", "bias_sum") else (*rows, n)
+
+    results = call(
+        target,
+        {name: operand.reshape(shape(name, (m,))) for name, operand in operands.items()},
+        {name: (shape(name, (m,)), dtype) for name, dtype in dtypes.items()},
+        _ACCUMULATORS,
+        m=m,
+        k=k,
+        n=n,
+        transpose_x=layer.transpose_x,
+        transpose_w=layer.transpose_w,
+        compute_dtype=layer.compute_dtype.name,
+        activation=layer.activation or "identity",
+    )
+    return {name: result.reshape(shape(name, rows)) for name, result in results.items()}
+
+
+def _result_dtypes(stage: LinearForward | LinearBackward) -> dict[str, Any]:
+    if isinstance(stage, LinearBackward):
+        return {name: stage.dtype(name) for name in stage.results}
+    return {name: stage.out_dtype if name == "out" else stage.preactivation_dtype for name in stage.results}
+
+
+def _fused(stage: LinearForward | LinearBackward, operands: Arrays) -> Arrays:
+    sizes = _sizes(stage.layer, operands)
+    return _call(f"jaxops_{stage.name}", stage.layer, sizes, operands, _result_dtypes(stage))
+
+
+def _forward_around_xla(stage: LinearForward, operands: Arrays) -> Arrays:
+    layer = stage.layer
+    inputs = {"product": xla.forward_product(layer, operands["x"], operands["w"])}
+    if "bias" in operands:
+        inputs["bias"] = operands["bias"]
+    sizes = _sizes(layer, operands)
+    return _call("jaxops_linear_forward_epilogue", layer, sizes, inputs, _result_dtypes(stage))
+
+
+def _backward_around_xla(stage: LinearBackward, operands: Arrays) -> Arrays:
+    layer = stage.layer
+    dtypes = {"dbias": stage.dtype("dbias")} if "dbias" in stage.results else {}
+    if layer.activation and stage.results != ("dbias",):
+        dtypes["dz"] = layer.compute_dtype
+    inputs = {name: operands[name] for name in ("dout", "preactivation", "bias_sum") if name in operands}
+    results = _call("jaxops_linear_backward_epilogue", layer, _sizes(layer, operands), inputs, dtypes)
+    dz = results.pop("dz", operands["dout"])
+    return results | xla.backward_products(stage, dz, operands)
+
+
+def _why_unsupported(stage: LinearForward | LinearBackward, operands: Avals) -> str | None:
+    precision = stage.layer.precision
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset) and precision not in _FLOAT32_ALGORITHMS:
+        return f"the CPU kernels multiply in float32, not with precision={precision}"
+    dtypes = [operand.dtype for operand in operands.values()]
+    return why_not_dtypes(stage.layer.compute_dtype, *dtypes, *_result_dtypes(stage).values())
+
+
+def _why_fused_is_slower(stage: LinearForward | LinearBackward, operands: Avals) -> str | None:
+    if stage.layer.compute_dtype == BFLOAT16 and library.xla_multiplies_bfloat16_faster():
+        return "XLA's products use this CPU's bfloat16 matrix instructions"
+    return None
+
+
+def _why_epilogue_is_slower(stage: LinearForward | LinearBackward, operands: Avals) -> str | None:
+    if not stage.layer.activation and "dbias" not in stage.results:
+        return "there is no epilogue to fuse"
+    return None
+
+
+_FUSED = Kernel(_fused, _why_unsupported, _why_fused_is_slower)
+FORWARD = (_FUSED, Kernel(_forward_around_xla, _why_unsupported, _why_epilogue_is_slower))
+BACKWARD = (_FUSED, Kernel(_backward_around_xla, _why_unsupported, _why_epilogue_is_slower))

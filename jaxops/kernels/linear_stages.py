@@ -1,0 +1,65 @@
+"""The stages of `linear`."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxops.kernels.stage import Stage
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layer:
+    """What a linear layer's forward and backward have in common."""
+
+    activation: str | None
+    transpose_x: bool
+    transpose_w: bool
+    compute_dtype: np.dtype
+    precision: Any
+
+    def batch_axis(self, name: str) -> int | None:
+        if name in ("x", "dx"):
+            return int(self.transpose_x)
+        return 0 if name in ("out", "dout", "preactivation") else None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _LinearStage(Stage):
+    layer: Layer
+
+    @property
+    def compute_dtype(self) -> np.dtype:
+        return self.layer.compute_dtype
+
+    def batch_axis(self, name: str) -> int | None:
+        return self.layer.batch_axis(name)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LinearForward(_LinearStage):
+    """x, w, [bias] -> out, [preactivation]"""
+
+    name = "linear_forward"
+    out_dtype: np.dtype
+    preactivation_dtype: np.dtype
+
+    def keeping(self, results: tuple[str, ...]) -> Stage:
+        return self if "preactivation" in results else super().keeping(results)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LinearBackward(_LinearStage):
+    """dout, [preactivation], [x], [w], [w_sum], [bias_sum] -> any of dx, dw, dbias"""
+
+    name = "linear_backward"
+    result_dtypes: tuple[tuple[str, np.dtype], ...]
+
+    def dtype(self, result: str) -> np.dtype:
+        return dict(self.result_dtypes)[result]
+
+    def reads(self, operand: str) -> bool:
+        if operand == "preactivation":
+            return self.layer.activation is not None
+        user = {"x": "dw", "w": "dx", "w_sum": "dw", "bias_sum": "dbias"}.get(operand)
+        return user is None or user in self.results

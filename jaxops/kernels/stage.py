@@ -1,0 +1,53 @@
+"""What the dispatch layer and the kernels say to each other."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+Arrays = dict[str, jax.Array]
+Avals = Mapping[str, Any]  # Anything with a shape and a dtype.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stage:
+    """The static description of one kernel call, which maps named operands to the named `results`.
+
+    Its meaning is the plain-JAX kernel of the "xla" implementation.
+    """
+
+    name: ClassVar[str]
+    results: tuple[str, ...]
+
+    @property
+    def compute_dtype(self) -> np.dtype | None:
+        """The dtype that `explain` shows, if not that of the first operand."""
+        return None
+
+    def reads(self, operand: str) -> bool:
+        """Whether `results` depend on this operand."""
+        return True
+
+    def keeping(self, results: tuple[str, ...]) -> "Stage":
+        """The stage that gives at least these results."""
+        return dataclasses.replace(self, results=results)
+
+    def batch_axis(self, name: str) -> int | None:
+        """Where an operand or result can take one more batch dimension, if it can."""
+        return 0
+
+
+def _no_reason(stage: Any, operands: Avals) -> None:
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One way to run a stage. Each of the two reasons is None when it doesn't apply."""
+
+    run: Callable[[Any, Arrays], Arrays]
+    why_unsupported: Callable[[Any, Avals], str | None] = _no_reason
+    # Only the default choice heeds this one.
+    why_slower: Callable[[Any, Avals], str | None] = _no_reason

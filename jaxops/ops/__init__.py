@@ -1,0 +1,1 @@
+"""The public ops: argument checks, derivative rules and what they save."""

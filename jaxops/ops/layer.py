@@ -1,0 +1,72 @@
+"""The arguments that `linear` and `linear_grad` share."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from jaxops import checks
+from jaxops.activations import ACTIVATIONS
+from jaxops.dtypes import result_dtype
+from jaxops.kernels.linear_stages import Layer
+from jaxops.policy import get_policy
+
+# Each operand's gradient, as LinearBackward names it.
+GRADIENTS = {"x": "dx", "w": "dw", "bias": "dbias"}
+
+
+def _precision(precision: Any) -> Any:
+    """Resolves what `jnp.matmul` accepts, now: the backward is traced outside `default_matmul_precision`."""
+    if precision is None:
+        precision = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT  # type: ignore[attr-defined]
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return precision
+    if isinstance(precision, str) and precision.strip().upper() in lax.DotAlgorithmPreset.__members__.keys() - {"DEFAULT"}:
+        return lax.DotAlgorithmPreset[precision.strip().upper()]
+    pair = precision if isinstance(precision, tuple | list) else (precision, precision)
+    try:
+        left, right = (lax.Precision(side.strip().lower() if isinstance(side, str) else side) for side in pair)
+    except (TypeError, ValueError):
+        raise ValueError(
+            "precision must be None, 'default', 'high', 'highest', a lax.Precision, a pair of those, "
+            f"or a dot algorithm; got {precision!r}"
+        ) from None
+    return left, right
+
+
+def checked_layer(
+    x: Array, w: Array, activation: Any, transpose_x: Any, transpose_w: Any, policy: Any, precision: Any
+) -> tuple[Layer, tuple[int, ...]]:
+    """The layer, and the shape of its output."""
+    transpose_x, transpose_w = checks.flag("transpose_x", transpose_x), checks.flag("transpose_w", transpose_w)
+    x_form, w_form = "[K, ...]" if transpose_x else "[..., K]", "[N, K]" if transpose_w else "[K, N]"
+    if x.ndim < 1 or w.ndim != 2 or x.shape[0 if transpose_x else -1] != w.shape[transpose_w]:
+        raise ValueError(f"x must have shape {x_form} and w {w_form}; got x {x.shape} and w {w.shape}")
+    rows = x.shape[1:] if transpose_x else x.shape[:-1]
+
+    if policy is None:
+        compute_dtype = result_dtype(x, w)
+    else:
+        compute_dtype = checks.float_dtype("the policy's compute_dtype", get_policy(policy).compute_dtype)
+    precision = _precision(precision)
+    layer = Layer(
+        activation=None if activation is None else checks.one_of("activation (if not None)", activation, ACTIVATIONS),
+        transpose_x=transpose_x,
+        transpose_w=transpose_w,
+        compute_dtype=compute_dtype,
+        # Products of 16-bit values are exact in float32, so there is nothing to choose.
+        precision=precision if compute_dtype.itemsize > 2 else lax.Precision.DEFAULT,
+    )
+    return layer, (*rows, w.shape[not transpose_w])
+
+
+def layer_labels(layer: Layer, x_rank: int) -> dict[str, tuple[Hashable, ...]]:
+    """Activations come first, so that it is the weights that move between devices."""
+    rows = tuple(range(x_rank - 1))
+    return {
+        "x": ("k", *rows) if layer.transpose_x else (*rows, "k"),
+        **dict.fromkeys(("out", "dout", "preactivation"), (*rows, "n")),
+        "w": ("n", "k") if layer.transpose_w else ("k", "n"),
+        "bias": ("n",),
+    }

@@ -1,0 +1,66 @@
+"""`config`: the settings that ops read once, when they are called."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jaxops import checks
+
+IMPLEMENTATIONS = ("xla", "ffi", "pallas_gpu", "pallas_tpu")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    implementation: str | None = None
+    interpret: bool = False
+    forward_mode: bool = False
+
+
+# A user context, unlike a context variable, is part of jit's cache key.
+_current = jax.make_user_context(Settings())
+_INHERIT: Any = object()
+
+
+def _implementation(name: str | None) -> str | None:
+    return None if name is None else checks.one_of("implementation", name, IMPLEMENTATIONS)
+
+
+@contextlib.contextmanager
+def config(
+    implementation: str | None = _INHERIT, interpret: bool = _INHERIT, forward_mode: bool = _INHERIT
+) -> Iterator[None]:
+    """Sets how the ops called inside run. Jitted functions are traced again when it changes.
+
+    An argument left out keeps its value from the enclosing `config`, or else its default.
+
+    Args:
+        implementation: Used by ops that are not given one. The default, None, picks the best.
+        interpret: Run Pallas kernels in their interpreters. Other implementations ignore it. Default False.
+        forward_mode: Allow `jax.jvp` and `jax.jacfwd`, which a `jax.custom_vjp` forbids. Derivatives are
+            then computed by XLA, in float32. Default False.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxops
+        >>> with jaxops.config(implementation="xla"):
+        ...     jaxops.linear(jnp.ones((1, 3)), jnp.ones((3, 2)))
+        Array([[3., 3.]], dtype=float32)
+    """
+    outer = _current.value
+    inner = Settings(
+        outer.implementation if implementation is _INHERIT else _implementation(implementation),
+        outer.interpret if interpret is _INHERIT else checks.flag("interpret", interpret),
+        outer.forward_mode if forward_mode is _INHERIT else checks.flag("forward_mode", forward_mode),
+    )
+    with _current(inner):
+        yield
+
+
+def current_settings(implementation: str | None) -> Settings:
+    """The settings for one call. They travel with it: its rules are traced outside the `with` block."""
+    settings = _current.value
+    if implementation is None:
+        return settings
+    return dataclasses.replace(settings, implementation=_implementation(implementation))
