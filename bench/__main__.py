@@ -19,7 +19,11 @@ from bench.timing import interleaved
 from jaxops.kernels.ffi import library
 
 # By default glibc returns large buffers to the system, and faulting them in again can cost more than the op.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000", "MALLOC_ARENA_MAX": "1"}
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "20000000000",
+    "MALLOC_ARENA_MAX": "1",
+}
 _DTYPES = ["bfloat16", "float16", "float32"]
 _ROW = "{:<12} {:<14} {:<9} {:<5} {:>14} {:>14} {:>7} {:>14} {:>7} {}"
 
@@ -36,7 +40,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--dtypes", nargs="+", type=str.lower, choices=_DTYPES, default=_DTYPES)
     parser.add_argument("--shapes", nargs="+", type=_shape, default=linear.SHAPES, metavar="MxKxN")
     parser.add_argument("--seconds", type=float, default=3, help="least time spent timing each row")
-    parser.add_argument("--malloc", choices=["keep", "default"], default="keep", help="whether glibc keeps freed memory")
+    parser.add_argument(
+        "--malloc", choices=["keep", "default"], default="keep", help="whether glibc keeps freed memory"
+    )
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
     return parser.parse_args()
 
@@ -56,7 +62,9 @@ def _measure(case: Case, seconds: float, with_torch: bool) -> float:
 
     wide = [array.astype(np.float32) for array in (*arguments, cotangent)]
     with jax.default_matmul_precision("highest"):
-        expected = [np.asarray(array) for array in contenders.jax_contender(case.plain, wide[:-1], wide[-1])()]
+        expected = [
+            np.asarray(array) for array in contenders.jax_contender(case.plain, wide[:-1], wide[-1])()
+        ]
     for name, run in runs.items():
         contenders.check(case, name, run(), expected)
 
@@ -74,11 +82,16 @@ def _measure(case: Case, seconds: float, with_torch: bool) -> float:
 def main() -> None:
     options = _arguments()
     if options.malloc == "keep" and not _KEEP_FREED_MEMORY.items() <= os.environ.items():
-        os.execve(sys.executable, sys.orig_argv, os.environ | _KEEP_FREED_MEMORY)  # glibc reads them at start.
+        os.execve(
+            sys.executable, sys.orig_argv, os.environ | _KEEP_FREED_MEMORY
+        )  # glibc reads them at start.
     with_torch = not options.no_torch and importlib.util.find_spec("torch") is not None
 
     instruction_set = "no native library" if library.why_unavailable() else library.instruction_set()
-    print(f"JAX {jax.__version__} on {jax.default_backend()}; {os.cpu_count()} {platform.machine()} cores, ", end="")
+    print(
+        f"JAX {jax.__version__} on {jax.default_backend()}; {os.cpu_count()} {platform.machine()} cores, ",
+        end="",
+    )
     print(f"{instruction_set}; malloc: {options.malloc}. Medians, with half the interquartile range.")
     print(_ROW.format("op", "size", "dtype", "ran", "jaxops", "plain JAX", "ratio", "PyTorch", "ratio", ""))
     speedups = collections.defaultdict(list)

@@ -32,7 +32,9 @@ def jax_contender(fn: Callable[..., jax.Array], arguments: Sequence[Any], cotang
 def torch_contender(case: Case, dtype: str, arguments: Sequence[Any], cotangent: Any) -> Contender:
     import torch
 
-    *leaves, dout = (torch.tensor(np.asarray(a, np.float32)).to(getattr(torch, dtype)) for a in (*arguments, cotangent))
+    *leaves, dout = (
+        torch.tensor(np.asarray(a, np.float32)).to(getattr(torch, dtype)) for a in (*arguments, cotangent)
+    )
     leaves = [leaf.requires_grad_() for leaf in leaves]
 
     def step() -> list[Any]:

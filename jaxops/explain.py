@@ -61,7 +61,11 @@ def _walk(jaxpr: Any, repeats: int = 1, mesh: Any = None) -> Iterator[tuple[Jaxp
         yield eqn, repeats, mesh
         inner_repeats = repeats * eqn.params["length"] if eqn.primitive.name == "scan" else repeats
         for inner in _bodies(eqn):
-            inner_mesh = inner.outvars[0].aval.sharding.mesh if eqn.primitive.name == "shard_map" and inner.outvars else mesh
+            inner_mesh = (
+                inner.outvars[0].aval.sharding.mesh
+                if eqn.primitive.name == "shard_map" and inner.outvars
+                else mesh
+            )
             yield from _walk(inner, inner_repeats, inner_mesh)
 
 
@@ -73,7 +77,9 @@ def _bodies(eqn: JaxprEqn) -> list[Any]:
 
 
 def _spans_devices(eqn: JaxprEqn) -> bool:
-    values = [value for param in eqn.params.values() for value in (param if type(param) is tuple else [param])]
+    values = [
+        value for param in eqn.params.values() for value in (param if type(param) is tuple else [param])
+    ]
     values += [getattr(var.aval, "sharding", None) for var in eqn.invars]
     return any(isinstance(value, jax.sharding.NamedSharding) and value.mesh.size > 1 for value in values)
 
@@ -88,7 +94,9 @@ def _dtype(eqn: JaxprEqn) -> str:
 def _report(jaxpr: Any, platform: str) -> Report:
     equations = list(_walk(jaxpr))
     on_a_mesh = any(_spans_devices(eqn) for eqn, _, _ in equations)
-    counts: dict[tuple[str, str, str], collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    counts: dict[tuple[str, str, str], collections.Counter[str]] = collections.defaultdict(
+        collections.Counter
+    )
     for eqn, repeats, mesh in equations:
         if _bodies(eqn):
             continue
@@ -96,7 +104,9 @@ def _report(jaxpr: Any, platform: str) -> Report:
         if eqn.primitive is kernel_p:
             partitioned = on_a_mesh
             if mesh is not None:
-                partitioned = any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+                partitioned = any(
+                    size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes
+                )
             call = eqn.params["call"]
             choice = call.choose([var.aval for var in eqn.invars], Site(platform, partitioned))
             key = (call.stage.name, choice.implementation, choice.why)

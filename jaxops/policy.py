@@ -13,11 +13,12 @@ from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS
 
 Tree = TypeVar("Tree")
 
-_SHORT_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "f32", FLOAT64: "f64"}
+# As jmp prints them.
+_SHORT_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "full", FLOAT64: "f64"}
 _DTYPES = {
     **{short: dtype for dtype, short in _SHORT_NAMES.items()},
     **{dtype.name: dtype for dtype in FLOATS},
-    **{"fp16": FLOAT16, "fp32": FLOAT32, "fp64": FLOAT64, "full": FLOAT32},
+    **{"fp16": FLOAT16, "fp32": FLOAT32, "fp64": FLOAT64, "f32": FLOAT32},
 }
 _KEYS = ("p", "params", "param", "c", "compute", "o", "output")
 
@@ -94,7 +95,7 @@ def get_policy(policy_name: Any) -> Policy:
     Example:
         >>> import jaxops
         >>> print(jaxops.get_policy("compute = BF16"))
-        p=f32,c=bf16,o=bf16
+        p=full,c=bf16,o=bf16
     """
     if hasattr(policy_name, "compute_dtype"):
         return Policy(policy_name.param_dtype, policy_name.compute_dtype, policy_name.output_dtype)

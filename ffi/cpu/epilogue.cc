@@ -12,7 +12,8 @@ constexpr double kCostPerElement = 32;
 
 }  // namespace
 
-void Epilogue(const Context& context, Index rows, Index cols, const Source& from, const Sink& to, const Sink& sums) {
+void Epilogue(const Context& context, Index rows, Index cols, const Source& from, const Sink& to,
+              const Sink& sums) {
   const Kernels& kernels = context.kernels;
   const Index slice_rows = RoundUp(CeilDiv(std::max<Index>(rows, 1), kMaxSlices), 64);
   const Index slices = CeilDiv(rows, slice_rows), strips = CeilDiv(cols, kStripCols);
@@ -35,7 +36,8 @@ void Epilogue(const Context& context, Index rows, Index cols, const Source& from
     }
   });
   if (!summing) return;
-  ParallelFor(context, 1, 1, [&](Index) { WriteSumOfSlices(kernels, slice_sums.data(), slices, cols, 0, cols, sums); });
+  ParallelFor(context, 1, 1,
+              [&](Index) { WriteSumOfSlices(kernels, slice_sums.data(), slices, cols, 0, cols, sums); });
 }
 
 }  // namespace jaxops

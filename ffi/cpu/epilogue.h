@@ -6,6 +6,7 @@
 namespace jaxops {
 
 // In one pass: to <- from[rows, cols], and sums <- its unrounded column sums. Either may be absent.
-void Epilogue(const Context& context, Index rows, Index cols, const Source& from, const Sink& to, const Sink& sums);
+void Epilogue(const Context& context, Index rows, Index cols, const Source& from, const Sink& to,
+              const Sink& sums);
 
 }  // namespace jaxops

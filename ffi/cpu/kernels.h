@@ -10,9 +10,10 @@ inline constexpr Index kBlockDepth = 256;
 inline constexpr Index kBlockCols = 256;
 // The padding keeps the rows of the packed left operand in different L1 sets.
 inline constexpr Index kLeftStride = kBlockDepth + 16;
-// The largest register tile of any instruction set.
+// The tallest register tile of any instruction set, and the most elements that any handles at once.
+// Float32 rows that kernels read or write must have room up to a multiple of kMaxWidth.
 inline constexpr Index kMaxTileRows = 12;
-inline constexpr Index kMaxTileCols = 32;
+inline constexpr Index kMaxWidth = 32;
 
 // Where packing puts element (row, col): data[row * row_step + col / W * group_step + col % W],
 // with W = tile_cols. The last group of a row is filled up with zeros.
@@ -30,11 +31,11 @@ struct Kernels {
   // The same, with `to` receiving the transposed block. Rows of `to` are filled up to a multiple of 4.
   void (*pack_transposed)(const Source& from, Block block, Packed to, float* column_sums);
   // out = left @ right + carry, for at most tile_rows rows. `left` has stride kLeftStride, `right` is
-  // in groups of (depth, rounded up to 4) x tile_cols, and `cols`, a multiple of tile_cols, is the stride of the others.
-  // `carry` may be null, or `out`.
+  // in groups of (depth, rounded up to 4) x tile_cols, and `cols`, a multiple of tile_cols, is the stride of
+  // the others. `carry` may be null, or `out`.
   void (*multiply)(const float* left, const float* right, Index rows, Index cols, Index depth,
                    const float* carry, float* out);
-  // Finishes a block from float32 sums, whose rows are readable up to a multiple of tile_cols.
+  // Finishes a block from float32 sums.
   void (*write_back)(const float* sums, Index stride, Block block, const Sink& to);
 };
 

@@ -15,8 +15,12 @@ Source Rounded(Input values, Index stride, DType compute) {
   return source;
 }
 
-Source X(const Linear& linear) { return Rounded(linear.x, linear.transpose_x ? linear.m : linear.k, linear.compute); }
-Source W(const Linear& linear) { return Rounded(linear.w, linear.transpose_w ? linear.k : linear.n, linear.compute); }
+Source X(const Linear& linear) {
+  return Rounded(linear.x, linear.transpose_x ? linear.m : linear.k, linear.compute);
+}
+Source W(const Linear& linear) {
+  return Rounded(linear.w, linear.transpose_w ? linear.k : linear.n, linear.compute);
+}
 
 Sink Into(Output result, Input addend = {}) {
   Sink sink;
@@ -37,7 +41,8 @@ Product Stored(Product product, bool transposed) {
 
 }  // namespace
 
-void LinearForward(const Context& context, const Linear& linear, Input bias, Output out, Output preactivation) {
+void LinearForward(const Context& context, const Linear& linear, Input bias, Output out,
+                   Output preactivation) {
   const Operand x{X(linear), linear.transpose_x, {}}, w{W(linear), !linear.transpose_w, {}};
   const Sink sink{out, linear.n, bias, {}, linear.activation, preactivation};
   Multiply(context, {{linear.m, linear.n, linear.k, x, w, sink}});
@@ -49,7 +54,8 @@ void LinearBackward(const Context& context, const Linear& linear, Input dout, In
   std::vector<Product> products;
   if (gradients.x.data) {
     const Operand left{dz, false, {}}, right{W(linear), linear.transpose_w, {}};
-    products.push_back(Stored({linear.m, linear.k, linear.n, left, right, Into(gradients.x)}, linear.transpose_x));
+    products.push_back(
+        Stored({linear.m, linear.k, linear.n, left, right, Into(gradients.x)}, linear.transpose_x));
   }
   if (gradients.w.data || gradients.bias.data) {
     // The bias gradient is summed while dz is packed. Alone, it is a product with no rows.

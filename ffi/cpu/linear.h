@@ -15,7 +15,8 @@ struct Linear {
 };
 
 // `bias` and `preactivation` may be absent.
-void LinearForward(const Context& context, const Linear& linear, Input bias, Output out, Output preactivation);
+void LinearForward(const Context& context, const Linear& linear, Input bias, Output out,
+                   Output preactivation);
 
 // A gradient that is absent is not computed. A sum that is present is added to its gradient.
 struct LinearGradients {

@@ -100,8 +100,7 @@ Index UsefulThreads(const Context& context, double work) {
   return static_cast<Index>(std::clamp(work / kWorkPerThread, 1.0, most));
 }
 
-void ParallelFor(const Context& context, Index threads, Index count,
-                 const std::function<void(Index)>& task) {
+void ParallelFor(const Context& context, Index threads, Index count, const std::function<void(Index)>& task) {
   const auto queue = std::make_shared<Queue>(count, task);
   try {
     for (Index helper = 1; helper < std::min(threads, count); ++helper) {
@@ -119,12 +118,19 @@ void* ThreadScratch() {
   if (!scratch) {
     scratch.reset(std::aligned_alloc(kHugePageBytes, kScratchBytes));
     if (!scratch) throw std::bad_alloc();
-#if defined(MADV_HUGEPAGE)
     // In a huge page a packed block is physically contiguous, so it can't evict itself from L2.
-    madvise(scratch.get(), kScratchBytes, MADV_HUGEPAGE);
-#endif
+    PreferHugePages(scratch.get(), kScratchBytes);
   }
   return scratch.get();
+}
+
+void PreferHugePages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  const std::uintptr_t begin = (address + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
+  const std::uintptr_t end = (address + bytes) / kHugePageBytes * kHugePageBytes;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
 }
 
 }  // namespace jaxops

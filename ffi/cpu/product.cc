@@ -37,7 +37,8 @@ class Job {
     const Index slice = task / (tiling_.row_tiles * tiling_.col_tiles);
     const Index row = task / tiling_.col_tiles % tiling_.row_tiles * tiling_.rows;
     const Index col = task % tiling_.col_tiles * tiling_.cols;
-    const Block tile{row, col, std::min(tiling_.rows, product_.rows - row), std::min(tiling_.cols, product_.cols - col)};
+    const Block tile{row, col, std::min(tiling_.rows, product_.rows - row),
+                     std::min(tiling_.cols, product_.cols - col)};
     const Index begin = slice * tiling_.slice_depth;
     const Index end = std::min(begin + tiling_.slice_depth, product_.depth);
     const Sink sink = partials_ ? PartialSink(slice) : product_.sink;
@@ -62,7 +63,8 @@ class Job {
           float* running = first && last ? nullptr : scratch.running + offset * tile.rows + r * width;
           kernels_.multiply(scratch.left + r * kLeftStride, scratch.right, rows, width, depth,
                             first ? nullptr : running, last ? scratch.strip : running);
-          if (last) kernels_.write_back(scratch.strip, width, {tile.row + r, tile.col + offset, rows, cols}, sink);
+          if (last)
+            kernels_.write_back(scratch.strip, width, {tile.row + r, tile.col + offset, rows, cols}, sink);
         }
       }
       at += depth;
@@ -76,13 +78,16 @@ class Job {
       const Index threads = UsefulThreads(context, 8.0 * static_cast<double>(size * tiling_.slices));
       ParallelFor(context, threads, threads, [&](Index part) {
         for (Index row = product_.rows * part / threads; row < product_.rows * (part + 1) / threads; ++row) {
-          WriteSumOfSlices(kernels_, partials_.get() + row * product_.cols, tiling_.slices, size, row, product_.cols, product_.sink);
+          WriteSumOfSlices(kernels_, partials_.get() + row * product_.cols, tiling_.slices, size, row,
+                           product_.cols, product_.sink);
         }
       });
     }
     if (summed_) {
       const Sink& sink = product_.left.sums.result.data ? product_.left.sums : product_.right.sums;
-      ParallelFor(context, 1, 1, [&](Index) { WriteSumOfSlices(kernels_, operand_sums_.data(), tiling_.slices, summed_, 0, summed_, sink); });
+      ParallelFor(context, 1, 1, [&](Index) {
+        WriteSumOfSlices(kernels_, operand_sums_.data(), tiling_.slices, summed_, 0, summed_, sink);
+      });
     }
   }
 
@@ -105,10 +110,12 @@ class Job {
     Pack(scratch, product_.right.source, !product_.right.depth_major, block, to, sums);
   }
 
-  void Pack(Scratch& scratch, const Source& source, bool transposed, Block block, Packed to, double* sums) const {
+  void Pack(Scratch& scratch, const Source& source, bool transposed, Block block, Packed to,
+            double* sums) const {
     if (transposed) block = {block.col, block.row, block.cols, block.rows};
-    if (sums) std::fill_n(scratch.block_sums, RoundUp(block.cols, kernels_.tile_cols), 0.0f);
-    (transposed ? kernels_.pack_transposed : kernels_.pack)(source, block, to, sums ? scratch.block_sums : nullptr);
+    if (sums) std::fill_n(scratch.block_sums, RoundUp(block.cols, kMaxWidth), 0.0f);
+    (transposed ? kernels_.pack_transposed : kernels_.pack)(source, block, to,
+                                                            sums ? scratch.block_sums : nullptr);
     for (Index i = 0; sums && i < block.cols; ++i) sums[i] += scratch.block_sums[i];
   }
 
@@ -124,7 +131,8 @@ class Job {
 
 void Multiply(const Context& context, const std::vector<Product>& products) {
   double work = 0;
-  for (const Product& product : products) work += TileCost(product, product.rows, product.cols, product.depth);
+  for (const Product& product : products)
+    work += TileCost(product, product.rows, product.cols, product.depth);
   const Index threads = UsefulThreads(context, work);
 
   std::vector<std::unique_ptr<Job>> jobs;
@@ -136,7 +144,8 @@ void Multiply(const Context& context, const std::vector<Product>& products) {
     tasks += jobs.back()->tasks();
   }
   // Short tasks go last, where they fill the gaps.
-  std::sort(jobs.begin(), jobs.end(), [](const auto& a, const auto& b) { return a->task_cost() > b->task_cost(); });
+  std::sort(jobs.begin(), jobs.end(),
+            [](const auto& a, const auto& b) { return a->task_cost() > b->task_cost(); });
 
   ParallelFor(context, threads, tasks, [&](Index task) {
     auto job = jobs.begin();

@@ -10,8 +10,8 @@ namespace jaxops {
 
 // Writes one row of `sink` from `count` slices of it, which are `stride` apart.
 template <typename T>
-void WriteSumOfSlices(const Kernels& kernels, const T* slices, Index count, Index stride, Index row, Index cols,
-                      const Sink& sink) {
+void WriteSumOfSlices(const Kernels& kernels, const T* slices, Index count, Index stride, Index row,
+                      Index cols, const Sink& sink) {
   for (Index col = 0; col < cols; col += kBlockCols) {
     const Index width = std::min(kBlockCols, cols - col);
     T total[kBlockCols] = {};

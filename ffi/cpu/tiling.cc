@@ -38,9 +38,9 @@ Tiling PlanTiling(const Product& product, const Kernels& kernels, Index threads)
 
   Tiling tiling{};
   const Index blocks = CeilDiv(depth, kBlockDepth);
-  const Index slices =
-      std::clamp<Index>(std::min(kMaxPartialSums / (rows * cols), blocks / kMinBlocksPerSlice), 1, kMaxSlices);
-  tiling.block_depth = RoundUp(CeilDiv(depth, blocks), kMaxTileCols);
+  const Index slices = std::clamp<Index>(
+      std::min(kMaxPartialSums / (rows * cols), blocks / kMinBlocksPerSlice), 1, kMaxSlices);
+  tiling.block_depth = RoundUp(CeilDiv(depth, blocks), kMaxWidth);
   tiling.slice_depth = CeilDiv(blocks, slices) * tiling.block_depth;
   tiling.slices = CeilDiv(depth, tiling.slice_depth);
 
@@ -52,12 +52,15 @@ Tiling PlanTiling(const Product& product, const Kernels& kernels, Index threads)
   for (Index down = fewest_row_tiles; down <= fewest_row_tiles + 2 * threads; down = NextCount(down)) {
     tiling.rows = RoundUp(CeilDiv(rows, down), kernels.tile_rows);
     tiling.row_tiles = CeilDiv(rows, tiling.rows);
-    const Index widest = blocks == 1 ? kMaxColsPerTask : std::min(kMaxColsPerTask, kMaxSumsPerTask / tiling.rows);
-    const Index fewest_col_tiles = CeilDiv(cols, widest / kernels.tile_cols * kernels.tile_cols);
-    for (Index across = fewest_col_tiles; across <= fewest_col_tiles + 2 * threads; across = NextCount(across)) {
-      tiling.cols = RoundUp(CeilDiv(cols, across), kernels.tile_cols);
+    const Index widest =
+        blocks == 1 ? kMaxColsPerTask : std::min(kMaxColsPerTask, kMaxSumsPerTask / tiling.rows);
+    const Index fewest_col_tiles = CeilDiv(cols, widest / kMaxWidth * kMaxWidth);
+    for (Index across = fewest_col_tiles; across <= fewest_col_tiles + 2 * threads;
+         across = NextCount(across)) {
+      tiling.cols = RoundUp(CeilDiv(cols, across), kMaxWidth);
       tiling.col_tiles = CeilDiv(cols, tiling.cols);
-      const double rounds = static_cast<double>(CeilDiv(tiling.tasks(), threads)) + (threads > 1 ? kStraggling : 0);
+      const double rounds =
+          static_cast<double>(CeilDiv(tiling.tasks(), threads)) + (threads > 1 ? kStraggling : 0);
       const double time = rounds * TileCost(product, tiling.rows, tiling.cols, tiling.slice_depth);
       if (time < best_time) {
         best_time = time;

@@ -48,7 +48,9 @@ def batch(
     mapped = frozenset(name for name, axis in zip(names, axes, strict=True) if axis is not None)
     named = list(zip(names, operands, axes, strict=True))
     if any(item.batch_axis(name) is None for name in (*mapped, *item.results)):
-        moved = [widen(operand) if axis is None else jnp.moveaxis(operand, axis, 0) for _, operand, axis in named]
+        moved = [
+            widen(operand) if axis is None else jnp.moveaxis(operand, axis, 0) for _, operand, axis in named
+        ]
         return Batched(moved, (mapped, *maps), [0] * len(item.results))
 
     def fold(name: str, operand: Array, axis: int | None) -> Array:

@@ -41,7 +41,9 @@ class KernelCall:
         if self.maps and choice.implementation != "xla" and not self.settings.implementation:
             largest = max(math.prod(operand.shape) for operand in example.values())
             if largest < _LOOP_THRESHOLD:
-                return Choice("xla", plain_kernel(self.stage), "this vmap would need a call per small example")
+                return Choice(
+                    "xla", plain_kernel(self.stage), "this vmap would need a call per small example"
+                )
         return choice
 
     def evaluate(self, *operands: Array, choice: Choice | None = None) -> list[Array]:
@@ -106,7 +108,9 @@ def _drop_dead_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], Jax
     call: KernelCall = eqn.params["call"]
     if not any(used):
         return [False] * len(call.names), None
-    stage = call.stage.keeping(tuple(name for name, live in zip(call.stage.results, used, strict=True) if live))
+    stage = call.stage.keeping(
+        tuple(name for name, live in zip(call.stage.results, used, strict=True) if live)
+    )
     if stage == call.stage:
         return [True] * len(call.names), eqn
     # A map takes its size from its operands, so they all stay.
@@ -114,7 +118,9 @@ def _drop_dead_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], Jax
     names = tuple(name for name, live in zip(call.names, read, strict=True) if live)
     return read, eqn.replace(
         invars=[var for var, live in zip(eqn.invars, read, strict=True) if live],
-        outvars=[var for var, name in zip(eqn.outvars, call.stage.results, strict=True) if name in stage.results],
+        outvars=[
+            var for var, name in zip(eqn.outvars, call.stage.results, strict=True) if name in stage.results
+        ],
         params={"call": dataclasses.replace(call, stage=stage, names=names)},
     )
 

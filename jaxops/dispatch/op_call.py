@@ -37,7 +37,9 @@ class OpCall:
     def evaluate(self, *arrays: Array) -> list[Array]:
         operands = dict(zip(self.names, arrays, strict=True))
         if mesh := explicit_mesh(arrays):
-            results = on_local_shards(self._on_shards, mesh, self._labels(operands), operands, self.op.results)
+            results = on_local_shards(
+                self._on_shards, mesh, self._labels(operands), operands, self.op.results
+            )
         else:
             results = self._on_shards(operands, {})
         return [results[name] for name in self.op.results]
@@ -50,7 +52,9 @@ class OpCall:
         labels = self.op.labels({name: x.ndim - depth(self.maps, name) for name, x in operands.items()})
 
         def of_maps(name: str) -> tuple[Hashable, ...]:
-            return tuple(("map", i) for i, mapped in enumerate(self.maps) if name in mapped or name not in operands)
+            return tuple(
+                ("map", i) for i, mapped in enumerate(self.maps) if name in mapped or name not in operands
+            )
 
         return {name: of_maps(name) + axes for name, axes in labels.items()}
 
@@ -93,7 +97,9 @@ def _widen(operand: Array) -> Array:
     return operand.astype(working_dtype(operand.dtype)) if operand.dtype in FLOATS else operand
 
 
-def _batch(axis_data: Any, operands: Sequence[Array], axes: Sequence[int | None], *, call: OpCall, jaxpr: Any) -> Any:
+def _batch(
+    axis_data: Any, operands: Sequence[Array], axes: Sequence[int | None], *, call: OpCall, jaxpr: Any
+) -> Any:
     if all(axis is None for axis in axes):
         return op_p.bind(*operands, call=call, jaxpr=jaxpr), [None] * len(call.op.results)
     batched = batch(call.op, call.names, call.maps, axis_data, operands, axes, _widen)

@@ -39,7 +39,10 @@ def _forward(settings: Settings, op: Op, primals: dict[str, CustomVJPPrimal]) ->
         shared = varying != varying_axes(*operands.values())
         return _Operand(jax.ShapeDtypeStruct(operand.shape, operand.dtype), varying, shared)
 
-    return results, (saved, {name: describe(x) if name in perturbed else None for name, x in operands.items()})
+    return results, (
+        saved,
+        {name: describe(x) if name in perturbed else None for name, x in operands.items()},
+    )
 
 
 def _backward(settings: Settings, op: Op, residuals: Any, cotangents: dict[str, Any]) -> tuple[Any]:
@@ -52,7 +55,9 @@ def _backward(settings: Settings, op: Op, residuals: Any, cotangents: dict[str, 
     }
     gradients = dict.fromkeys(operands)
     if cotangents and wanted:
-        for name, gradient in op.backward(functools.partial(run, settings), saved, cotangents, wanted).items():
+        for name, gradient in op.backward(
+            functools.partial(run, settings), saved, cotangents, wanted
+        ).items():
             operand = operands[name]
             gradient = summed_over(gradient, varying_axes(gradient) - operand.varying)
             gradients[name] = gradient.astype(operand.type.dtype)

@@ -22,11 +22,15 @@ def _precision(precision: Any) -> Any:
         precision = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT  # type: ignore[attr-defined]
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return precision
-    if isinstance(precision, str) and precision.strip().upper() in lax.DotAlgorithmPreset.__members__.keys() - {"DEFAULT"}:
+    if isinstance(
+        precision, str
+    ) and precision.strip().upper() in lax.DotAlgorithmPreset.__members__.keys() - {"DEFAULT"}:
         return lax.DotAlgorithmPreset[precision.strip().upper()]
     pair = precision if isinstance(precision, tuple | list) else (precision, precision)
     try:
-        left, right = (lax.Precision(side.strip().lower() if isinstance(side, str) else side) for side in pair)
+        left, right = (
+            lax.Precision(side.strip().lower() if isinstance(side, str) else side) for side in pair
+        )
     except (TypeError, ValueError):
         raise ValueError(
             "precision must be None, 'default', 'high', 'highest', a lax.Precision, a pair of those, "
@@ -39,7 +43,10 @@ def checked_layer(
     x: Array, w: Array, activation: Any, transpose_x: Any, transpose_w: Any, policy: Any, precision: Any
 ) -> tuple[Layer, tuple[int, ...]]:
     """The layer, and the shape of its output."""
-    transpose_x, transpose_w = checks.flag("transpose_x", transpose_x), checks.flag("transpose_w", transpose_w)
+    transpose_x, transpose_w = (
+        checks.flag("transpose_x", transpose_x),
+        checks.flag("transpose_w", transpose_w),
+    )
     x_form, w_form = "[K, ...]" if transpose_x else "[..., K]", "[N, K]" if transpose_w else "[K, N]"
     if x.ndim < 1 or w.ndim != 2 or x.shape[0 if transpose_x else -1] != w.shape[transpose_w]:
         raise ValueError(f"x must have shape {x_form} and w {w_form}; got x {x.shape} and w {w.shape}")
@@ -51,7 +58,9 @@ def checked_layer(
         compute_dtype = checks.float_dtype("the policy's compute_dtype", get_policy(policy).compute_dtype)
     precision = _precision(precision)
     layer = Layer(
-        activation=None if activation is None else checks.one_of("activation (if not None)", activation, ACTIVATIONS),
+        activation=None
+        if activation is None
+        else checks.one_of("activation (if not None)", activation, ACTIVATIONS),
         transpose_x=transpose_x,
         transpose_w=transpose_w,
         compute_dtype=compute_dtype,

@@ -28,7 +28,9 @@ class Linear(Op):
 
     def _stage(self, results: tuple[str, ...]) -> LinearForward:
         dtype = common_dtype(self.layer.compute_dtype, self.out_dtype)
-        return LinearForward(results=results, layer=self.layer, out_dtype=self.out_dtype, preactivation_dtype=dtype)
+        return LinearForward(
+            results=results, layer=self.layer, out_dtype=self.out_dtype, preactivation_dtype=dtype
+        )
 
     def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
         layer = self.layer
@@ -73,12 +75,19 @@ class Linear(Op):
         layer = dataclasses.replace(self.layer, activation=None)
         product = Linear(layer=layer, out_dtype=working_dtype(layer.compute_dtype))
         part = call(product, {"x": operands["x"], "w": operands["w"]})["out"]
-        return forward_epilogue(self._stage(self.results), lax.psum(part, mesh_axes["k"]), operands.get("bias"))
+        return forward_epilogue(
+            self._stage(self.results), lax.psum(part, mesh_axes["k"]), operands.get("bias")
+        )
 
 
 @overload
 def linear(
-    x: ArrayLike, w: ArrayLike, bias: ArrayLike | None = None, *, return_preactivation: Literal[True], **options: Any
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    return_preactivation: Literal[True],
+    **options: Any,
 ) -> tuple[Array, Array]: ...
 @overload
 def linear(x: ArrayLike, w: ArrayLike, bias: ArrayLike | None = None, **options: Any) -> Array: ...
@@ -130,14 +139,18 @@ def linear(  # type: ignore[misc]
         Array([[4, 0]], dtype=bfloat16)
     """
     operands = {"x": checks.float_array("x", x), "w": checks.float_array("w", w)}
-    layer, shape = checked_layer(operands["x"], operands["w"], activation, transpose_x, transpose_w, policy, precision)
+    layer, shape = checked_layer(
+        operands["x"], operands["w"], activation, transpose_x, transpose_w, policy, precision
+    )
     if bias is not None:
         operands["bias"] = checks.shaped_array("bias", bias, shape[-1:], f"to match w {operands['w'].shape}")
     if out_dtype is not None:
         out_dtype = checks.float_dtype("out_dtype", out_dtype)
     else:
         out_dtype = result_dtype(*operands.values()) if policy is None else layer.compute_dtype
-    names = ("out", "preactivation") if checks.flag("return_preactivation", return_preactivation) else ("out",)
+    names = (
+        ("out", "preactivation") if checks.flag("return_preactivation", return_preactivation) else ("out",)
+    )
 
     op = Linear(results=names, layer=layer, out_dtype=out_dtype)
     call = functools.partial(apply, current_settings(implementation))

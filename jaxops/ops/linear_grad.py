@@ -46,7 +46,9 @@ class LinearGrad(Op):
             if axes := varying_axes(*inputs) - varying_axes(like):
                 across[result], late[_ACCUMULATORS.get(result)] = axes, result
 
-        unrounded = {name: working_dtype(dtype) if name in across else dtype for name, dtype in dtypes.items()}
+        unrounded = {
+            name: working_dtype(dtype) if name in across else dtype for name, dtype in dtypes.items()
+        }
         stage = LinearBackward(results=self.results, layer=self.layer, result_dtypes=tuple(unrounded.items()))
         results = run(stage, {name: operand for name, operand in operands.items() if name not in late})
         for result, axes in across.items():
@@ -143,7 +145,9 @@ def linear_grad(
     if bias_dtype is not None:
         dtypes["bias"] = checks.float_dtype("bias_dtype", bias_dtype)
         if "bias" in sums and sums["bias"].dtype != dtypes["bias"]:
-            raise TypeError(f"accumulate.bias must have bias_dtype, {dtypes['bias']}; got {sums['bias'].dtype}")
+            raise TypeError(
+                f"accumulate.bias must have bias_dtype, {dtypes['bias']}; got {sums['bias'].dtype}"
+            )
     operands |= {f"{name}_sum": array for name, array in sums.items() if name in names}
 
     settings = current_settings(implementation)

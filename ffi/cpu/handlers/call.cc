@@ -23,7 +23,8 @@ std::vector<std::string_view> Names(std::string_view list, std::size_t buffers) 
     begin = end + 1;
   }
   if (names.size() != buffers) {
-    throw std::invalid_argument("got " + std::to_string(buffers) + " buffers for the names '" + std::string(list) + "'");
+    throw std::invalid_argument("got " + std::to_string(buffers) + " buffers for the names '" +
+                                std::string(list) + "'");
   }
   return names;
 }
@@ -35,13 +36,15 @@ T Unwrap(ffi::ErrorOr<T> value) {
 }
 
 template <typename T>
-T Lookup(std::string_view what, std::string_view name, std::initializer_list<std::pair<std::string_view, T>> table) {
+T Lookup(std::string_view what, std::string_view name,
+         std::initializer_list<std::pair<std::string_view, T>> table) {
   std::string allowed;
   for (const auto& [key, value] : table) {
     if (key == name) return value;
     allowed += (allowed.empty() ? "" : ", ") + std::string(key);
   }
-  throw std::invalid_argument(std::string(what) + " must be one of " + allowed + "; got '" + std::string(name) + "'");
+  throw std::invalid_argument(std::string(what) + " must be one of " + allowed + "; got '" +
+                              std::string(name) + "'");
 }
 
 }  // namespace
@@ -53,6 +56,10 @@ Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Diction
   }
   for (std::string_view name : Names(Attribute<std::string_view>("results"), results.size())) {
     results_.push_back({name, *Unwrap(results.get<ffi::AnyBuffer>(results_.size()))});
+    // A large result is usually fresh memory, and faulting it in page by page costs as much as a
+    // kernel. NumPy does the same for its arrays, from the same size.
+    const ffi::AnyBuffer& result = results_.back().buffer;
+    if (result.size_bytes() >= (4 << 20)) PreferHugePages(result.untyped_data(), result.size_bytes());
   }
 }
 
@@ -74,12 +81,14 @@ Activation Call::ActivationAttribute() const {
 
 Index Call::SizeAttribute(std::string_view name) const {
   const Index size = Attribute<Index>(name);
-  if (size < 0) throw std::invalid_argument(std::string(name) + " must not be negative; got " + std::to_string(size));
+  if (size < 0)
+    throw std::invalid_argument(std::string(name) + " must not be negative; got " + std::to_string(size));
   return size;
 }
 
 bool Call::HasResult(std::string_view name) const {
-  return std::any_of(results_.begin(), results_.end(), [&](const Named& named) { return named.name == name; });
+  return std::any_of(results_.begin(), results_.end(),
+                     [&](const Named& named) { return named.name == name; });
 }
 
 Input Call::Operand(std::string_view name, const Shape& shape, bool required) const {
@@ -91,19 +100,22 @@ Output Call::Result(std::string_view name, const Shape& shape, bool required) co
   return Find(results_, name, shape, required);
 }
 
-Output Call::Find(const std::vector<Named>& buffers, std::string_view name, const Shape& shape, bool required) {
+Output Call::Find(const std::vector<Named>& buffers, std::string_view name, const Shape& shape,
+                  bool required) {
   for (const auto& [key, buffer] : buffers) {
     if (key != name) continue;
     const Shape actual(buffer.dimensions().begin(), buffer.dimensions().end());
     if (actual != shape) {
-      throw std::invalid_argument(std::string(name) + " must have shape " + Describe(shape) + "; got " + Describe(actual));
+      throw std::invalid_argument(std::string(name) + " must have shape " + Describe(shape) + "; got " +
+                                  Describe(actual));
     }
     switch (buffer.element_type()) {
       case ffi::F16: return {buffer.untyped_data(), DType::kF16};
       case ffi::BF16: return {buffer.untyped_data(), DType::kBF16};
       case ffi::F32: return {buffer.untyped_data(), DType::kF32};
       default:
-        throw std::invalid_argument(std::string(name) + " must be float16, bfloat16 or float32; got XLA type " +
+        throw std::invalid_argument(std::string(name) +
+                                    " must be float16, bfloat16 or float32; got XLA type " +
                                     std::to_string(static_cast<int>(buffer.element_type())));
     }
   }
@@ -122,7 +134,8 @@ ffi::Error Invoke(const char* name, Handler handler, ffi::ThreadPool pool, ffi::
     } catch (const std::invalid_argument& error) {
       return ffi::Error::InvalidArgument(std::string(name) + ": " + error.what());
     } catch (const std::bad_alloc&) {
-      return ffi::Error(ffi::ErrorCode::kResourceExhausted, std::string(name) + ": out of memory for scratch space");
+      return ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                        std::string(name) + ": out of memory for scratch space");
     } catch (const std::exception& error) {
       return ffi::Error::Internal(std::string(name) + ": " + error.what());
     }

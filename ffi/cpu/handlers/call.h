@@ -26,7 +26,8 @@ class Call {
   template <typename T>
   T Attribute(std::string_view name) const {
     const auto value = attributes_.get<T>(name);
-    if (!value.has_value()) throw std::invalid_argument("attribute " + std::string(name) + " is missing or mistyped");
+    if (!value.has_value())
+      throw std::invalid_argument("attribute " + std::string(name) + " is missing or mistyped");
     return *value;
   }
   DType DTypeAttribute(std::string_view name) const;
@@ -42,7 +43,8 @@ class Call {
     std::string_view name;
     ffi::AnyBuffer buffer;
   };
-  static Output Find(const std::vector<Named>& buffers, std::string_view name, const Shape& shape, bool required);
+  static Output Find(const std::vector<Named>& buffers, std::string_view name, const Shape& shape,
+                     bool required);
 
   ffi::Dictionary attributes_;
   std::vector<Named> operands_, results_;
@@ -59,8 +61,8 @@ ffi::Error Invoke(const char* name, Handler handler, ffi::ThreadPool pool, ffi::
 
 #define JAXOPS_EXPORT extern "C" __attribute__((visibility("default")))
 
-#define JAXOPS_HANDLER(symbol, handler)                                                                       \
-  JAXOPS_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame*);                                                    \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                                              \
-      symbol, [](auto... arguments) { return jaxops::Invoke(#symbol, handler, arguments...); },               \
+#define JAXOPS_HANDLER(symbol, handler)                                                         \
+  JAXOPS_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame*);                                      \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                                \
+      symbol, [](auto... arguments) { return jaxops::Invoke(#symbol, handler, arguments...); }, \
       xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs())

@@ -6,8 +6,12 @@
 namespace jaxops {
 namespace {
 
-Shape XShape(const Linear& linear) { return linear.transpose_x ? Shape{linear.k, linear.m} : Shape{linear.m, linear.k}; }
-Shape WShape(const Linear& linear) { return linear.transpose_w ? Shape{linear.n, linear.k} : Shape{linear.k, linear.n}; }
+Shape XShape(const Linear& linear) {
+  return linear.transpose_x ? Shape{linear.k, linear.m} : Shape{linear.m, linear.k};
+}
+Shape WShape(const Linear& linear) {
+  return linear.transpose_w ? Shape{linear.n, linear.k} : Shape{linear.k, linear.n};
+}
 
 Linear ReadLinear(const Call& call, bool needs_x, bool needs_w) {
   Linear linear;
@@ -33,9 +37,10 @@ void Forward(const Context& context, const Call& call) {
 void Backward(const Context& context, const Call& call) {
   const Linear linear = ReadLinear(call, call.HasResult("dw"), call.HasResult("dx"));
   const Shape out{linear.m, linear.n}, bias{linear.n};
-  const LinearGradients gradients{call.Result("dx", XShape(linear), kOptional), call.Result("dw", WShape(linear), kOptional),
-                                  call.Result("dbias", bias, kOptional), call.Operand("w_sum", WShape(linear), kOptional),
-                                  call.Operand("bias_sum", bias, kOptional)};
+  const LinearGradients gradients{
+      call.Result("dx", XShape(linear), kOptional), call.Result("dw", WShape(linear), kOptional),
+      call.Result("dbias", bias, kOptional), call.Operand("w_sum", WShape(linear), kOptional),
+      call.Operand("bias_sum", bias, kOptional)};
   LinearBackward(context, linear, call.Operand("dout", out),
                  call.Operand("preactivation", out, linear.activation != Activation::kIdentity), gradients);
 }
@@ -43,8 +48,9 @@ void Backward(const Context& context, const Call& call) {
 void ForwardEpilogue(const Context& context, const Call& call) {
   const Index m = call.SizeAttribute("m"), n = call.SizeAttribute("n");
   const Source product{call.Operand("product", {m, n}), n, DType::kF32, Activation::kIdentity, {}};
-  const Sink out{call.Result("out", {m, n}), n, call.Operand("bias", {n}, kOptional), {}, call.ActivationAttribute(),
-                 call.Result("preactivation", {m, n}, kOptional)};
+  const Sink out{call.Result("out", {m, n}),           n,
+                 call.Operand("bias", {n}, kOptional), {},
+                 call.ActivationAttribute(),           call.Result("preactivation", {m, n}, kOptional)};
   Epilogue(context, m, n, product, out, {});
 }
 

@@ -20,11 +20,13 @@ JAXOPS_INLINE Floats Exp2(const Floats& x, float scale) {
   const Floats fraction = Fma(x, scale, kShift - shifted);
   const Floats power = Map([](F32 a) JAXOPS_LAMBDA { return (F32)((U32)a << 23); }, shifted);
   // A minimax fit on [-1/2, 1/2], to a relative 1e-7.
-  return power * Polynomial(fraction, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151672f, 0.0013264739f);
+  return power *
+         Polynomial(fraction, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151672f, 0.0013264739f);
 }
 
 // x * F(x) and its derivative, from tail = F(-|x|) and the derivative at -|x|.
-JAXOPS_INLINE Activated FromTail(const Floats& x, const Floats& size, const Floats& tail, const Floats& slope) {
+JAXOPS_INLINE Activated FromTail(const Floats& x, const Floats& size, const Floats& tail,
+                                 const Floats& slope) {
   return {Max(0.0f, x) - size * tail, IfPositive(x, 1.0f - slope, slope)};
 }
 

@@ -1,22 +1,26 @@
-// Floats: one row of a register tile, and the unit of all vector code. Working on several
-// registers at once also hides the latency of long formulas.
+// Floats: the unit of elementwise code. It is several registers, since one alone would leave the
+// CPU waiting on the long dependency chain of an activation.
 #pragma once
 
 #include JAXOPS_ISA_HEADER
 
 namespace jaxops::JAXOPS_ISA {
 
-inline constexpr Index kWidth = kLanes * kVectors;
-static_assert(kMaxTileCols % kWidth == 0 && kTileRows <= kMaxTileRows);
+inline constexpr Index kWidth = kLanes * kParts, kTileCols = kLanes * kTileParts;
+static_assert(kMaxWidth % kWidth == 0 && kWidth % kTileCols == 0 && kTileRows <= kMaxTileRows);
 
 JAXOPS_INLINE Index Least(Index a, Index b) { return a < b ? a : b; }
 
 struct Floats {
-  F32 part[kVectors];
+  F32 part[kParts];
 
   Floats() = default;
-  JAXOPS_INLINE Floats(float x) {
-    JAXOPS_UNROLL for (int i = 0; i < kVectors; ++i) part[i] = Splat(x);
+  JAXOPS_INLINE Floats(float x) { JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) part[i] = Splat(x); }
+  // GCC makes the implicit copies in 16-byte pieces, through memory: SiLU took twice as long.
+  JAXOPS_INLINE Floats(const Floats& other) { *this = other; }
+  JAXOPS_INLINE Floats& operator=(const Floats& other) {
+    JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) part[i] = other.part[i];
+    return *this;
   }
 };
 
@@ -24,12 +28,12 @@ struct Floats {
 template <typename Function, typename... Arguments>
 JAXOPS_INLINE Floats Map(Function function, const Arguments&... arguments) {
   Floats result;
-  JAXOPS_UNROLL for (int i = 0; i < kVectors; ++i) result.part[i] = function(arguments.part[i]...);
+  JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) result.part[i] = function(arguments.part[i]...);
   return result;
 }
 
-#define JAXOPS_BINARY(name, expression)                                       \
-  JAXOPS_INLINE Floats name(const Floats& x, const Floats& y) {               \
+#define JAXOPS_BINARY(name, expression)                                      \
+  JAXOPS_INLINE Floats name(const Floats& x, const Floats& y) {              \
     return Map([](F32 a, F32 b) JAXOPS_LAMBDA { return expression; }, x, y); \
   }
 JAXOPS_BINARY(operator+, a + b)
@@ -81,12 +85,12 @@ JAXOPS_INLINE void StoreRegister(float* p, F32 x) {
 
 JAXOPS_INLINE Floats Load(const float* p) {
   Floats x;
-  JAXOPS_UNROLL for (int i = 0; i < kVectors; ++i) x.part[i] = LoadRegister(p + i * kLanes);
+  JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) x.part[i] = LoadRegister(p + i * kLanes);
   return x;
 }
 
 JAXOPS_INLINE void Store(float* p, const Floats& x) {
-  JAXOPS_UNROLL for (int i = 0; i < kVectors; ++i) StoreRegister(p + i * kLanes, x.part[i]);
+  JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) StoreRegister(p + i * kLanes, x.part[i]);
 }
 
 }  // namespace jaxops::JAXOPS_ISA

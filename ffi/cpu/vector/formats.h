@@ -20,9 +20,9 @@ JAXOPS_INLINE Floats Load(Input from, Index at) {
   const Half* p = static_cast<const Half*>(from.data) + at;
   Floats x;
   if (from.dtype == DType::kBF16) {
-    JAXOPS_UNROLL for (int i = 0; i < kVectors; ++i) x.part[i] = (F32)(LoadU16(p + i * kLanes) << 16);
+    JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) x.part[i] = (F32)(LoadU16(p + i * kLanes) << 16);
   } else {
-    JAXOPS_UNROLL for (int i = 0; i < kVectors; ++i) x.part[i] = LoadF16(p + i * kLanes);
+    JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) x.part[i] = LoadF16(p + i * kLanes);
   }
   return x;
 }
@@ -31,11 +31,11 @@ JAXOPS_INLINE void Store(Output to, Index at, const Floats& x) {
   if (to.dtype == DType::kF32) return Store(static_cast<float*>(to.data) + at, x);
   Half* p = static_cast<Half*>(to.data) + at;
   if (to.dtype == DType::kBF16) {
-    JAXOPS_UNROLL for (int i = 0; i < kVectors; i += 2) {
+    JAXOPS_UNROLL for (int i = 0; i < kParts; i += 2) {
       StoreHighHalves(p + i * kLanes, RoundToBF16(x.part[i]), RoundToBF16(x.part[i + 1]));
     }
   } else {
-    JAXOPS_UNROLL for (int i = 0; i < kVectors; ++i) StoreF16(p + i * kLanes, x.part[i]);
+    JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) StoreF16(p + i * kLanes, x.part[i]);
   }
 }
 
@@ -69,13 +69,11 @@ __attribute__((noinline)) inline Floats Load(Input from, Index at, Partial lanes
   return Load(Input{padded, from.dtype}, 0);
 }
 
-__attribute__((noinline)) inline void Store(Output to, Index at, Partial lanes, const Floats& x) {
+__attribute__((noinline)) inline void Store(Output to, Index at, Partial lanes, Floats x) {
+  float floats[kWidth];
   Half halves[kWidth];
-  const void* stored = &x;
-  if (to.dtype != DType::kF32) {
-    Store(Output{halves, to.dtype}, 0, x);
-    stored = halves;
-  }
+  void* stored = to.dtype == DType::kF32 ? static_cast<void*>(floats) : halves;
+  Store(Output{stored, to.dtype}, 0, x);
   const Index size = ItemSize(to.dtype);
   __builtin_memcpy(static_cast<char*>(to.data) + at * size, stored, lanes.count * size);
 }
@@ -88,10 +86,17 @@ JAXOPS_INLINE void ForEachGroup(Index count, Body body) {
   if (offset < count) body(offset, Partial{count - offset});
 }
 
-// Starts fetching an element that may lie outside its array.
-JAXOPS_INLINE void Prefetch(const void* data, DType dtype, Index at) {
-  const auto address = reinterpret_cast<std::uintptr_t>(data) + static_cast<std::uintptr_t>(at * ItemSize(dtype));
+// Starts fetching the cache line of an element, which may lie outside its array.
+JAXOPS_INLINE void PrefetchLine(const void* data, Index item_size, Index at) {
+  const auto address = reinterpret_cast<std::uintptr_t>(data) + static_cast<std::uintptr_t>(at * item_size);
   __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
+// The same for a whole Floats, of an Input or Output.
+template <typename Array>
+JAXOPS_INLINE void Prefetch(Array array, Index at) {
+  PrefetchLine(array.data, ItemSize(array.dtype), at);
+  if (kWidth > 16 && array.dtype == DType::kF32) PrefetchLine(array.data, 4, at + 16);
 }
 
 }  // namespace jaxops::JAXOPS_ISA

@@ -8,6 +8,7 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA), kTileRows, kWidth, Pack, PackTransposed, Multiply<>, WriteBack};
+extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA), kTileRows,  kTileCols, Pack,
+                                 PackTransposed,          Multiply<>, WriteBack};
 
 }  // namespace jaxops::JAXOPS_ISA

@@ -17,32 +17,36 @@ void PackWith(const Source from, const Block block, const Packed to, float* colu
     float* group = to.data + row * to.row_step;
     ForEachGroup(block.cols, [&](Index col, auto lanes) JAXOPS_LAMBDA {
       const Index at = start + col, ahead = at + kPrefetchRows * from.stride;
-      Prefetch(from.values.data, from.values.dtype, ahead);
+      Prefetch(from.values, ahead);
       Floats x = Load(from.values, at, lanes);
       if constexpr (kind == Activation::kIdentity) {
         x = Round(x, round_to);
       } else {
-        Prefetch(from.preactivation.data, from.preactivation.dtype, ahead);
+        Prefetch(from.preactivation, ahead);
         x = x * Activate<kind>(Load(from.preactivation, at, lanes)).slope;
       }
       if (column_sums) Store(column_sums + col, Load(column_sums + col) + x);
-      Store(group, x);
-      group += to.group_step;
+      JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) {
+        StoreRegister(group + i / kTileParts * to.group_step + i % kTileParts * kLanes, x.part[i]);
+      }
+      group += kParts / kTileParts * to.group_step;
     });
   }
 }
 
 inline void Pack(const Source& from, Block block, Packed to, float* column_sums) {
-  WithActivation(from.activation, [&](auto kind) { PackWith<decltype(kind)::value>(from, block, to, column_sums); });
+  WithActivation(from.activation,
+                 [&](auto kind) { PackWith<decltype(kind)::value>(from, block, to, column_sums); });
 }
 
 inline constexpr Index kStageCols = 256;
 
-// Moves four columns of the kWidth staged rows to four rows of `to`.
+// Moves four columns of the kTileCols staged rows to four rows of `to`.
 JAXOPS_INLINE void TransposeFourColumns(const float* stage, float* to, Index row_step) {
-  JAXOPS_UNROLL for (int i = 0; i < kVectors; ++i) {
+  JAXOPS_UNROLL for (int i = 0; i < kTileParts; ++i) {
     F32 rows[4];
-    JAXOPS_UNROLL for (int r = 0; r < 4; ++r) rows[r] = LoadQuads(stage + (i * kLanes + r) * kWidth, 4 * kWidth);
+    JAXOPS_UNROLL for (int r = 0; r < 4; ++r) rows[r] =
+        LoadQuads(stage + (i * kLanes + r) * kTileCols, 4 * kTileCols);
     const F32 even_low = ZipLow(rows[0], rows[2]), even_high = ZipHigh(rows[0], rows[2]);
     const F32 odd_low = ZipLow(rows[1], rows[3]), odd_high = ZipHigh(rows[1], rows[3]);
     StoreRegister(to + i * kLanes, ZipLow(even_low, odd_low));
@@ -53,21 +57,24 @@ JAXOPS_INLINE void TransposeFourColumns(const float* stage, float* to, Index row
 }
 
 inline void PackTransposed(const Source& from, Block block, Packed to, float* column_sums) {
-  // Squares of kWidth x kWidth. The padding keeps them in different L1 sets.
-  constexpr Index kSquare = kWidth * kWidth + 16;
-  alignas(64) float stage[kStageCols / kWidth * kSquare];
+  // Squares of kTileCols x kTileCols. The padding keeps them in different L1 sets.
+  constexpr Index kSquare = kTileCols * kTileCols + 16;
+  alignas(64) float stage[kStageCols / kTileCols * kSquare];
   for (Index col = 0; col < block.cols; col += kStageCols) {
     const Index cols = Least(kStageCols, block.cols - col);
-    for (Index row = 0; row < block.rows; row += kWidth) {
-      const Index rows = Least(kWidth, block.rows - row);
-      Pack(from, {block.row + row, block.col + col, rows, cols}, {stage, kWidth, kSquare},
+    for (Index row = 0; row < block.rows; row += kTileCols) {
+      const Index rows = Least(kTileCols, block.rows - row);
+      Pack(from, {block.row + row, block.col + col, rows, cols}, {stage, kTileCols, kSquare},
            column_sums ? column_sums + col : nullptr);
-      for (Index r = rows; r < kWidth; ++r) {
-        for (Index c = 0; c < cols; c += kWidth) Store(stage + c / kWidth * kSquare + r * kWidth, 0.0f);
+      for (Index r = rows; r < kTileCols; ++r) {
+        for (Index c = 0; c < cols; c += kTileCols) {
+          __builtin_memset(stage + c / kTileCols * kSquare + r * kTileCols, 0, kTileCols * sizeof(float));
+        }
       }
-      float* group = to.data + col * to.row_step + row / kWidth * to.group_step;
+      float* group = to.data + col * to.row_step + row / kTileCols * to.group_step;
       for (Index c = 0; c < cols; c += 4) {
-        TransposeFourColumns(stage + c / kWidth * kSquare + c % kWidth, group + c * to.row_step, to.row_step);
+        TransposeFourColumns(stage + c / kTileCols * kSquare + c % kTileCols, group + c * to.row_step,
+                             to.row_step);
       }
     }
   }

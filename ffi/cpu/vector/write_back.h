@@ -17,17 +17,18 @@ void WriteBackWith(const float* sums, Index stride, const Block block, const Sin
       if (to.bias.data) z = z + Load(to.bias, block.col + col, lanes);
       if (to.addend.data) z = z + Load(to.addend, at, lanes);
       if (to.preactivation.data) {
-        Prefetch(to.preactivation.data, to.preactivation.dtype, ahead);
+        Prefetch(to.preactivation, ahead);
         Store(to.preactivation, at, lanes, z);
       }
-      Prefetch(to.result.data, to.result.dtype, ahead);
+      Prefetch(to.result, ahead);
       Store(to.result, at, lanes, Activate<kind>(z).value);
     });
   }
 }
 
 inline void WriteBack(const float* sums, Index stride, Block block, const Sink& to) {
-  WithActivation(to.activation, [&](auto kind) { WriteBackWith<decltype(kind)::value>(sums, stride, block, to); });
+  WithActivation(to.activation,
+                 [&](auto kind) { WriteBackWith<decltype(kind)::value>(sums, stride, block, to); });
 }
 
 }  // namespace jaxops::JAXOPS_ISA

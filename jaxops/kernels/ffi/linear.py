@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import lax
 
-from jaxops.dtypes import BFLOAT16
+from jaxops.dtypes import BFLOAT16, FLOAT32
 from jaxops.kernels.ffi import library
 from jaxops.kernels.ffi.call import call, why_not_dtypes
 from jaxops.kernels.linear_stages import Layer, LinearBackward, LinearForward
@@ -96,22 +96,41 @@ def _backward_around_xla(stage: LinearBackward, operands: Arrays) -> Arrays:
 
 def _why_unsupported(stage: LinearForward | LinearBackward, operands: Avals) -> str | None:
     precision = stage.layer.precision
-    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset) and precision not in _FLOAT32_ALGORITHMS:
+    if (
+        isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+        and precision not in _FLOAT32_ALGORITHMS
+    ):
         return f"the CPU kernels multiply in float32, not with precision={precision}"
     dtypes = [operand.dtype for operand in operands.values()]
     return why_not_dtypes(stage.layer.compute_dtype, *dtypes, *_result_dtypes(stage).values())
 
 
+def _why_shape_is_slower(layer: Layer, operands: Avals) -> str | None:
+    """The limits are where `python -m bench --shapes` shows XLA catching up."""
+    rows, k, n = _sizes(layer, operands)
+    m, is_float32 = math.prod(rows), layer.compute_dtype == FLOAT32
+    if max(m * k, m * n, k * n) < 16384:
+        return None  # One call costs less than XLA's several, whatever the shape.
+    narrowest = 64 if is_float32 else 32
+    if min(k or n, n) < narrowest:
+        return f"K or N is under {narrowest}, which leaves most of each vector empty"
+    if is_float32 and m < 4:
+        return "fewer than 4 float32 rows don't repay packing the weights"
+    return None
+
+
 def _why_fused_is_slower(stage: LinearForward | LinearBackward, operands: Avals) -> str | None:
+    if why := _why_shape_is_slower(stage.layer, operands):
+        return why
     if stage.layer.compute_dtype == BFLOAT16 and library.xla_multiplies_bfloat16_faster():
-        return "XLA's products use this CPU's bfloat16 matrix instructions"
+        return "the products go to XLA, which has this CPU's bfloat16 matrix instructions"
     return None
 
 
 def _why_epilogue_is_slower(stage: LinearForward | LinearBackward, operands: Avals) -> str | None:
-    if not stage.layer.activation and "dbias" not in stage.results:
-        return "there is no epilogue to fuse"
-    return None
+    if why := _why_shape_is_slower(stage.layer, operands):
+        return why
+    return None if stage.layer.activation or "dbias" in stage.results else "there is no epilogue to fuse"
 
 
 _FUSED = Kernel(_fused, _why_unsupported, _why_fused_is_slower)

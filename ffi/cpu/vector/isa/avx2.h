@@ -6,7 +6,7 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-inline constexpr int kLanes = 8, kVectors = 2, kTileRows = 6;
+inline constexpr int kLanes = 8, kParts = 4, kTileRows = 6, kTileParts = 2;
 typedef float F32 __attribute__((vector_size(32)));
 typedef std::uint32_t U32 __attribute__((vector_size(32)));
 
@@ -19,7 +19,9 @@ JAXOPS_INLINE F32 LoadF16(const Half* p) { return _mm256_cvtph_ps(_mm_loadu_si12
 JAXOPS_INLINE void StoreF16(Half* p, F32 x) {
   _mm_storeu_si128((__m128i*)p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
-JAXOPS_INLINE U32 LoadU16(const Half* p) { return (U32)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p)); }
+JAXOPS_INLINE U32 LoadU16(const Half* p) {
+  return (U32)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p));
+}
 JAXOPS_INLINE void StoreHighHalves(Half* p, U32 a, U32 b) {
   const __m256i packed = _mm256_packus_epi32((__m256i)(a >> 16), (__m256i)(b >> 16));
   _mm256_storeu_si256((__m256i*)p, _mm256_permute4x64_epi64(packed, 0xD8));

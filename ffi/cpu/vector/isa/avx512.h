@@ -11,7 +11,7 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-inline constexpr int kLanes = 16, kVectors = 2, kTileRows = 12;
+inline constexpr int kLanes = 16, kParts = 2, kTileRows = 12, kTileParts = 2;
 typedef float F32 __attribute__((vector_size(64)));
 typedef std::uint32_t U32 __attribute__((vector_size(64)));
 
@@ -24,7 +24,9 @@ JAXOPS_INLINE F32 LoadF16(const Half* p) { return _mm512_cvtph_ps(_mm256_loadu_s
 JAXOPS_INLINE void StoreF16(Half* p, F32 x) {
   _mm256_storeu_si256((__m256i*)p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
-JAXOPS_INLINE U32 LoadU16(const Half* p) { return (U32)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p)); }
+JAXOPS_INLINE U32 LoadU16(const Half* p) {
+  return (U32)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p));
+}
 JAXOPS_INLINE void StoreHighHalves(Half* p, U32 a, U32 b) {
   _mm256_storeu_si256((__m256i*)p, _mm512_cvtepi32_epi16((__m512i)(a >> 16)));
   _mm256_storeu_si256((__m256i*)(p + kLanes), _mm512_cvtepi32_epi16((__m512i)(b >> 16)));

@@ -1,6 +1,7 @@
 // What every instruction set's header builds on. Each defines, in jaxops::JAXOPS_ISA:
 //
-//   kLanes, kVectors, kTileRows   a register tile is kTileRows x (kVectors * kLanes)
+//   kLanes, kParts                lanes in a register, and registers in a Floats
+//   kTileRows, kTileParts         a register tile is kTileRows x kTileParts registers
 //   F32, U32                      one register
 //   Splat, Fma
 //   Min(a, b), Max(a, b)          NaN if b is

@@ -10,7 +10,7 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-inline constexpr int kLanes = JAXOPS_LANES, kVectors = 2, kTileRows = JAXOPS_TILE_ROWS;
+inline constexpr int kLanes = JAXOPS_LANES, kParts = 2, kTileRows = JAXOPS_TILE_ROWS, kTileParts = 2;
 typedef float F32 __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t U32 __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t I32 __attribute__((vector_size(4 * kLanes)));

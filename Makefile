@@ -1,0 +1,53 @@
+# Each target sets up what it needs in $(VENV). JAX takes a requirement, such as JAX=jax==0.10.2.
+PYTHON ?= python3
+VENV ?= .venv
+JAX ?= jax
+BIN := $(VENV)/bin
+CXX_SOURCES := $(shell find ffi -name '*.cc' -o -name '*.h')
+
+.PHONY: demo test test-slow bench lint format test-native test-install clean
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/train_lm.py $(ARGS)
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+
+test-slow: $(VENV)/installed
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+bench: $(VENV)/installed
+	$(BIN)/python -m bench $(ARGS)
+
+lint: $(VENV)/installed $(VENV)/linters
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/linters
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CXX_SOURCES)
+
+test-native: $(VENV)/installed
+	bash .ci/native $(BIN)/python
+
+test-install: $(VENV)/installed
+	bash .ci/install $(BIN)/python
+
+clean:
+	rm -rf $(VENV) build
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml ffi/CMakeLists.txt $(CXX_SOURCES) | $(BIN)/python
+	@echo "Installing jaxops and building its kernels, which takes a minute or two"
+	$(BIN)/python -m pip install --quiet --editable '.[test]' '$(JAX)'
+	@touch $@
+
+# Pinned, since each release formats and warns a little differently.
+$(VENV)/linters: Makefile | $(BIN)/python
+	$(BIN)/python -m pip install --quiet clang-format==23.1.5 mypy==2.5.0 ruff==0.17.8
+	@touch $@

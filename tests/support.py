@@ -1,0 +1,94 @@
+"""Inputs and assertions that the tests share."""
+
+import functools
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tests.oracles import BF16, F16, F32, f64, rounded, ulp
+
+ROOT = Path(__file__).parents[1]
+NORMWISE = {F32: 2e-5, F16: 7e-4, BF16: 5e-3}
+
+
+def normal(seed, shape, dtype, scale=1.0):
+    return jnp.asarray(np.asarray(np.random.default_rng(seed).standard_normal(shape) * scale).astype(dtype))
+
+
+def layer_inputs(rows, k, n, dtypes, transpose_x=False, transpose_w=False):
+    """x, w, bias and dout, in one dtype or four."""
+    x, w, bias, dout = dtypes if isinstance(dtypes, tuple) else [dtypes] * 4
+    return (
+        normal(0, (k, *rows) if transpose_x else (*rows, k), x),
+        normal(1, (n, k) if transpose_w else (k, n), w, max(k, 1) ** -0.5),
+        normal(2, (n,), bias, 0.5),
+        normal(3, (*rows, n), dout),
+    )
+
+
+def with_gradients(fn, *arguments):
+    """The output and every gradient. The last argument is the cotangent."""
+    out, pullback = jax.vjp(fn, *arguments[:-1])
+    return out, *pullback(arguments[-1])
+
+
+@functools.cache
+def jitted_with_gradients(op, **options):
+    """Cached, so that the instruction sets share one compilation."""
+    return jax.jit(functools.partial(with_gradients, functools.partial(op, **options)))
+
+
+def assert_normwise(got, exact, *dtypes):
+    """Within the bound of the coarsest dtype that the result passed through."""
+    assert got.shape == exact.shape
+    bound = max(NORMWISE[np.dtype(dtype)] for dtype in (got.dtype, *dtypes))
+    assert np.linalg.norm(f64(got) - exact) <= bound * np.linalg.norm(exact)
+
+
+def assert_rounded_once(got, exact, slack=0.0):
+    """The elementwise promise. `slack` is the absolute error allowed on top of it."""
+    assert got.shape == exact.shape
+    dtype, got, wanted = got.dtype, f64(got), rounded(exact, got.dtype)
+    equal = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
+    equal |= np.maximum(np.abs(got), np.abs(wanted)) < 2.0**-100
+    with np.errstate(invalid="ignore"):
+        bound = 3e-5 * np.abs(wanted) if dtype == F32 else ulp(wanted, dtype)
+        wrong = ~equal & ~(np.isfinite(wanted) & (np.abs(got - wanted) <= bound + slack))
+    assert not wrong.any(), f"at {np.argwhere(wrong)[:3]}: got {got[wrong][:3]}, wanted {wanted[wrong][:3]}"
+    if dtype != F32:
+        assert (~equal).sum() <= max(equal.size // 100, 1)
+
+
+def root_slack(activation, x):
+    """Derivatives may be off by 2e-7 near their roots, at -0.75 for both GELUs and -1.28 for SiLU."""
+    root = {"silu": -1.2785, "gelu": -0.7518, "gelu_tanh": -0.7525}.get(activation, np.nan)
+    return 2e-7 * (np.abs(f64(x) - root) < 0.05)
+
+
+def all_values(dtype):
+    return np.arange(2**16, dtype=np.uint16).view(dtype)
+
+
+def compiled_text(fn, *arguments):
+    return jax.jit(fn).lower(*arguments).compile().as_text()
+
+
+def custom_calls(fn, *arguments):
+    return re.findall(r'custom_call_target="jaxops_(\w+)"', compiled_text(fn, *arguments))
+
+
+def run_python(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )

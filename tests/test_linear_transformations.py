@@ -1,0 +1,175 @@
+"""`linear` under vmap, higher derivatives, rematerialisation and sharding."""
+
+import functools
+import itertools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType, NamedSharding
+
+import jaxops
+from tests import oracles
+from tests.oracles import BF16, F32, f64
+from tests.support import assert_normwise, compiled_text, custom_calls, layer_inputs, normal, with_gradients
+
+layer = functools.partial(jaxops.linear, activation="silu")
+BOTH_CALLS = ["linear_forward", "linear_backward"]
+
+
+def check(fn, inputs, **options):
+    results = jax.jit(functools.partial(with_gradients, fn))(*inputs)
+    for got, exact in zip(results, oracles.linear(*inputs, "silu", **options), strict=True):
+        assert_normwise(got, exact)
+
+
+@pytest.mark.parametrize("transpose_x", [False, True])
+def test_vmap_with_shared_weights_is_one_call_each_way(transpose_x):
+    inputs = layer_inputs((3, 4, 5), 6, 7, BF16, transpose_x)
+    axes = (int(transpose_x), None, None)
+    fn = jax.vmap(jax.vmap(functools.partial(layer, transpose_x=transpose_x), axes), axes)
+    check(fn, inputs, transpose_x=transpose_x)
+    assert custom_calls(functools.partial(with_gradients, fn), *inputs) == BOTH_CALLS
+
+
+@pytest.mark.parametrize(
+    "batched", [axes for axes in itertools.product([0, None], repeat=3) if 0 in axes], ids=str
+)
+def test_vmap_sums_shared_gradients_before_rounding(implementation, batched):
+    cotangent = jnp.array([256, *[1] * 30, 2], BF16).reshape(32, 1)
+    shapes = [(1,), (1, 1), (1,)]
+    inputs = [
+        jnp.ones((32,) * (axis == 0) + shape, BF16) for axis, shape in zip(batched, shapes, strict=True)
+    ]
+    fn = jax.vmap(functools.partial(jaxops.linear, implementation=implementation), batched)
+    for gradient, axis in zip(with_gradients(fn, *inputs, cotangent)[1:], batched, strict=True):
+        assert gradient.dtype == BF16
+        assert gradient.ravel().tolist() == ([288] if axis is None else cotangent.ravel().tolist())
+
+
+def test_per_example_gradients(implementation):
+    x, w, bias, dout = layer_inputs((3, 4), 5, 6, F32)
+    step = functools.partial(with_gradients, functools.partial(layer, implementation=implementation))
+    results = jax.vmap(step, (1, None, None, 1))(x, w, bias, dout)
+    for i in range(4):
+        for got, exact in zip(results, oracles.linear(x[:, i], w, bias, dout[:, i], "silu"), strict=True):
+            assert_normwise(got[i], exact)
+
+
+def test_scan_and_checkpoint():
+    x, _, _, _ = layer_inputs((4,), 5, 5, BF16)
+    ws = normal(1, (3, 5, 5), F32)
+
+    def loss(ws, wrap):
+        body = wrap(lambda x, w: (layer(x, w, policy="c=bf16"), None))
+        return jax.lax.scan(body, x, ws)[0].astype(F32).sum()
+
+    def unrolled(ws):
+        return functools.reduce(functools.partial(layer, policy="c=bf16"), ws, x).astype(F32).sum()
+
+    for wrap in (lambda body: body, jax.checkpoint):
+        np.testing.assert_array_equal(jax.grad(loss)(ws, wrap), jax.grad(unrolled)(ws))
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu", "sigmoid", "squared_relu"])
+def test_hessian(activation):
+    x, w, bias, _ = layer_inputs((4,), 5, 6, F32)
+    hessian = jax.hessian(lambda bias: jaxops.linear(x, w, bias, activation=activation).sum())(bias)
+    z = f64(x) @ f64(w) + f64(bias)
+    above, below = (oracles.activate(activation, z + step)[1] for step in (1e-6, -1e-6))
+    assert_normwise(hessian, np.diag((above - below).sum(0) / 2e-6))
+
+
+def test_forward_mode_needs_its_config_and_rounds_once():
+    def fn(w):
+        return jaxops.linear(jnp.array([[1, -1]], BF16), w, policy="c=bf16")
+
+    w, tangent = jnp.ones((2, 1)), jnp.array([[1 + 2**-12], [1]])
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(fn, (w,), (tangent,))
+    with jaxops.config(forward_mode=True):
+        assert jax.jvp(fn, (w,), (tangent,))[1].item() == 2**-12
+        check(layer, layer_inputs((4,), 5, 6, BF16))
+
+
+LAYOUTS = {
+    "data": (P("data"), P(), P()),
+    "column": (P("data"), P(None, "model"), P("model")),
+    "row": (P("data", "model"), P("model"), P()),
+    "fsdp": (P("data"), P("data"), P()),
+}
+
+
+def mesh_of(axis_type):
+    return jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_meshes(layout, axis_type):
+    mesh = mesh_of(axis_type)
+    specs = (*LAYOUTS[layout], P("data", "model" if layout == "column" else None))
+    inputs = [
+        jax.device_put(array, NamedSharding(mesh, spec))
+        for array, spec in zip(layer_inputs((8,), 12, 16, BF16), specs, strict=True)
+    ]
+    step = functools.partial(with_gradients, layer)
+    with jax.set_mesh(mesh):
+        check(layer, inputs)
+        calls, text = custom_calls(step, *inputs), compiled_text(step, *inputs)
+        explained = [row.op for row in jaxops.explain(step)(*inputs).kernels if row.implementation == "ffi"]
+    assert calls == explained == (BOTH_CALLS if axis_type == AxisType.Explicit else [])
+    assert ("all-gather" in text) == (layout == "fsdp")
+
+
+@pytest.mark.parametrize("w_dtype", [BF16, F32], ids=str)
+def test_gradients_are_summed_across_devices_before_rounding(w_dtype):
+    # Rounding each device's part, 257 and 1, would give 256.
+    x, w, dout = jnp.array([[256], [1], [1], [0]], BF16), jnp.ones((1, 1), w_dtype), jnp.ones((4, 1), BF16)
+    mesh = mesh_of(AxisType.Auto)
+    fn = jax.shard_map(
+        functools.partial(jaxops.linear, policy="c=bf16"),
+        mesh=mesh,
+        in_specs=(P("data"), P()),
+        out_specs=P("data"),
+    )
+    assert jax.jit(functools.partial(with_gradients, fn))(x, w, dout)[2].item() == 258
+
+    def alone(dout, x, w):
+        return jaxops.linear_grad(dout, x, w, wrt=("w", "bias"), accumulate=jaxops.LinearGrads(w=2 * w))
+
+    gradients = jax.shard_map(alone, mesh=mesh, in_specs=(P("data"), P("data"), P()), out_specs=P())(
+        dout, x, w
+    )
+    assert (gradients.w.item(), gradients.bias.item()) == (260, 4)
+
+
+def test_axis_name_sums_before_the_bias_and_activation():
+    fn = functools.partial(layer, axis_name="model")
+    sharded = jax.shard_map(fn, mesh=mesh_of(AxisType.Auto), in_specs=LAYOUTS["row"], out_specs=P("data"))
+    check(sharded, layer_inputs((8,), 12, 16, BF16))
+
+
+def test_out_sharding_and_linear_grad_on_an_explicit_mesh():
+    x, w, _, dout = layer_inputs((8,), 12, 16, F32)
+    expected = oracles.linear(x, w, None, dout)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        x, w = jax.device_put((x, w), (P("data", "model"), P("model", "data")))
+        out = jaxops.linear(x, w, out_sharding=P(None, "model"))
+        gradients = jaxops.linear_grad(dout, x, w)
+    assert [array.sharding.spec for array in (out, *gradients[:2])] == [
+        P(None, "model"),
+        x.sharding.spec,
+        w.sharding.spec,
+    ]
+    for got, exact in zip((out, *gradients), expected, strict=True):
+        assert_normwise(got, exact)
+
+
+def test_ffi_raises_on_an_auto_mesh():
+    x = jax.device_put(jnp.ones((4, 4)), NamedSharding(mesh_of(AxisType.Auto), P("data")))
+    with pytest.raises(ValueError, match=re.escape("use an Explicit mesh or shard_map")):
+        jaxops.linear(x, x, implementation="ffi")

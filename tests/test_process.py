@@ -1,0 +1,123 @@
+"""What only shows in a process of its own: loading, the environment, threads, and the programs we ship."""
+
+import os
+import re
+
+import pytest
+
+from jaxops.kernels.ffi import library
+from tests.support import run_python
+
+
+def output(*arguments, **environment):
+    result = run_python(*arguments, **environment)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_importing_starts_no_back_end():
+    # Starting this platform would raise.
+    code = "import jaxops; print(jaxops.get_policy('c=bf16'))"
+    assert output("-c", code, JAX_PLATFORMS="absent") == "p=full,c=bf16,o=bf16\n"
+
+
+def test_an_instruction_set_can_be_forced():
+    code = "from jaxops.kernels.ffi import library; print(library.instruction_set())"
+    assert output("-c", code, JAXOPS_CPU_ISA="") == library.instruction_sets()[0] + "\n"
+    assert output("-c", code, JAXOPS_CPU_ISA=" Baseline\r") == "baseline\n"
+    assert re.search(
+        "JAXOPS_CPU_ISA must be one of .*'baseline'; got 'mmx'",
+        run_python("-c", code, JAXOPS_CPU_ISA="mmx").stderr,
+    )
+
+
+WITHOUT_THE_LIBRARY = """
+import warnings, jax.numpy as jnp, jaxops
+x = jnp.ones((2, 2))
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    jaxops.linear(x, x, implementation="xla")
+    assert not caught
+    assert jaxops.linear(x, x).sum() == 8 and jaxops.linear(x, x, x[0]).sum() == 12
+    assert "unavailable" in jaxops.explain(jaxops.linear)(x, x).kernels[0].why
+(warning,) = caught
+print(warning.message)
+try:
+    jaxops.linear(x, x, implementation="ffi")
+except ValueError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "cause"),
+    [
+        ("import os; os.environ['JAXOPS_LIBRARY'] = 'absent.so'", "absent.so"),
+        (
+            "from jaxops.kernels.ffi import library; library._INTERFACE_VERSION = 0",
+            "another version of jaxops",
+        ),
+        ("import jax, jaxlib.version; jaxlib.version.__version__ = '0.9.0'", "or newer, and this is 0.9.0"),
+    ],
+)
+def test_without_a_usable_library_the_default_warns_once_and_ffi_raises(setup, cause):
+    warning, error = output("-c", setup + WITHOUT_THE_LIBRARY).splitlines()
+    for message in (warning, error):
+        assert cause in message
+        assert "Install a C++17 compiler" in message
+
+
+CONCURRENT_CALLS = """
+import concurrent.futures, hashlib, os, sys
+if sys.argv[1] == "one":
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jax, jax.numpy as jnp, numpy as np, jaxops
+jax.config.update("jax_num_cpu_devices", 16 if sys.argv[1] == "many" else 1)  # XLA has a thread for each.
+
+rng = np.random.default_rng(0)
+xs = [jnp.asarray(rng.normal(size=(2100, 96)), jnp.float32) for _ in range(8)]
+w = jnp.asarray(rng.normal(size=(96, 96)) / 10, jnp.float32)
+
+def chain(x, w):
+    layer = lambda x: jaxops.linear(x, w, w[0], activation="gelu", implementation="ffi")
+    out, pullback = jax.vjp(lambda x: layer(-layer(x)), x)
+    return pullback(out)[0], jaxops.linear_grad(out, x, w, implementation="ffi")
+
+chains = jax.jit(lambda xs, w: [chain(x, w) for x in xs])
+digest = lambda _: hashlib.sha256(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(chains(xs, w)))).hexdigest()
+with concurrent.futures.ThreadPoolExecutor(6) as pool:
+    print(*set(pool.map(digest, range(18))))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to restrict a process to one core")
+def test_concurrent_calls_finish_with_the_same_bits_at_any_thread_count():
+    digests = [output("-c", CONCURRENT_CALLS, threads).split() for threads in ("one", "default", "many")]
+    assert digests == [digests[0][:1]] * 3
+
+
+def test_the_demo_learns_through_the_native_backward(tmp_path):
+    text = tmp_path / "my text.txt"
+    text.write_bytes("Ünïcode, and Windows line ends.\r\n".encode() * 40)
+    printed = output("examples/train_lm.py", "--steps", "12", "--text", str(text))
+    losses = [float(loss) for loss in re.findall(r"validation loss (\S+)", printed)]
+    assert losses[-1] < losses[0] / 2
+    assert re.search(r"linear_backward: \d+ calls a step on ffi", printed)
+    assert re.search(r"step time: jaxops [\d.]+ ms, plain JAX [\d.]+ ms", printed)
+
+
+@pytest.mark.parametrize(
+    ("path", "message"), [("absent.txt", "No such file"), (".clang-format", "at least 650")]
+)
+def test_the_demo_names_what_is_wrong_with_a_file(path, message):
+    result = run_python("examples/train_lm.py", "--text", path)
+    assert result.returncode == 2
+    assert path in result.stderr
+    assert message in result.stderr
+
+
+def test_the_benchmark_runs():
+    printed = output(
+        "-m", "bench", "--shapes", "40 X 50x60", "--dtypes", "float16", "--seconds", "0", "--no-torch"
+    )
+    assert re.search(r"linear\+gelu +40x50x60 +float16 +ffi .* [\d.]+x", printed)
