@@ -66,5 +66,5 @@ def check(case: Case, name: str, results: Sequence[Any], expected: Sequence[Any]
         error = np.linalg.norm(result - wanted) / np.linalg.norm(wanted)
         if not error <= tolerance:
             raise SystemExit(
-                f"{name} is wrong on {case.group} {case.size} {case.dtype}: result {index} is off by {error:.1e}"
+                f"{case.group} {case.size} {case.dtype}: {name}'s result {index} is off by {error:.1e}"
             )

@@ -109,10 +109,8 @@ def main() -> None:
             tqdm.write(f"step {done:4}: validation loss {validate(state[0], validation):.3f}")
 
     steps = {"jaxops": step, "plain": training_step(transformer.PlainOps(policy), optimizer)}
-    ms = median_milliseconds(steps, state, validation[:BATCH])
-    print(
-        f"step time: jaxops {ms['jaxops']:.1f} ms, plain JAX {ms['plain']:.1f} ms ({ms['plain'] / ms['jaxops']:.2f}x)"
-    )
+    ours, plain = median_milliseconds(steps, state, validation[:BATCH]).values()
+    print(f"step time: jaxops {ours:.1f} ms, plain JAX {plain:.1f} ms ({plain / ours:.2f}x)")
 
 
 if __name__ == "__main__":

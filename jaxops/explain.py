@@ -145,7 +145,9 @@ def explain(fn: Callable[..., Any], *, platform: str | None = None) -> Callable[
         leaves, structure = jax.tree.flatten((args, kwargs))
 
         def traced(arrays: dict[int, Any]) -> list[Any]:
-            args, kwargs = structure.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+            args, kwargs = jax.tree.unflatten(
+                structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+            )
             return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if _is_array(leaf)]
 
         jaxpr = jax.make_jaxpr(traced)({i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}).jaxpr

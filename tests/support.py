@@ -65,6 +65,7 @@ def assert_rounded_once(got, exact, slack=0.0):
         assert (~equal).sum() <= max(equal.size // 100, 1)
 
 
+@np.errstate(invalid="ignore")
 def root_slack(activation, x):
     """Derivatives may be off by 2e-7 near their roots, at -0.75 for both GELUs and -1.28 for SiLU."""
     root = {"silu": -1.2785, "gelu": -0.7518, "gelu_tanh": -0.7525}.get(activation, np.nan)

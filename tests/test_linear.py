@@ -46,7 +46,7 @@ def test_activations(implementation, activation, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize(("transpose_x", "transpose_w"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("transpose_x", "transpose_w"), list(itertools.product([False, True], repeat=2)))
 def test_transposes_over_several_blocks(implementation, transpose_x, transpose_w, dtype):
     inputs = layer_inputs((5, 61), 291, 270, dtype, transpose_x, transpose_w)
     check(inputs, implementation, activation="gelu", transpose_x=transpose_x, transpose_w=transpose_w)
@@ -219,11 +219,23 @@ def test_gradient_through_the_returned_preactivation(implementation, activation,
 
 
 @pytest.mark.parametrize(
-    "stored", itertools.product(DTYPES, repeat=3), ids=lambda dtypes: "-".join(map(str, dtypes))
+    "stored", list(itertools.product(DTYPES, repeat=3)), ids=lambda dtypes: "-".join(map(str, dtypes))
 )
 def test_dtypes_promote_as_in_jax_numpy(stored):
     x, w, bias, _ = layer_inputs((2,), 2, 2, (*stored, F32))
     assert jax.eval_shape(jaxops.linear, x, w, bias).dtype == (x @ w + bias).dtype
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_transposes_next_to_a_bfloat16_product(transposed):
+    x, w, _, _ = layer_inputs((36,), 21, 35, BF16)
+
+    @jax.jit
+    def fn(x, w):
+        options = {"transpose_x": transposed, "transpose_w": transposed, "implementation": "xla"}
+        return jaxops.linear(x.T, w.T, out_dtype=F32, **options).T
+
+    assert_normwise(fn(x, w) if transposed else fn(x.T, w.T), (f64(x) @ f64(w)).T)
 
 
 def test_weakly_typed_arrays_do_not_widen_the_result():

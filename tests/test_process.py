@@ -84,7 +84,10 @@ def chain(x, w):
     return pullback(out)[0], jaxops.linear_grad(out, x, w, implementation="ffi")
 
 chains = jax.jit(lambda xs, w: [chain(x, w) for x in xs])
-digest = lambda _: hashlib.sha256(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(chains(xs, w)))).hexdigest()
+
+def digest(_):
+    return hashlib.sha256(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(chains(xs, w)))).hexdigest()
+
 with concurrent.futures.ThreadPoolExecutor(6) as pool:
     print(*set(pool.map(digest, range(18))))
 """

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Literal, overload
+from typing import Any
 
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
@@ -47,18 +47,23 @@ class Linear(Op):
         return {name: results[name] for name in self.results}, saved
 
     def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Wanted) -> Arrays:
-        layer, dout = self.layer, cotangents.get("out")
+        layer = self.layer
         if "preactivation" in cotangents:
-            working = working_dtype(layer.compute_dtype, self.out_dtype)
-            dz = cotangents["preactivation"].astype(working)
-            if dout is not None:
-                z = saved["preactivation"].astype(working) if layer.activation else None
-                dz += dout.astype(working) * (1 if z is None else activations.slope(layer.activation, z))
-            layer, dout = dataclasses.replace(layer, activation=None), dz
+            layer, dout = dataclasses.replace(layer, activation=None), self._total_dz(saved, cotangents)
+        else:
+            dout = cotangents["out"]
         dtypes = {gradient: wanted[name].dtype for name, gradient in GRADIENTS.items() if name in wanted}
         stage = LinearBackward(results=tuple(dtypes), layer=layer, result_dtypes=tuple(dtypes.items()))
         results = run(stage, {"dout": dout, **saved})
         return {name: results[GRADIENTS[name]] for name in wanted}
+
+    def _total_dz(self, saved: Arrays, cotangents: Arrays) -> Array:
+        """The gradient of a returned pre-activation, plus what reaches it through the activation."""
+        working = working_dtype(self.layer.compute_dtype, self.out_dtype)
+        terms = {name: cotangent.astype(working) for name, cotangent in cotangents.items()}
+        if "out" in terms and self.layer.activation:
+            terms["out"] *= activations.slope(self.layer.activation, saved["preactivation"].astype(working))
+        return functools.reduce(lax.add, terms.values())
 
     def labels(self, ranks: Mapping[str, int]) -> Labels:
         return layer_labels(self.layer, ranks["x"])
@@ -80,18 +85,7 @@ class Linear(Op):
         )
 
 
-@overload
 def linear(
-    x: ArrayLike,
-    w: ArrayLike,
-    bias: ArrayLike | None = None,
-    *,
-    return_preactivation: Literal[True],
-    **options: Any,
-) -> tuple[Array, Array]: ...
-@overload
-def linear(x: ArrayLike, w: ArrayLike, bias: ArrayLike | None = None, **options: Any) -> Array: ...
-def linear(  # type: ignore[misc]
     x: ArrayLike,
     w: ArrayLike,
     bias: ArrayLike | None = None,
@@ -106,7 +100,7 @@ def linear(  # type: ignore[misc]
     axis_name: Hashable | None = None,
     return_preactivation: bool = False,
     implementation: str | None = None,
-) -> Array | tuple[Array, Array]:
+) -> Any:
     """Computes `activation(x @ w + bias)` in float32, and rounds it once.
 
     Each gradient has its input's dtype and is rounded once too, so a float32 weight used in bfloat16 gets a
@@ -130,7 +124,7 @@ def linear(  # type: ignore[misc]
         implementation: "xla", "ffi", or None for the best. A named one raises if it can't run.
 
     Returns:
-        The `[..., N]` result, or the pair `(result, preactivation)`.
+        The `[..., N]` array, or the pair `(result, preactivation)`.
 
     Example:
         >>> import jax.numpy as jnp, jaxops

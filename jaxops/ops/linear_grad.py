@@ -109,7 +109,8 @@ def linear_grad(
 
     Args:
         dout: The gradient of the layer's output, `[..., N]`.
-        x: As in `linear`, like `w`, `activation`, both transposes, `policy`, `precision` and `implementation`.
+        x: As in `linear`. So are `w`, `activation`, the transposes, `policy`, `precision` and
+            `implementation`.
         preactivation: From `linear(..., return_preactivation=True)`. An activation needs it. For "relu" the
             layer's output serves too.
         wrt: Which of "x", "w" and "bias" to compute. The others cost nothing.
@@ -135,7 +136,8 @@ def linear_grad(
         operands["preactivation"] = checks.shaped_array("preactivation", preactivation, shape, why)
     elif layer.activation:
         raise ValueError(
-            f"activation={activation!r} needs preactivation, from linear(..., return_preactivation=True); got None"
+            f"activation={activation!r} needs preactivation; got None. "
+            "linear(..., return_preactivation=True) gives it."
         )
 
     names = _checked_wrt(wrt)

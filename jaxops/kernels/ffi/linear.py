@@ -88,7 +88,7 @@ def _backward_around_xla(stage: LinearBackward, operands: Arrays) -> Arrays:
     dtypes = {"dbias": stage.dtype("dbias")} if "dbias" in stage.results else {}
     if layer.activation and stage.results != ("dbias",):
         dtypes["dz"] = layer.compute_dtype
-    inputs = {name: operands[name] for name in ("dout", "preactivation", "bias_sum") if name in operands}
+    inputs = {name: operand for name, operand in operands.items() if name not in ("x", "w", "w_sum")}
     results = _call("jaxops_linear_backward_epilogue", layer, _sizes(layer, operands), inputs, dtypes)
     dz = results.pop("dz", operands["dout"])
     return results | xla.backward_products(stage, dz, operands)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops import activations
+from jaxops import activations, compat
 from jaxops.dtypes import working_dtype
 from jaxops.kernels.linear_stages import Layer, LinearBackward, LinearForward
 from jaxops.kernels.stage import Arrays
@@ -20,12 +20,9 @@ Axes = tuple[Sequence[int], Sequence[int]]
 def _contract(layer: Layer, axes: Axes, a: Array, b: Array) -> Array:
     """The unrounded product of `a` and `b`, each first rounded to the compute dtype."""
     compute = layer.compute_dtype
-    return lax.dot_general(
-        a.astype(compute),
-        b.astype(compute),
-        (axes, ((), ())),
-        precision=layer.precision,
-        preferred_element_type=working_dtype(compute),
+    a, b = a.astype(compute), b.astype(compute)
+    return compat.contract(
+        a, b, axes, precision=layer.precision, preferred_element_type=working_dtype(compute)
     )
 
 
