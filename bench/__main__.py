@@ -10,10 +10,9 @@ import statistics
 import sys
 
 import jax
-import numpy as np
 
 import jaxops
-from bench import contenders, linear
+from bench import contenders, elementwise, linear
 from bench.case import Case
 from bench.timing import interleaved
 from jaxops.kernels.ffi import library
@@ -30,15 +29,21 @@ _ROW = "{:<12} {:<14} {:<9} {:<5} {:>14} {:>14} {:>7} {:>14} {:>7} {}"
 
 def _shape(text: str) -> tuple[int, ...]:
     sizes = re.split(r"\s*[x\N{MULTIPLICATION SIGN},]\s*", text.strip().lower())
-    if len(sizes) != 3 or not all(size.isdecimal() and int(size) for size in sizes):
-        raise argparse.ArgumentTypeError(f"expected MxKxN, such as 64x128x256; got {text!r}")
+    if len(sizes) not in (2, 3) or not all(size.isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"expected MxKxN or MxN, such as 64x128x256; got {text!r}")
     return tuple(map(int, sizes))
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--dtypes", nargs="+", type=str.lower, choices=_DTYPES, default=_DTYPES)
-    parser.add_argument("--shapes", nargs="+", type=_shape, default=linear.SHAPES, metavar="MxKxN")
+    parser.add_argument(
+        "--shapes",
+        nargs="+",
+        type=_shape,
+        default=[*linear.SHAPES, *elementwise.SHAPES],
+        help="MxKxN for linear, MxN for the elementwise ops",
+    )
     parser.add_argument("--seconds", type=float, default=3, help="least time spent timing each row")
     parser.add_argument(
         "--malloc", choices=["keep", "default"], default="keep", help="whether glibc keeps freed memory"
@@ -51,26 +56,24 @@ def _measure(case: Case, seconds: float, with_torch: bool) -> float:
     """Prints the case's row, and returns our speed-up over plain JAX."""
     arguments, cotangent = case.inputs()
     runs = {
-        "jaxops": contenders.jax_contender(case.ours, arguments, cotangent),
-        "jax": contenders.jax_contender(case.plain, arguments, cotangent),
+        "jaxops": contenders.jax_contender(case.ours, arguments, cotangent, **case.keywords()),
+        "jax": contenders.jax_contender(case.plain, arguments, cotangent, **case.keywords()),
     }
     note = ""
     if with_torch:
-        dtype = case.dtype if contenders.torch_can_multiply(case.dtype) else "float32"
+        hopeless = case.group.startswith("linear") and not contenders.torch_can_multiply(case.dtype)
+        dtype = "float32" if hopeless else case.dtype
         runs["torch"] = contenders.torch_contender(case, dtype, arguments, cotangent)
         note = "" if dtype == case.dtype else "(PyTorch in float32)"
 
-    wide = [array.astype(np.float32) for array in (*arguments, cotangent)]
-    with jax.default_matmul_precision("highest"):
-        expected = [
-            np.asarray(array) for array in contenders.jax_contender(case.plain, wide[:-1], wide[-1])()
-        ]
     for name, run in runs.items():
-        contenders.check(case, name, run(), expected)
+        contenders.check(case, name, [*arguments, cotangent], run())
 
     times = interleaved(runs, seconds)
     ratios = {name: timing.median / times["jaxops"].median for name, timing in times.items()}
-    report = jaxops.explain(contenders.forward_and_backward)(case.ours, arguments, cotangent)
+    report = jaxops.explain(contenders.forward_and_backward)(
+        case.ours, arguments, cotangent, **case.keywords()
+    )
     ran = "+".join(sorted({row.implementation for row in report.kernels}))
     cells = [str(times["jaxops"])]
     for peer in ("jax", "torch"):
@@ -96,10 +99,15 @@ def main() -> None:
     print(_ROW.format("op", "size", "dtype", "ran", "jaxops", "plain JAX", "ratio", "PyTorch", "ratio", ""))
     speedups = collections.defaultdict(list)
     for dtype in options.dtypes:
-        for case in linear.cases(dtype, options.shapes):
+        for case in (
+            case
+            for shape in options.shapes
+            for case in (linear if len(shape) == 3 else elementwise).cases(dtype, shape)
+        ):
             speedups[case.group, dtype].append(_measure(case, options.seconds, with_torch))
     for (group, dtype), ratios in speedups.items():
-        print(f"{group} in {dtype}: {statistics.geometric_mean(ratios):.2f}x plain JAX (geometric mean)")
+        if len(ratios) > 1:
+            print(f"{group} in {dtype}: {statistics.geometric_mean(ratios):.2f}x plain JAX (geometric mean)")
 
 
 if __name__ == "__main__":

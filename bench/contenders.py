@@ -19,14 +19,18 @@ _PEER_TOLERANCE = 0.2
 _HOPELESS_GFLOPS = 10
 
 
-def forward_and_backward(fn: Callable[..., jax.Array], arguments: Sequence[Any], cotangent: Any) -> list[Any]:
-    out, pullback = jax.vjp(fn, *arguments)
+def forward_and_backward(
+    fn: Callable[..., jax.Array], arguments: Sequence[Any], cotangent: Any, **keywords: Any
+) -> list[Any]:
+    out, pullback = jax.vjp(functools.partial(fn, **keywords), *arguments)
     return [out, *pullback(cotangent)]
 
 
-def jax_contender(fn: Callable[..., jax.Array], arguments: Sequence[Any], cotangent: Any) -> Contender:
+def jax_contender(
+    fn: Callable[..., jax.Array], arguments: Sequence[Any], cotangent: Any, **keywords: Any
+) -> Contender:
     step = jax.jit(functools.partial(forward_and_backward, fn))
-    return lambda: jax.block_until_ready(step(arguments, cotangent))
+    return lambda: jax.block_until_ready(step(arguments, cotangent, **keywords))
 
 
 def torch_contender(case: Case, dtype: str, arguments: Sequence[Any], cotangent: Any) -> Contender:
@@ -59,11 +63,32 @@ def torch_can_multiply(dtype: str) -> bool:
     return 2 * size**3 / min(times) > _HOPELESS_GFLOPS * 1e9
 
 
-def check(case: Case, name: str, results: Sequence[Any], expected: Sequence[Any]) -> None:
+def as_numpy(arrays: Sequence[Any], dtype: Any) -> list[np.ndarray]:
+    return [
+        np.asarray(array.detach().float() if hasattr(array, "detach") else array).astype(dtype)
+        for array in arrays
+    ]
+
+
+def expected(case: Case, inputs: Sequence[np.ndarray], out: np.ndarray) -> Sequence[np.ndarray]:
+    """The results at the precision of `inputs`, which end with the cotangent."""
+    if case.rate is None:
+        with jax.default_matmul_precision("highest"):
+            return as_numpy(jax_contender(case.plain, inputs[:-1], inputs[-1])(), out.dtype)
+    # The output shows the mask, since no element of x is 0.
+    dropped = np.mean(out == 0)
+    if abs(dropped - case.rate) > 5 * (case.rate / out.size) ** 0.5:
+        raise SystemExit(f"{case.group} {case.size} {case.dtype}: {dropped:.2%} of the elements were dropped")
+    return [np.where(out != 0, array / (1 - case.rate), 0) for array in inputs]
+
+
+def check(case: Case, name: str, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+    """`inputs` ends with the cotangent."""
     tolerance = _OUR_TOLERANCE[case.dtype] if name == "jaxops" else _PEER_TOLERANCE
-    for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
-        result = np.asarray(result.detach().float() if hasattr(result, "detach") else result, np.float32)
-        error = np.linalg.norm(result - wanted) / np.linalg.norm(wanted)
+    results = as_numpy(results, np.float32)
+    wanted = expected(case, as_numpy(inputs, np.float32), results[0])
+    for index, (result, exact) in enumerate(zip(results, wanted, strict=True)):
+        error = np.linalg.norm(result - exact) / np.linalg.norm(exact)
         if not error <= tolerance:
             raise SystemExit(
                 f"{case.group} {case.size} {case.dtype}: {name}'s result {index} is off by {error:.1e}"

@@ -22,8 +22,8 @@ def _torch(x: Any, w: Any, bias: Any) -> Any:
     return torch.nn.functional.gelu(torch.addmm(bias, x, w))
 
 
-def cases(dtype: str, shapes: Sequence[Sequence[int]] = SHAPES) -> Iterator[Case]:
-    for m, k, n in shapes:
-        arguments = [((m, k), 1.0), ((k, n), k**-0.5), ((n,), 0.1)]
-        ours = functools.partial(jaxops.linear, activation="gelu")
-        yield Case("linear+gelu", f"{m}x{k}x{n}", dtype, arguments, ours, _plain, _torch)
+def cases(dtype: str, shape: Sequence[int]) -> Iterator[Case]:
+    m, k, n = shape
+    arguments = [((m, k), 1.0), ((k, n), k**-0.5), ((n,), 0.1)]
+    ours = functools.partial(jaxops.linear, activation="gelu")
+    yield Case("linear+gelu", f"{m}x{k}x{n}", dtype, arguments, ours, _plain, _torch)

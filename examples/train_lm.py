@@ -61,9 +61,11 @@ def windows(text: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarra
 
 
 def training_step(ops: transformer.PlainOps, optimizer: Any) -> Callable[..., Any]:
-    def step(state: Any, batch: jax.Array) -> Any:
+    def step(state: Any, batch: jax.Array, number: int) -> Any:
         params, optimizer_state = state
-        gradients = jax.grad(transformer.loss, 1)(ops, params, batch)
+        gradients = jax.grad(transformer.loss, 1)(
+            ops, params, batch, jax.random.fold_in(jax.random.key(1), number)
+        )
         updates, optimizer_state = optimizer.update(gradients, optimizer_state, params)
         return optax.apply_updates(params, updates), optimizer_state
 
@@ -99,17 +101,17 @@ def main() -> None:
 
     size = sum(leaf.size for leaf in jax.tree.leaves(params))
     print(f"{size:,} parameters, policy {policy}, {len(text):,} bytes of text")
-    for row in jaxops.explain(step)(state, validation[:BATCH]).kernels:
+    for row in jaxops.explain(step)(state, validation[:BATCH], 0).kernels:
         print(f"{row.op}: {row.calls} calls a step on {row.implementation}{row.why and f' ({row.why})'}")
 
     print(f"step {0:4}: validation loss {validate(params, validation):.3f}", flush=True)
     for done in tqdm(range(1, options.steps + 1), "training", unit="step", leave=False):
-        state = jax.block_until_ready(step(state, windows(training, BATCH, rng)))
+        state = jax.block_until_ready(step(state, windows(training, BATCH, rng), done))
         if done % -(-options.steps // VALIDATIONS) == 0 or done == options.steps:
             tqdm.write(f"step {done:4}: validation loss {validate(state[0], validation):.3f}")
 
     steps = {"jaxops": step, "plain": training_step(transformer.PlainOps(policy), optimizer)}
-    ours, plain = median_milliseconds(steps, state, validation[:BATCH]).values()
+    ours, plain = median_milliseconds(steps, state, validation[:BATCH], 0).values()
     print(f"step time: jaxops {ours:.1f} ms, plain JAX {plain:.1f} ms ({plain / ours:.2f}x)")
 
 

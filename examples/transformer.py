@@ -9,7 +9,8 @@ from jax import Array
 
 import jaxops
 
-VOCABULARY, WIDTH, HEADS, HIDDEN, LAYERS, CONTEXT = 256, 128, 4, 512, 2, 64
+VOCABULARY, WIDTH, HEADS, HIDDEN, LAYERS, CONTEXT = 256, 128, 4, 384, 2, 64
+DROPOUT = 0.05
 Params = dict[str, Any]
 
 
@@ -17,21 +18,42 @@ Params = dict[str, Any]
 class PlainOps:
     policy: jaxops.Policy
 
-    def dense(self, layer: Params, x: Array, activation: str | None = None, out_dtype: Any = None) -> Array:
+    def dense(self, layer: Params, x: Array, out_dtype: Any = None) -> Array:
         x, w, bias = self.policy.cast_to_compute((x, layer["w"], layer["bias"]))
-        z = jnp.matmul(x, w, preferred_element_type=out_dtype) + bias
-        return jax.nn.gelu(z, approximate=False) if activation else z
+        return jnp.matmul(x, w, preferred_element_type=out_dtype) + bias
+
+    def geglu(self, gate: Array, up: Array) -> Array:
+        return jax.nn.gelu(gate, approximate=False) * up
+
+    def add(self, x: Array, y: Array) -> Array:
+        return x + y.astype(x.dtype)
+
+    def multiply(self, x: Array, y: Array) -> Array:
+        return x * y.astype(x.dtype)
+
+    def dropout(self, x: Array, key: Array) -> Array:
+        return jnp.where(jax.random.bernoulli(key, 1 - DROPOUT, x.shape), x / (1 - DROPOUT), 0)
 
 
 class FusedOps(PlainOps):
-    def dense(self, layer: Params, x: Array, activation: str | None = None, out_dtype: Any = None) -> Array:
-        return jaxops.linear(
-            x, layer["w"], layer["bias"], activation=activation, policy=self.policy, out_dtype=out_dtype
-        )
+    def dense(self, layer: Params, x: Array, out_dtype: Any = None) -> Array:
+        return jaxops.linear(x, layer["w"], layer["bias"], policy=self.policy, out_dtype=out_dtype)
+
+    def geglu(self, gate: Array, up: Array) -> Array:
+        return jaxops.geglu(gate, up)
+
+    def add(self, x: Array, y: Array) -> Array:
+        return jaxops.add(x, y, out_dtype=x.dtype)
+
+    def multiply(self, x: Array, y: Array) -> Array:
+        return jaxops.multiply(x, y, out_dtype=x.dtype)
+
+    def dropout(self, x: Array, key: Array) -> Array:
+        return jaxops.dropout(x, DROPOUT, key=key)
 
 
 def init(key: Array) -> Params:
-    keys = iter(jax.random.split(key, 4 * LAYERS + 3))
+    keys = iter(jax.random.split(key, 5 * LAYERS + 3))
 
     def dense(inputs: int, outputs: int, gain: float = 1) -> Params:
         w = jax.random.normal(next(keys), (inputs, outputs)) * gain / inputs**0.5
@@ -39,8 +61,10 @@ def init(key: Array) -> Params:
 
     def block() -> Params:
         return {
+            "norms": [jnp.ones(WIDTH), jnp.ones(WIDTH)],
             "qkv": dense(WIDTH, 3 * WIDTH),
             "mix": dense(WIDTH, WIDTH, gain=0.5),
+            "gate": dense(WIDTH, HIDDEN),
             "up": dense(WIDTH, HIDDEN),
             "down": dense(HIDDEN, WIDTH, gain=0.5),
         }
@@ -66,11 +90,18 @@ def _attention(qkv: Array) -> Array:
     return (weights.astype(v.dtype) @ v).transpose(0, 2, 1, 3).reshape(batch, length, WIDTH)
 
 
-def loss(ops: PlainOps, params: Params, text: Array) -> Array:
-    """The mean cross-entropy of each next byte, for `text` of shape [batch, CONTEXT + 1]."""
-    x = ops.policy.cast_to_compute(params["bytes"][text[:, :-1]] + params["positions"])
-    for block in params["blocks"]:
-        x += ops.dense(block["mix"], _attention(ops.dense(block["qkv"], _norm(x))))
-        x += ops.dense(block["down"], ops.dense(block["up"], _norm(x), activation="gelu"))
+def loss(ops: PlainOps, params: Params, text: Array, key: Array | None = None) -> Array:
+    """The mean cross-entropy of each next byte in [batch, CONTEXT + 1] of `text`. Training has a key."""
+
+    def residual(x: Array, branch: Array, index: int) -> Array:
+        return ops.add(x, branch if key is None else ops.dropout(branch, jax.random.fold_in(key, index)))
+
+    x = ops.add(ops.policy.cast_to_compute(params["bytes"][text[:, :-1]]), params["positions"])
+    for depth, block in enumerate(params["blocks"]):
+        h = ops.multiply(_norm(x), block["norms"][0])
+        x = residual(x, ops.dense(block["mix"], _attention(ops.dense(block["qkv"], h))), 2 * depth)
+        h = ops.multiply(_norm(x), block["norms"][1])
+        h = ops.geglu(ops.dense(block["gate"], h), ops.dense(block["up"], h))
+        x = residual(x, ops.dense(block["down"], h), 2 * depth + 1)
     logits = ops.dense(params["head"], _norm(x), out_dtype=jnp.float32)
     return -jnp.take_along_axis(jax.nn.log_softmax(logits), text[:, 1:, None], -1).mean()

@@ -31,7 +31,8 @@ include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 find_package(Threads REQUIRED)
 
 add_library(jaxops_core STATIC
-  cpu/epilogue.cc cpu/isa.cc cpu/linear.cc cpu/parallel.cc cpu/product.cc cpu/tiling.cc)
+  cpu/arithmetic.cc cpu/elementwise.cc cpu/epilogue.cc cpu/isa.cc cpu/linear.cc cpu/parallel.cc
+  cpu/product.cc cpu/tiling.cc)
 target_link_libraries(jaxops_core PUBLIC Threads::Threads)
 
 # Compiles the vector code once more, into the namespace jaxops::<name>.
@@ -62,7 +63,8 @@ if(JAXOPS_LIBRARY)
   list(GET jaxlib 0 jaxlib_directory)
   list(GET jaxlib 1 jaxlib_version)
 
-  add_library(jaxops_cpu MODULE cpu/handlers/call.cc cpu/handlers/library.cc cpu/handlers/linear.cc)
+  add_library(jaxops_cpu MODULE
+    cpu/handlers/call.cc cpu/handlers/elementwise.cc cpu/handlers/library.cc cpu/handlers/linear.cc)
   target_include_directories(jaxops_cpu SYSTEM PRIVATE ${jaxlib_directory}/include)
   target_compile_definitions(jaxops_cpu PRIVATE JAXOPS_JAXLIB_VERSION="${jaxlib_version}")
   target_link_libraries(jaxops_cpu PRIVATE jaxops_core)
@@ -71,7 +73,7 @@ if(JAXOPS_LIBRARY)
 endif()
 
 if(JAXOPS_SELFTEST)
-  add_executable(selftest tests/main.cc tests/linear_test.cc tests/vector_test.cc)
+  add_executable(selftest tests/main.cc tests/elementwise_test.cc tests/linear_test.cc tests/vector_test.cc)
   # AVX-512's tile shape in portable code, so that any CPU can test it.
   add_instruction_set(selftest wide portable -DJAXOPS_LANES=16 -DJAXOPS_TILE_ROWS=12)
   target_link_libraries(selftest PRIVATE jaxops_core)

@@ -49,3 +49,33 @@ def shaped_array(argument: str, value: Any, shape: tuple[int, ...], why: str) ->
     if array.shape != shape:
         raise ValueError(f"{argument} must have shape {shape}, {why}; got {array.shape}")
     return array
+
+
+def axis_index(argument: str, value: Any, shape: tuple[int, ...]) -> int:
+    """Returns the axis counted from the end, where `vmap` can't move it."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{argument} must be an integer, and static under jit; got {value!r}")
+    if not -len(shape) <= value < len(shape):
+        raise ValueError(f"{argument}={value} is out of range for shape {shape}, which has {len(shape)} axes")
+    return int(value) % len(shape) - len(shape)
+
+
+def broadcast_shape(**arrays: jax.Array) -> tuple[int, ...]:
+    try:
+        return jnp.broadcast_shapes(*(array.shape for array in arrays.values()))
+    except ValueError:
+        shapes = " and ".join(f"{name} {array.shape}" for name, array in arrays.items())
+        raise ValueError(f"shapes must broadcast together; got {shapes}") from None
+
+
+def array_or_scalar(argument: str, value: Any) -> jax.Array:
+    """Like `float_array`, but a Python integer, or what jit makes of one, becomes a weakly typed float."""
+    if isinstance(value, int):
+        value = float(value)
+    elif (
+        isinstance(value, jax.Array)
+        and jax.typeof(value).weak_type
+        and jnp.issubdtype(value.dtype, jnp.integer)
+    ):
+        value = value * 1.0
+    return float_array(argument, value)

@@ -63,3 +63,59 @@ def linear(x, w, bias, dout, activation=None, transpose_x=False, transpose_w=Fal
         dw.T if transpose_w else dw,
         dz.sum(tuple(rows)),
     )
+
+
+@np.errstate(all="ignore")
+def gated(gate, up, dout, activation):
+    """out, dgate, dup, before any sum along a broadcast"""
+    value, slope = activate(activation, gate)
+    return value * f64(up), f64(dout) * f64(up) * slope, f64(dout) * value
+
+
+@np.errstate(all="ignore")
+def arithmetic(op, x, y, dout):
+    """out, dx, dy, before any sum along a broadcast"""
+    x, y, g = np.broadcast_arrays(f64(x), f64(y), f64(dout))
+    return {
+        "add": (x + y, g, g),
+        "subtract": (x - y, g, -g),
+        "multiply": (x * y, g * y, g * x),
+        "divide": (x / y, g / y, -g * x / y**2),
+    }[op]
+
+
+def sum_to(terms, shape):
+    padded = (1,) * (terms.ndim - len(shape)) + tuple(shape)
+    return terms.sum(tuple(axis for axis, size in enumerate(padded) if size == 1)).reshape(shape)
+
+
+def threefry(key, counter):
+    """Threefry-2x32-20, round by round as in the paper. Its known answers are in test_dropout_mask.py."""
+    low = 2**32 - 1
+    keys = [int(key[0]), int(key[1]), int(key[0]) ^ int(key[1]) ^ 0x1BD11BDA]
+    a, b = (np.asarray(word, np.int64) for word in counter)
+    for round_ in range(21):
+        if round_ % 4 == 0:
+            s = round_ // 4
+            a, b = (a + keys[s % 3]) & low, (b + keys[(s + 1) % 3] + s) & low
+        if round_ < 20:
+            rotation = (13, 15, 26, 6, 17, 29, 16, 24)[round_ % 8]
+            a = (a + b) & low
+            b = ((b << rotation) & low | b >> (32 - rotation)) ^ a
+    return a, b
+
+
+def keep(key, row, column, rate):
+    """docs/dropout.md"""
+    group, field, lane = column // 128, column // 32 % 4, column % 32
+    a, b = threefry(key, np.broadcast_arrays(32 * group + lane, row))
+    return (np.where(field < 2, a, b) >> 16 * (field % 2)) % 65536 >= round(float(np.float32(rate)) * 65536)
+
+
+def mask(key, shape, rate, broadcast_dims=()):
+    small = [
+        1 if axis in np.array(broadcast_dims) % max(len(shape), 1) else size
+        for axis, size in enumerate(shape)
+    ] or [1]
+    rows = np.arange(np.prod(small[:-1], dtype=int)).reshape(*small[:-1], 1)
+    return np.broadcast_to(keep(key, rows, np.arange(small[-1]), rate), shape or (1,)).reshape(shape)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.oracles import BF16, F16, F32, f64, rounded, ulp
+from tests.oracles import BF16, F16, F32, f64, rounded, sum_to, ulp
 
 ROOT = Path(__file__).parents[1]
 NORMWISE = {F32: 2e-5, F16: 7e-4, BF16: 5e-3}
@@ -70,6 +70,17 @@ def root_slack(activation, x):
     """Derivatives may be off by 2e-7 near their roots, at -0.75 for both GELUs and -1.28 for SiLU."""
     root = {"silu": -1.2785, "gelu": -0.7518, "gelu_tanh": -0.7525}.get(activation, np.nan)
     return 2e-7 * (np.abs(f64(x) - root) < 0.05)
+
+
+def assert_summed_once(got, terms):
+    """Half a unit in the last place, plus what adding the terms in float32 may lose."""
+    exact, sizes = sum_to(terms, got.shape), sum_to(np.abs(terms), got.shape)
+    assert (np.abs(f64(got) - exact) <= ulp(exact, got.dtype) / 2 + 1e-6 * sizes).all()
+
+
+def flushed(x):
+    """float32 and bfloat16 subnormals count as zero on a CPU."""
+    return np.where(np.abs(f64(x)) < 2.0**-126, 0, f64(x))
 
 
 def all_values(dtype):

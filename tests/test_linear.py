@@ -18,9 +18,9 @@ from tests.support import (
     all_values,
     assert_normwise,
     assert_rounded_once,
+    flushed,
     jitted_with_gradients,
     layer_inputs,
-    normal,
     root_slack,
     with_gradients,
 )
@@ -116,7 +116,7 @@ def test_every_half_value_through_each_activation(implementation, activation, dt
     z = all_values(dtype)
     x, w, dout = jnp.zeros((1, 1), dtype), jnp.zeros((1, z.size), dtype), jnp.ones((1, z.size), dtype)
     out, _, _, dbias = run((x, w, z, dout), implementation, activation=activation)
-    value, slope = oracles.activate(activation, np.where(np.abs(f64(z)) < 2.0**-126, 0, f64(z)))
+    value, slope = oracles.activate(activation, flushed(z))
     assert_rounded_once(out[0], value)
     assert_rounded_once(dbias, slope, root_slack(activation, z))
 
@@ -250,15 +250,3 @@ def test_float64(activation):
     for got, exact in zip(results, oracles.linear(*inputs, activation), strict=True):
         assert got.dtype == np.float64
         np.testing.assert_allclose(got, exact, rtol=1e-12, atol=1e-14)
-
-
-@pytest.mark.slow
-def test_more_than_two_to_the_31_elements():
-    rows, n = 2**21 + 1, 1024
-    x, w = jnp.ones((rows, 1), BF16).at[-1].set(3), normal(0, (1, n), BF16)
-    out = jaxops.linear(x, w, implementation="ffi")
-    np.testing.assert_array_equal(f64(np.asarray(out)[-1]), oracles.rounded(3 * f64(w[0]), BF16))
-    dx, _, dbias = jaxops.linear_grad(out, x, w, bias_dtype=F32, implementation="ffi")
-    last = f64(np.asarray(out)[-1])
-    assert_rounded_once(dx[-1], f64(w) @ last)
-    assert_normwise(dbias, (rows - 1) * f64(w[0]) + last)

@@ -37,6 +37,12 @@ struct Kernels {
                    const float* carry, float* out);
   // Finishes a block from float32 sums.
   void (*write_back)(const float* sums, Index stride, Block block, const Sink& to);
+
+  // Elementwise kernels, over `count` contiguous elements.
+  void (*gated)(const Gated& arrays, Index count);
+  void (*arithmetic_backward)(Arithmetic op, Input dout, const RowOperand& x, const RowOperand& y,
+                              Index count);
+  void (*dropout)(const DropoutRow& row, Input x, Output out, Index count);
 };
 
 }  // namespace jaxops

@@ -14,7 +14,7 @@ void WriteSumOfSlices(const Kernels& kernels, const T* slices, Index count, Inde
                       Index cols, const Sink& sink) {
   for (Index col = 0; col < cols; col += kBlockCols) {
     const Index width = std::min(kBlockCols, cols - col);
-    T total[kBlockCols] = {};
+    double total[kBlockCols] = {};
     for (Index slice = 0; slice < count; ++slice) {
       for (Index i = 0; i < width; ++i) total[i] += slices[slice * stride + col + i];
     }

@@ -77,33 +77,14 @@ struct Problem {
   }
 };
 
-// Half a unit in the last place, plus float32's share of the array's scale.
-bool Close(const Array& got, const std::vector<double>& exact) {
-  double largest = 1;
-  for (double x : exact) largest = std::max(largest, std::fabs(x));
-  for (Index i = 0; i < got.size(); ++i) {
-    if (!(std::fabs(got[i] - exact[i]) <= Ulp(exact[i], got.dtype) / 2 + 1e-5 * largest)) return false;
-  }
-  return true;
-}
-
 void TestProblem(const Kernels& kernels, unsigned seed, Sizes sizes) {
   Problem problem{std::mt19937(seed), sizes};
-  const std::string what = "linear " + std::to_string(sizes.m) + "x" + std::to_string(sizes.k) + "x" +
-                           std::to_string(sizes.n) + ", seed " + std::to_string(seed) + ", result ";
-  const auto exact = problem.Oracle();
-  std::vector<Array> first;
-  for (Index threads : {1, 3, 64}) {
-    WithThreads(kernels, threads, [&](const Context& context) {
-      const std::vector<Array> results = problem.Run(context);
-      if (first.empty()) first = results;
-      for (int i = 0; i < 5; ++i) {
-        if (i >= 2 && !(problem.wanted >> (i - 2) & 1)) continue;
-        Check(threads == 1 ? Close(results[i], exact[i]) : results[i].SameBits(first[i]),
-              what + std::to_string(i) + " on " + std::to_string(threads) + " threads");
-      }
-    });
+  auto exact = problem.Oracle();
+  for (int i = 2; i < 5; ++i) {
+    if (!(problem.wanted >> (i - 2) & 1)) exact[i].clear();
   }
+  CheckAtAnyThreadCount(kernels, "linear, seed " + std::to_string(seed), exact,
+                        [&](const Context& context) { return problem.Run(context); });
 }
 
 }  // namespace

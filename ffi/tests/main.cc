@@ -25,6 +25,32 @@ void WithThreads(const Kernels& kernels, Index threads, const std::function<void
   for (std::thread& helper : helpers) helper.join();
 }
 
+// Half a unit in the last place, plus float32's share of the array's scale.
+static bool Close(const Array& got, const std::vector<double>& exact) {
+  double largest = 1;
+  for (double x : exact) largest = std::max(largest, std::fabs(x));
+  for (Index i = 0; i < static_cast<Index>(exact.size()); ++i) {
+    if (!(std::fabs(got[i] - exact[i]) <= Ulp(exact[i], got.dtype) / 2 + 1e-5 * largest)) return false;
+  }
+  return true;
+}
+
+void CheckAtAnyThreadCount(const Kernels& kernels, const std::string& what,
+                           const std::vector<std::vector<double>>& exact,
+                           const std::function<std::vector<Array>(const Context&)>& run) {
+  std::vector<Array> first;
+  for (Index threads : {1, 3, 64}) {
+    WithThreads(kernels, threads, [&](const Context& context) {
+      const std::vector<Array> results = run(context);
+      if (first.empty()) first = results;
+      for (std::size_t i = 0; i < exact.size(); ++i) {
+        Check(threads == 1 ? Close(results[i], exact[i]) : results[i].SameBits(first[i]),
+              what + ", result " + std::to_string(i) + ", on " + std::to_string(threads) + " threads");
+      }
+    });
+  }
+}
+
 }  // namespace jaxops::test
 
 // With arguments, tests only the instruction sets that they name.
@@ -38,6 +64,7 @@ int main(int argc, char** argv) {
     if (!names.empty() && std::find(names.begin(), names.end(), kernels->name) == names.end()) continue;
     std::printf("testing %s\n", kernels->name);
     test::TestVectorCode(*kernels);
+    test::TestElementwise(*kernels);
     test::TestLinear(*kernels);
     test::TestScheduling(*kernels);
     ++tested;

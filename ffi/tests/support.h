@@ -21,6 +21,7 @@ void Check(bool passed, const std::string& what);
 // Runs each scheduled helper on a thread of its own.
 void WithThreads(const Kernels& kernels, Index threads, const std::function<void(const Context&)>& body);
 
+void TestElementwise(const Kernels& kernels);
 void TestLinear(const Kernels& kernels);
 void TestScheduling(const Kernels& kernels);
 void TestVectorCode(const Kernels& kernels);
@@ -87,6 +88,11 @@ struct Array {
                                                                      floats.size() * sizeof(float)));
   }
 };
+
+// The results must be close to `exact`, and have the same bits on any number of threads.
+void CheckAtAnyThreadCount(const Kernels& kernels, const std::string& what,
+                           const std::vector<std::vector<double>>& exact,
+                           const std::function<std::vector<Array>(const Context&)>& run);
 
 struct Exact {
   double value, slope;

@@ -2,25 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import batching
 
-from jaxops.kernels.stage import Arrays, Avals
+from jaxops.kernels.stage import Arrays, Avals, Batchable
 
 # One entry for each vmap that didn't fold, outermost first: the operands that it maps, along axis 0.
 Maps = tuple[frozenset[str], ...]
 Function = Callable[[Arrays], Arrays]
-
-
-class Batchable(Protocol):
-    @property
-    def results(self) -> tuple[str, ...]: ...
-
-    def batch_axis(self, name: str) -> int | None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +51,8 @@ def batch(
         if target is None:
             return operand
         target += depth(maps, name)
+        if axis is None and item.broadcasts(name):
+            return jnp.expand_dims(operand, target)
         if axis is None:
             return batching.broadcast(widen(operand), axis_data.size, target, axis_data.explicit_mesh_axis)
         return jnp.moveaxis(operand, axis, target)

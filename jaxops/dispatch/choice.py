@@ -69,7 +69,7 @@ def _candidates(
 def choose(stage: Stage, operands: Avals, implementation: str | None, site: Site) -> Choice:
     """Raises if `implementation` is named and can't run the stage."""
     plain = plain_kernel(stage)
-    if implementation == "xla":
+    if implementation == "xla" or stage.xla_only:
         return Choice("xla", plain)
     candidate = implementation or _NATIVE.get(site.platform)
     if candidate is None:

@@ -7,16 +7,17 @@ from typing import Any, ClassVar
 
 import jax
 
-from jaxops.kernels.stage import Arrays, Stage
+from jaxops.kernels.stage import Arrays, Batchable, Stage
 
 Run = Callable[[Stage, Arrays], Arrays]
 # The gradients to compute, by operand. The dtype is float32 where a sum across devices follows.
 Wanted = Mapping[str, jax.ShapeDtypeStruct]
+Shapes = Mapping[str, tuple[int, ...]]
 Labels = Mapping[str, tuple[Hashable, ...]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Op(abc.ABC):
+class Op(Batchable, abc.ABC):
     """The static arguments of one call, with its rules.
 
     Its dtypes must not depend on its operands', which are widened when `vmap` will sum their gradients.
@@ -34,18 +35,28 @@ class Op(abc.ABC):
         raise NotImplementedError
 
     @abc.abstractmethod
-    def labels(self, ranks: Mapping[str, int]) -> Labels:
+    def labels(self, shapes: Shapes) -> Labels:
         """Names the axes of operands and results, as einsum does. Those labelled None are never sharded.
 
         Where operands are sharded differently, the one listed first stays as it is.
         """
-
-    def batch_axis(self, name: str) -> int | None:
-        """Where an operand or result can take one more batch dimension, if it can."""
-        return 0
 
     def on_shards(
         self, call: Callable[["Op", Arrays], Arrays], operands: Arrays, mesh_axes: Mapping[Hashable, Any]
     ) -> Arrays:
         """Runs on local shards, given the mesh axes of each sharded label. `call` runs an op locally."""
         return call(self, operands)
+
+
+def gradient_dtypes(wanted: Wanted, order: tuple[str, ...]) -> tuple[tuple[str, Any], ...]:
+    """The `result_dtypes` of a backward stage, which calls the gradient of x "dx"."""
+    return tuple((f"d{name}", wanted[name].dtype) for name in order if name in wanted)
+
+
+def by_operand(gradients: Arrays) -> Arrays:
+    return {name.removeprefix("d"): gradient for name, gradient in gradients.items()}
+
+
+def labels_except(axis: int, rank: int) -> tuple[Hashable, ...]:
+    """Labels for an op that needs all of one axis, counted from the end, on each device."""
+    return tuple(None if other == axis else other for other in range(-rank, 0))

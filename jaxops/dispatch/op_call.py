@@ -49,7 +49,7 @@ class OpCall:
         return vectorised(lambda example: self.op.on_shards(call, example, mesh_axes), self.maps, operands)
 
     def _labels(self, operands: Arrays) -> Labels:
-        labels = self.op.labels({name: x.ndim - depth(self.maps, name) for name, x in operands.items()})
+        labels = self.op.labels({name: x.shape[depth(self.maps, name) :] for name, x in operands.items()})
 
         def of_maps(name: str) -> tuple[Hashable, ...]:
             return tuple(

@@ -41,8 +41,6 @@ class LinearForward(_LinearStage):
     """x, w, [bias] -> out, [preactivation]"""
 
     name = "linear_forward"
-    out_dtype: np.dtype
-    preactivation_dtype: np.dtype
 
     def keeping(self, results: tuple[str, ...]) -> Stage:
         return self if "preactivation" in results else super().keeping(results)
@@ -53,10 +51,6 @@ class LinearBackward(_LinearStage):
     """dout, [preactivation], [x], [w], [w_sum], [bias_sum] -> any of dx, dw, dbias"""
 
     name = "linear_backward"
-    result_dtypes: tuple[tuple[str, np.dtype], ...]
-
-    def dtype(self, result: str) -> np.dtype:
-        return dict(self.result_dtypes)[result]
 
     def reads(self, operand: str) -> bool:
         if operand == "preactivation":

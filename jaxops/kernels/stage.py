@@ -11,15 +11,39 @@ Arrays = dict[str, jax.Array]
 Avals = Mapping[str, Any]  # Anything with a shape and a dtype.
 
 
+class Batchable:
+    """How `vmap` can fold a batch into an op or a stage."""
+
+    results: tuple[str, ...]
+
+    def batch_axis(self, name: str) -> int | None:
+        """Where an operand or result can take one more batch dimension, if it can."""
+        return 0
+
+    def broadcasts(self, operand: str) -> bool:
+        """Whether that dimension may have size 1 in an operand that the examples share."""
+        return False
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Stage:
-    """The static description of one kernel call, which maps named operands to the named `results`.
+class Stage(Batchable):
+    """The static description of one kernel call, which maps named operands to named results.
 
     Its meaning is the plain-JAX kernel of the "xla" implementation.
     """
 
     name: ClassVar[str]
-    results: tuple[str, ...]
+    # XLA's fusion is as fast as a kernel could be, so using XLA under any name is no fallback.
+    xla_only: ClassVar[bool] = False
+    result_dtypes: tuple[tuple[str, np.dtype], ...]
+
+    @property
+    def results(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(name for name, _ in self.result_dtypes)
+
+    @property
+    def dtypes(self) -> dict[str, np.dtype]:
+        return dict(self.result_dtypes)
 
     @property
     def compute_dtype(self) -> np.dtype | None:
@@ -32,11 +56,7 @@ class Stage:
 
     def keeping(self, results: tuple[str, ...]) -> "Stage":
         """The stage that gives at least these results."""
-        return dataclasses.replace(self, results=results)
-
-    def batch_axis(self, name: str) -> int | None:
-        """Where an operand or result can take one more batch dimension, if it can."""
-        return 0
+        return dataclasses.replace(self, result_dtypes=tuple((name, self.dtypes[name]) for name in results))
 
 
 def _no_reason(stage: Any, operands: Avals) -> None:

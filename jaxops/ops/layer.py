@@ -12,9 +12,6 @@ from jaxops.dtypes import result_dtype
 from jaxops.kernels.linear_stages import Layer
 from jaxops.policy import get_policy
 
-# Each operand's gradient, as LinearBackward names it.
-GRADIENTS = {"x": "dx", "w": "dw", "bias": "dbias"}
-
 
 def _precision(precision: Any) -> Any:
     """Resolves what `jnp.matmul` accepts, now: the backward is traced outside `default_matmul_precision`."""

@@ -9,14 +9,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import activations, checks
-from jaxops.dispatch import Op, Run, Wanted, apply
-from jaxops.dispatch.op import Labels
+from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted, apply, by_operand, gradient_dtypes
 from jaxops.dispatch.sharding import resharded
 from jaxops.dtypes import FLOAT16, common_dtype, result_dtype, working_dtype
 from jaxops.kernels.linear_stages import Layer, LinearBackward, LinearForward
 from jaxops.kernels.stage import Arrays
 from jaxops.kernels.xla.linear import forward_epilogue
-from jaxops.ops.layer import GRADIENTS, checked_layer, layer_labels
+from jaxops.ops.layer import checked_layer, layer_labels
 from jaxops.settings import current_settings
 
 
@@ -27,10 +26,11 @@ class Linear(Op):
     out_dtype: Any
 
     def _stage(self, results: tuple[str, ...]) -> LinearForward:
-        dtype = common_dtype(self.layer.compute_dtype, self.out_dtype)
-        return LinearForward(
-            results=results, layer=self.layer, out_dtype=self.out_dtype, preactivation_dtype=dtype
-        )
+        dtypes = {
+            "out": self.out_dtype,
+            "preactivation": common_dtype(self.layer.compute_dtype, self.out_dtype),
+        }
+        return LinearForward(layer=self.layer, result_dtypes=tuple((name, dtypes[name]) for name in results))
 
     def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
         layer = self.layer
@@ -52,10 +52,8 @@ class Linear(Op):
             layer, dout = dataclasses.replace(layer, activation=None), self._total_dz(saved, cotangents)
         else:
             dout = cotangents["out"]
-        dtypes = {gradient: wanted[name].dtype for name, gradient in GRADIENTS.items() if name in wanted}
-        stage = LinearBackward(results=tuple(dtypes), layer=layer, result_dtypes=tuple(dtypes.items()))
-        results = run(stage, {"dout": dout, **saved})
-        return {name: results[GRADIENTS[name]] for name in wanted}
+        stage = LinearBackward(layer=layer, result_dtypes=gradient_dtypes(wanted, ("x", "w", "bias")))
+        return by_operand(run(stage, {"dout": dout, **saved}))
 
     def _total_dz(self, saved: Arrays, cotangents: Arrays) -> Array:
         """The gradient of a returned pre-activation, plus what reaches it through the activation."""
@@ -65,8 +63,8 @@ class Linear(Op):
             terms["out"] *= activations.slope(self.layer.activation, saved["preactivation"].astype(working))
         return functools.reduce(lax.add, terms.values())
 
-    def labels(self, ranks: Mapping[str, int]) -> Labels:
-        return layer_labels(self.layer, ranks["x"])
+    def labels(self, shapes: Shapes) -> Labels:
+        return layer_labels(self.layer, len(shapes["x"]))
 
     def batch_axis(self, name: str) -> int | None:
         return self.layer.batch_axis(name)

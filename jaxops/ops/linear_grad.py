@@ -9,13 +9,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import checks
-from jaxops.dispatch import Op, Run, apply
-from jaxops.dispatch.op import Labels
+from jaxops.dispatch import Labels, Op, Run, Shapes, apply
 from jaxops.dispatch.sharding import explicit_mesh, resharded, summed_over, varying_axes
 from jaxops.dtypes import working_dtype
 from jaxops.kernels.linear_stages import Layer, LinearBackward
 from jaxops.kernels.stage import Arrays
-from jaxops.ops.layer import GRADIENTS, checked_layer, layer_labels
+from jaxops.ops.layer import checked_layer, layer_labels
 from jaxops.settings import current_settings
 
 _ACCUMULATORS = {"dw": "w_sum", "dbias": "bias_sum"}
@@ -49,7 +48,7 @@ class LinearGrad(Op):
         unrounded = {
             name: working_dtype(dtype) if name in across else dtype for name, dtype in dtypes.items()
         }
-        stage = LinearBackward(results=self.results, layer=self.layer, result_dtypes=tuple(unrounded.items()))
+        stage = LinearBackward(layer=self.layer, result_dtypes=tuple(unrounded.items()))
         results = run(stage, {name: operand for name, operand in operands.items() if name not in late})
         for result, axes in across.items():
             total = summed_over(results[result], axes)
@@ -58,8 +57,8 @@ class LinearGrad(Op):
             results[result] = total.astype(dtypes[result])
         return results, {}
 
-    def labels(self, ranks: Mapping[str, int]) -> Labels:
-        labels = layer_labels(self.layer, ranks["x"])
+    def labels(self, shapes: Shapes) -> Labels:
+        labels = layer_labels(self.layer, len(shapes["x"]))
         twins = {"dx": "x", "dw": "w", "w_sum": "w", "dbias": "bias", "bias_sum": "bias"}
         return labels | {name: labels[twin] for name, twin in twins.items()}
 
@@ -72,8 +71,8 @@ def _checked_wrt(wrt: Any) -> list[str]:
         wrt = (wrt,)
     if not isinstance(wrt, Iterable):
         raise TypeError(f"wrt must be a sequence of 'x', 'w' and 'bias'; got {wrt!r}")
-    names = {checks.one_of("each name in wrt", name, GRADIENTS) for name in wrt}
-    return [name for name in GRADIENTS if name in names]
+    names = {checks.one_of("each name in wrt", name, LinearGrads._fields) for name in wrt}
+    return [name for name in LinearGrads._fields if name in names]
 
 
 def _checked_accumulators(accumulate: Any, shapes: Mapping[str, tuple[int, ...]]) -> Arrays:
@@ -155,7 +154,7 @@ def linear_grad(
     settings = current_settings(implementation)
     if not names:
         return LinearGrads()
-    results = tuple(GRADIENTS[name] for name in names)
+    results = tuple(f"d{name}" for name in names)
     op = LinearGrad(results=results, layer=layer, result_dtypes=tuple(dtypes[name] for name in names))
     gradients = dict(zip(names, apply(settings, op, operands).values(), strict=True))
     if explicit_mesh(operands.values()):

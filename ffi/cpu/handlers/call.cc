@@ -7,13 +7,14 @@
 #include "cpu/isa.h"
 
 namespace jaxops {
-namespace {
 
 std::string Describe(const Shape& shape) {
   std::string text;
   for (Index size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "[" + text + "]";
 }
+
+namespace {
 
 std::vector<std::string_view> Names(std::string_view list, std::size_t buffers) {
   std::vector<std::string_view> names;
@@ -45,6 +46,39 @@ T Lookup(std::string_view what, std::string_view name,
   }
   throw std::invalid_argument(std::string(what) + " must be one of " + allowed + "; got '" +
                               std::string(name) + "'");
+}
+
+Shape Dimensions(const ffi::AnyBuffer& buffer) {
+  return {buffer.dimensions().begin(), buffer.dimensions().end()};
+}
+
+const ffi::AnyBuffer& Present(const ffi::AnyBuffer* buffer, std::string_view name) {
+  if (!buffer) throw std::invalid_argument("buffer " + std::string(name) + " is missing");
+  return *buffer;
+}
+
+void* Data(const ffi::AnyBuffer* buffer, std::string_view name, const Shape& shape) {
+  if (const Shape actual = Dimensions(Present(buffer, name)); actual != shape) {
+    throw std::invalid_argument(std::string(name) + " must have shape " + Describe(shape) + "; got " +
+                                Describe(actual));
+  }
+  return buffer->untyped_data();
+}
+
+std::invalid_argument WrongType(const ffi::AnyBuffer& buffer, std::string_view name, const char* allowed) {
+  return std::invalid_argument(std::string(name) + " must be " + allowed + "; got XLA type " +
+                               std::to_string(static_cast<int>(buffer.element_type())));
+}
+
+Output Floats(const ffi::AnyBuffer* buffer, std::string_view name, const Shape& shape, bool required) {
+  if (!buffer && !required) return {};
+  void* data = Data(buffer, name, shape);
+  switch (buffer->element_type()) {
+    case ffi::F16: return {data, DType::kF16};
+    case ffi::BF16: return {data, DType::kBF16};
+    case ffi::F32: return {data, DType::kF32};
+    default: throw WrongType(*buffer, name, "float16, bfloat16 or float32");
+  }
 }
 
 }  // namespace
@@ -86,41 +120,42 @@ Index Call::SizeAttribute(std::string_view name) const {
   return size;
 }
 
-bool Call::HasResult(std::string_view name) const {
-  return std::any_of(results_.begin(), results_.end(),
-                     [&](const Named& named) { return named.name == name; });
+Arithmetic Call::ArithmeticAttribute() const {
+  return Lookup<Arithmetic>("op", Attribute<std::string_view>("op"),
+                            {{"add", Arithmetic::kAdd},
+                             {"subtract", Arithmetic::kSubtract},
+                             {"multiply", Arithmetic::kMultiply},
+                             {"divide", Arithmetic::kDivide}});
+}
+
+Shape Call::ShapeOf(std::string_view name) const {
+  return Dimensions(Present(Find(HasOperand(name) ? operands_ : results_, name), name));
+}
+
+bool Call::HasOperand(std::string_view name) const { return Find(operands_, name); }
+
+bool Call::HasResult(std::string_view name) const { return Find(results_, name); }
+
+const std::uint32_t* Call::Words(std::string_view name, const Shape& shape) const {
+  const ffi::AnyBuffer* buffer = Find(operands_, name);
+  const void* data = Data(buffer, name, shape);
+  if (buffer->element_type() != ffi::U32) throw WrongType(*buffer, name, "uint32");
+  return static_cast<const std::uint32_t*>(data);
 }
 
 Input Call::Operand(std::string_view name, const Shape& shape, bool required) const {
-  const Output found = Find(operands_, name, shape, required);
+  const Output found = Floats(Find(operands_, name), name, shape, required);
   return {found.data, found.dtype};
 }
 
 Output Call::Result(std::string_view name, const Shape& shape, bool required) const {
-  return Find(results_, name, shape, required);
+  return Floats(Find(results_, name), name, shape, required);
 }
 
-Output Call::Find(const std::vector<Named>& buffers, std::string_view name, const Shape& shape,
-                  bool required) {
-  for (const auto& [key, buffer] : buffers) {
-    if (key != name) continue;
-    const Shape actual(buffer.dimensions().begin(), buffer.dimensions().end());
-    if (actual != shape) {
-      throw std::invalid_argument(std::string(name) + " must have shape " + Describe(shape) + "; got " +
-                                  Describe(actual));
-    }
-    switch (buffer.element_type()) {
-      case ffi::F16: return {buffer.untyped_data(), DType::kF16};
-      case ffi::BF16: return {buffer.untyped_data(), DType::kBF16};
-      case ffi::F32: return {buffer.untyped_data(), DType::kF32};
-      default:
-        throw std::invalid_argument(std::string(name) +
-                                    " must be float16, bfloat16 or float32; got XLA type " +
-                                    std::to_string(static_cast<int>(buffer.element_type())));
-    }
-  }
-  if (required) throw std::invalid_argument("buffer " + std::string(name) + " is missing");
-  return {};
+const ffi::AnyBuffer* Call::Find(const std::vector<Named>& buffers, std::string_view name) {
+  const auto found =
+      std::find_if(buffers.begin(), buffers.end(), [&](const Named& named) { return named.name == name; });
+  return found == buffers.end() ? nullptr : &found->buffer;
 }
 
 ffi::Error Invoke(const char* name, Handler handler, ffi::ThreadPool pool, ffi::RemainingArgs operands,

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "cpu/arrays.h"
 #include "cpu/parallel.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -16,7 +17,7 @@ namespace jaxops {
 
 namespace ffi = xla::ffi;
 
-using Shape = std::vector<Index>;
+std::string Describe(const Shape& shape);
 
 // Every method throws std::invalid_argument for what it can't accept.
 class Call {
@@ -33,7 +34,12 @@ class Call {
   DType DTypeAttribute(std::string_view name) const;
   Activation ActivationAttribute() const;
   Index SizeAttribute(std::string_view name) const;
+  Arithmetic ArithmeticAttribute() const;
 
+  // For buffers whose shapes only the handler can judge.
+  Shape ShapeOf(std::string_view name) const;
+  bool HasOperand(std::string_view name) const;
+  const std::uint32_t* Words(std::string_view name, const Shape& shape) const;
   bool HasResult(std::string_view name) const;
   Input Operand(std::string_view name, const Shape& shape, bool required = true) const;
   Output Result(std::string_view name, const Shape& shape, bool required = true) const;
@@ -43,8 +49,7 @@ class Call {
     std::string_view name;
     ffi::AnyBuffer buffer;
   };
-  static Output Find(const std::vector<Named>& buffers, std::string_view name, const Shape& shape,
-                     bool required);
+  static const ffi::AnyBuffer* Find(const std::vector<Named>& buffers, std::string_view name);
 
   ffi::Dictionary attributes_;
   std::vector<Named> operands_, results_;

@@ -9,6 +9,8 @@ namespace jaxops::JAXOPS_ISA {
 inline constexpr Index kWidth = kLanes * kParts, kTileCols = kLanes * kTileParts;
 static_assert(kMaxWidth % kWidth == 0 && kWidth % kTileCols == 0 && kTileRows <= kMaxTileRows);
 
+using I32 = decltype(F32{} < F32{});
+
 JAXOPS_INLINE Index Least(Index a, Index b) { return a < b ? a : b; }
 
 struct Floats {

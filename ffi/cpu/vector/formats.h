@@ -99,4 +99,10 @@ JAXOPS_INLINE void Prefetch(Array array, Index at) {
   if (kWidth > 16 && array.dtype == DType::kF32) PrefetchLine(array.data, 4, at + 16);
 }
 
+// Keeps memory busy while a long formula runs, and across page boundaries, where the hardware stops.
+template <typename Array>
+JAXOPS_INLINE void PrefetchStream(Array array, Index at) {
+  Prefetch(array, at + 1024);
+}
+
 }  // namespace jaxops::JAXOPS_ISA

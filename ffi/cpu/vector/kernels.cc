@@ -1,4 +1,7 @@
 // Compiled once for each instruction set.
+#include "cpu/vector/arithmetic.h"
+#include "cpu/vector/dropout.h"
+#include "cpu/vector/gated.h"
 #include "cpu/vector/multiply.h"
 #include "cpu/vector/pack.h"
 #include "cpu/vector/write_back.h"
@@ -9,6 +12,7 @@
 namespace jaxops::JAXOPS_ISA {
 
 extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA), kTileRows,  kTileCols, Pack,
-                                 PackTransposed,          Multiply<>, WriteBack};
+                                 PackTransposed,          Multiply<>, WriteBack, GatedRow,
+                                 ArithmeticBackwardRow,   DropRow};
 
 }  // namespace jaxops::JAXOPS_ISA

@@ -63,15 +63,9 @@ def _call(
     return {name: result.reshape(shape(name, rows)) for name, result in results.items()}
 
 
-def _result_dtypes(stage: LinearForward | LinearBackward) -> dict[str, Any]:
-    if isinstance(stage, LinearBackward):
-        return {name: stage.dtype(name) for name in stage.results}
-    return {name: stage.out_dtype if name == "out" else stage.preactivation_dtype for name in stage.results}
-
-
 def _fused(stage: LinearForward | LinearBackward, operands: Arrays) -> Arrays:
     sizes = _sizes(stage.layer, operands)
-    return _call(f"jaxops_{stage.name}", stage.layer, sizes, operands, _result_dtypes(stage))
+    return _call(f"jaxops_{stage.name}", stage.layer, sizes, operands, stage.dtypes)
 
 
 def _forward_around_xla(stage: LinearForward, operands: Arrays) -> Arrays:
@@ -80,12 +74,12 @@ def _forward_around_xla(stage: LinearForward, operands: Arrays) -> Arrays:
     if "bias" in operands:
         inputs["bias"] = operands["bias"]
     sizes = _sizes(layer, operands)
-    return _call("jaxops_linear_forward_epilogue", layer, sizes, inputs, _result_dtypes(stage))
+    return _call("jaxops_linear_forward_epilogue", layer, sizes, inputs, stage.dtypes)
 
 
 def _backward_around_xla(stage: LinearBackward, operands: Arrays) -> Arrays:
     layer = stage.layer
-    dtypes = {"dbias": stage.dtype("dbias")} if "dbias" in stage.results else {}
+    dtypes = {"dbias": stage.dtypes["dbias"]} if "dbias" in stage.results else {}
     if layer.activation and stage.results != ("dbias",):
         dtypes["dz"] = layer.compute_dtype
     inputs = {name: operand for name, operand in operands.items() if name not in ("x", "w", "w_sum")}
@@ -101,8 +95,7 @@ def _why_unsupported(stage: LinearForward | LinearBackward, operands: Avals) -> 
         and precision not in _FLOAT32_ALGORITHMS
     ):
         return f"the CPU kernels multiply in float32, not with precision={precision}"
-    dtypes = [operand.dtype for operand in operands.values()]
-    return why_not_dtypes(stage.layer.compute_dtype, *dtypes, *_result_dtypes(stage).values())
+    return why_not_dtypes(stage, operands)
 
 
 def _why_shape_is_slower(layer: Layer, operands: Avals) -> str | None:

@@ -66,9 +66,9 @@ def forward_product(layer: Layer, x: Array, w: Array) -> Array:
 def forward_epilogue(stage: LinearForward, product: Array, bias: Array | None) -> Arrays:
     z = _plus(product, bias)
     activation = stage.layer.activation
-    results = {"out": (activations.activate(activation, z) if activation else z).astype(stage.out_dtype)}
+    results = {"out": (activations.activate(activation, z) if activation else z).astype(stage.dtypes["out"])}
     if "preactivation" in stage.results:
-        results["preactivation"] = z.astype(stage.preactivation_dtype)
+        results["preactivation"] = z.astype(stage.dtypes["preactivation"])
     return results
 
 
@@ -89,11 +89,11 @@ def backward_products(stage: LinearBackward, dz: Array, operands: Arrays) -> Arr
     rows = tuple(range(dz.ndim - 1))
     if "dx" in stage.results:
         dx = product(dz, (dz.ndim - 1,), operands["w"], (int(not layer.transpose_w),), layer.transpose_x)
-        results["dx"] = dx.astype(stage.dtype("dx"))
+        results["dx"] = dx.astype(stage.dtypes["dx"])
     if "dw" in stage.results:
         x_rows = tuple(axis + layer.transpose_x for axis in rows)
         dw = product(operands["x"], x_rows, dz, rows, layer.transpose_w)
-        results["dw"] = _plus(dw, operands.get("w_sum")).astype(stage.dtype("dw"))
+        results["dw"] = _plus(dw, operands.get("w_sum")).astype(stage.dtypes["dw"])
     return results
 
 
@@ -105,5 +105,5 @@ def backward(stage: LinearBackward, operands: Arrays) -> Arrays:
     results = backward_products(stage, dz, operands)
     if "dbias" in stage.results:
         dbias = dz.sum(tuple(range(dz.ndim - 1)))
-        results["dbias"] = _plus(dbias, operands.get("bias_sum")).astype(stage.dtype("dbias"))
+        results["dbias"] = _plus(dbias, operands.get("bias_sum")).astype(stage.dtypes["dbias"])
     return results

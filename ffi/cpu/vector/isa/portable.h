@@ -13,7 +13,7 @@ namespace jaxops::JAXOPS_ISA {
 inline constexpr int kLanes = JAXOPS_LANES, kParts = 2, kTileRows = JAXOPS_TILE_ROWS, kTileParts = 2;
 typedef float F32 __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t U32 __attribute__((vector_size(4 * kLanes)));
-typedef std::int32_t I32 __attribute__((vector_size(4 * kLanes)));
+using I32 = decltype(F32{} < F32{});
 typedef Half U16 __attribute__((vector_size(2 * kLanes)));
 
 JAXOPS_INLINE F32 Splat(float x) { return x - F32{}; }
@@ -67,7 +67,11 @@ JAXOPS_INLINE F32 LoadQuads(const float* p, Index step) {
 
 JAXOPS_INLINE F32 Zip(F32 a, F32 b, int first) {
   F32 x{};
-  JAXOPS_UNROLL for (int i = 0; i < kLanes; ++i) x[i] = (i % 2 ? b : a)[i / 4 * 4 + first + i % 4 / 2];
+  JAXOPS_UNROLL for (int i = 0; i < kLanes; i += 2) {
+    const int source = i / 4 * 4 + first + i % 4 / 2;
+    x[i] = a[source];
+    x[i + 1] = b[source];
+  }
   return x;
 }
 JAXOPS_INLINE F32 ZipLow(F32 a, F32 b) { return Zip(a, b, 0); }

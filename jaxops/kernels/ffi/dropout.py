@@ -1,0 +1,41 @@
+"""Dropout on the CPU."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops.kernels import mask
+from jaxops.kernels.elementwise_stages import Dropout
+from jaxops.kernels.ffi.call import call, why_not_dtypes, why_too_small
+from jaxops.kernels.stage import Arrays, Avals, Kernel
+
+
+def _dropout(stage: Dropout, operands: Arrays) -> Arrays:
+    x, key, origin, rank = operands["x"], operands["key"], operands["origin"], len(stage.mask_shape)
+    shape = math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:-1]), x.shape[-1]
+    broadcast_columns = stage.mask_shape[-1] == 1
+    row_numbers, _ = mask.positions(stage.mask_shape, x.shape[-rank:], origin)
+    first_column = origin[..., -1] * np.uint32(not broadcast_columns)
+    scale_bits = lax.bitcast_convert_type(operands["scale"], np.uint32)
+    settings = jnp.stack([key[..., 0], key[..., 1], first_column, operands["threshold"], scale_bits], -1)
+    inputs = {
+        "x": x.reshape(shape),
+        "settings": settings.reshape(shape[0], settings.shape[-1]),
+        "row_numbers": jnp.broadcast_to(row_numbers, (*x.shape[:-1], 1)).reshape(shape[:2]),
+    }
+    results = {"out": (shape, stage.dtypes["out"])}
+    return {
+        "out": call("jaxops_dropout", inputs, results, broadcast_columns=broadcast_columns)["out"].reshape(
+            x.shape
+        )
+    }
+
+
+def _why_slower(stage: Dropout, operands: Avals) -> str | None:
+    shape = operands["x"].shape
+    return why_too_small(math.prod(shape), shape[-1])
+
+
+DROPOUT = Kernel(_dropout, why_not_dtypes, _why_slower)

@@ -1,0 +1,55 @@
+"""The gated activations on the CPU."""
+
+import math
+
+from jaxops.kernels.elementwise_stages import GatedBackward, GatedForward, GluBackward, GluForward
+from jaxops.kernels.ffi.call import call, why_not_dtypes, why_too_small
+from jaxops.kernels.stage import Arrays, Avals, Kernel
+
+
+def _gated(stage: GatedForward | GatedBackward, operands: Arrays) -> Arrays:
+    shape, size = operands["gate"].shape, operands["gate"].size
+    results = call(
+        f"jaxops_{stage.name}",
+        {name: operand.ravel() for name, operand in operands.items()},
+        {name: ((size,), dtype) for name, dtype in stage.result_dtypes},
+        size=size,
+        activation=stage.activation,
+    )
+    return {name: result.reshape(shape) for name, result in results.items()}
+
+
+def _why_gated_is_slower(stage: GatedForward | GatedBackward, operands: Avals) -> str | None:
+    size = math.prod(operands["gate"].shape)
+    return why_too_small(size, size)
+
+
+def _matrix(shape: tuple[int, ...], axis: int) -> tuple[int, int]:
+    """The rows and columns of each half of x."""
+    return math.prod(shape[:axis]), math.prod(shape[axis:]) // 2
+
+
+def _glu(stage: GluForward | GluBackward, operands: Arrays) -> Arrays:
+    shape = list(operands["x"].shape)
+    rows, cols = _matrix(operands["x"].shape, stage.axis)
+    flat = dict.fromkeys(("x", "dx"), (rows, 2, cols)) | dict.fromkeys(("out", "dout"), (rows, cols))
+    results = call(
+        f"jaxops_{stage.name}",
+        {name: operand.reshape(flat[name]) for name, operand in operands.items()},
+        {name: (flat[name], dtype) for name, dtype in stage.result_dtypes},
+        rows=rows,
+        cols=cols,
+        activation=stage.activation,
+    )
+    if isinstance(stage, GluForward):
+        shape[stage.axis] //= 2
+    return {name: result.reshape(shape) for name, result in results.items()}
+
+
+def _why_glu_is_slower(stage: GluForward | GluBackward, operands: Avals) -> str | None:
+    rows, cols = _matrix(operands["x"].shape, stage.axis)
+    return why_too_small(rows * cols, cols)
+
+
+GATED = Kernel(_gated, why_not_dtypes, _why_gated_is_slower)
+GLU = Kernel(_glu, why_not_dtypes, _why_glu_is_slower)
