@@ -66,6 +66,10 @@ def _shares(case: Case, with_torch: bool) -> list[tuple[float, float]]:
     return shares
 
 
+def _percent(share: float) -> str:
+    return "0" if not share else "<0.01%" if share < 1e-4 else f"{share:.2%}"
+
+
 def main() -> None:
     names = ["jaxops", "plain JAX"] + ["PyTorch"] * (importlib.util.find_spec("torch") is not None)
     print("| Op | dtype |", " | ".join(names), "|")
@@ -73,8 +77,7 @@ def main() -> None:
     for cases in zip(*map(_cases, _DTYPES), strict=True):
         for case in cases:
             cells = [
-                " / ".join(f"{share:.2%}" if share else "0" for share in pair)
-                for pair in _shares(case, "PyTorch" in names)
+                " / ".join(_percent(share) for share in pair) for pair in _shares(case, "PyTorch" in names)
             ]
             print(f"| {case.group} | {case.dtype} |", " | ".join(cells), "|", flush=True)
 

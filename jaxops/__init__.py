@@ -1,5 +1,9 @@
 """Fast mixed-precision training ops for JAX that round once."""
 
+from jaxops import optim
+from jaxops.amp.autocast import autocast, full_precision
+from jaxops.amp.loss_scale import DynamicLossScale, LossScale, NoOpLossScale, StaticLossScale
+from jaxops.amp.trees import all_finite, cast_to_full, cast_to_half, select_tree
 from jaxops.explain import explain
 from jaxops.ops.arithmetic import add, divide, multiply, subtract
 from jaxops.ops.concatenate import concatenate
@@ -8,19 +12,29 @@ from jaxops.ops.gated import gated, geglu, swiglu
 from jaxops.ops.glu import glu
 from jaxops.ops.linear import linear
 from jaxops.ops.linear_grad import LinearGrads, linear_grad
+from jaxops.ops.stochastic_round import stochastic_round
 from jaxops.policy import Policy, get_policy, half_dtype
 from jaxops.settings import config
 
 __all__ = [
+    "DynamicLossScale",
     "LinearGrads",
+    "LossScale",
+    "NoOpLossScale",
     "Policy",
+    "StaticLossScale",
     "add",
+    "all_finite",
+    "autocast",
+    "cast_to_full",
+    "cast_to_half",
     "concatenate",
     "config",
     "divide",
     "dropout",
     "dropout_mask",
     "explain",
+    "full_precision",
     "gated",
     "geglu",
     "get_policy",
@@ -29,6 +43,9 @@ __all__ = [
     "linear",
     "linear_grad",
     "multiply",
+    "optim",
+    "select_tree",
+    "stochastic_round",
     "subtract",
     "swiglu",
 ]

@@ -79,3 +79,14 @@ def array_or_scalar(argument: str, value: Any) -> jax.Array:
     ):
         value = value * 1.0
     return float_array(argument, value)
+
+
+def random_key(key: Any) -> jax.Array:
+    """One typed key, or the words of a legacy one."""
+    is_array = isinstance(key, jax.Array | np.ndarray)
+    if is_array and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
+        return key
+    if is_array and key.dtype == np.uint32 and key.shape in ((2,), (4,)):
+        return jnp.asarray(key)
+    received = f"{key.dtype} with shape {key.shape}" if is_array else repr(key)
+    raise TypeError(f"key must be one key from jax.random.key or jax.random.PRNGKey; got {received}")

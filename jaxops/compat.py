@@ -1,11 +1,13 @@
 """Everything that differs between the supported versions of JAX, or that JAX keeps private."""
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax._src import config as private_config
 from jax._src import core as private_core
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import partial_eval
@@ -23,12 +25,15 @@ def vmapped_mesh_axes() -> frozenset[Hashable]:
     return private_core.get_axis_env().explicit_mesh_axis_names
 
 
-def contract(a: Array, b: Array, axes: tuple[Sequence[int], Sequence[int]], **options: Any) -> Array:
-    """`lax.dot_general` without batch axes.
-
-    Before 0.12.1, XLA's CPU back end fails at run time on a bfloat16 product with a float32 result if both
+def _can_fail_on_cpu(operand: Array) -> bool:
+    """Before 0.12.1, XLA's CPU back end fails at run time on a bfloat16 product with a float32 result if both
     operands end up transposed, as they do when it folds a neighbouring transpose into the product.
     """
+    return operand.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12, 1)
+
+
+def contract(a: Array, b: Array, axes: tuple[Sequence[int], Sequence[int]], **options: Any) -> Array:
+    """`lax.dot_general` without batch axes."""
 
     def dot(a: Array, b: Array) -> Array:
         return lax.dot_general(a, b, (axes, ((), ())), **options)
@@ -38,6 +43,34 @@ def contract(a: Array, b: Array, axes: tuple[Sequence[int], Sequence[int]], **op
             return dot(a.astype(jnp.float32), b.astype(jnp.float32))
         return lax.optimization_barrier(dot(*lax.optimization_barrier((a, b))))
 
-    if a.dtype != jnp.bfloat16 or jax.__version_info__ >= (0, 12, 1):
+    if not _can_fail_on_cpu(a):
         return dot(a, b)
     return lax.platform_dependent(a, b, cpu=isolated, default=dot)
+
+
+def cpu_dot_to_float32(a: Array, b: Array, dimension_numbers: Any, out_sharding: Any) -> Array:
+    """Any `lax.dot_general`, where no transformation follows: its operands can be put in plain order."""
+    options: dict[str, Any] = {"preferred_element_type": jnp.float32, "out_sharding": out_sharding}
+    if not _can_fail_on_cpu(a):
+        return lax.dot_general(a, b, dimension_numbers, lax.Precision.DEFAULT, **options)
+    (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
+    a_free = [axis for axis in range(a.ndim) if axis not in (*a_summed, *a_batch)]
+    b_free = [axis for axis in range(b.ndim) if axis not in (*b_summed, *b_batch)]
+    a, b = lax.optimization_barrier(
+        (a.transpose([*a_batch, *a_free, *a_summed]), b.transpose([*b_batch, *b_summed, *b_free]))
+    )
+    batch, depth = range(len(a_batch)), len(a_summed)
+    summed = range(a.ndim - depth, a.ndim), range(len(batch), len(batch) + depth)
+    return lax.optimization_barrier(
+        lax.dot_general(a, b, (summed, (batch, batch)), lax.Precision.DEFAULT, **options)
+    )
+
+
+@contextlib.contextmanager
+def inspectable_calls() -> Iterator[None]:
+    """With these experimental flags on, JAX traces such calls to one primitive with no jaxpr to read."""
+    with contextlib.ExitStack() as stack:
+        for name in ("remat3", "scan3", "custom_jvp3", "custom_vjp3"):
+            if (flag := getattr(private_config, name, None)) is not None and flag.value:
+                stack.enter_context(flag(False))
+        yield

@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxops import checks
 from jaxops.dispatch.choice import Site
 from jaxops.dispatch.kernel_call import kernel_p
+from jaxops.tracing import trace
 
 _DTYPES = ("float16", "bfloat16", "float32")
 _PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda", "rocm": "rocm", "tpu": "tpu"}
@@ -85,8 +85,8 @@ def _spans_devices(eqn: JaxprEqn) -> bool:
 
 
 def _dtype(eqn: JaxprEqn) -> str:
-    if eqn.primitive is kernel_p and (dtype := eqn.params["call"].stage.compute_dtype):
-        return dtype.name
+    if eqn.primitive is kernel_p:
+        return eqn.params["call"].stage.compute_dtype.name
     dtypes = [var.aval.dtype for var in (*eqn.invars, *eqn.outvars) if hasattr(var.aval, "dtype")]
     return next((dtype.name for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)), "other")
 
@@ -116,10 +116,6 @@ def _report(jaxpr: Any, platform: str) -> Report:
     return Report(platform, tuple(sorted(rows, key=lambda row: not row.implementation)))
 
 
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
-
-
 def explain(fn: Callable[..., Any], *, platform: str | None = None) -> Callable[..., Report]:
     """Returns a function that traces `fn` on its arguments, without running it, and reports on its ops.
 
@@ -142,15 +138,7 @@ def explain(fn: Callable[..., Any], *, platform: str | None = None) -> Callable[
         platform = checks.one_of("platform", platform, _PLATFORMS)
 
     def report(*args: Any, **kwargs: Any) -> Report:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-
-        def traced(arrays: dict[int, Any]) -> list[Any]:
-            args, kwargs = jax.tree.unflatten(
-                structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
-            )
-            return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if _is_array(leaf)]
-
-        jaxpr = jax.make_jaxpr(traced)({i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}).jaxpr
+        jaxpr = trace(fn, args, kwargs).jaxpr.jaxpr
         live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
         return _report(live, _PLATFORMS[platform or jax.default_backend()])
 

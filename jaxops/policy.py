@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops import checks
+from jaxops.casts import PathFilter, cast_floats
 from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS
 
 Tree = TypeVar("Tree")
@@ -33,19 +34,13 @@ def _parse_dtype(argument: str, name: str) -> np.dtype:
     return np.dtype(half_dtype()) if name == "half" else _DTYPES[name]
 
 
-def _cast(tree: Tree, dtype: DTypeLike) -> Tree:
-    def cast(leaf: Any) -> Any:
-        is_float = isinstance(leaf, jax.Array | np.ndarray) and leaf.dtype in FLOATS
-        return leaf.astype(dtype) if is_float else leaf
-
-    return jax.tree.map(cast, tree)
-
-
 @dataclasses.dataclass(frozen=True)
 class Policy:
     """The dtypes in which a model keeps its parameters, computes, and returns its output.
 
-    The casts change arrays of 16 bits or more. Integers, keys, 8-bit floats and other leaves pass through.
+    The casts change float arrays of 16 bits or more. Integers, keys, 8-bit floats, loss scales and other
+    leaves pass through. Their `keep_full` keeps chosen arrays in float32. It takes a function of paths such
+    as "blocks/0/norm/scale", or regular expressions that are searched for in them, ignoring case.
 
     Example:
         >>> import jax.numpy as jnp, jaxops
@@ -67,14 +62,14 @@ class Policy:
             # Like jmp's, the fields are jax.numpy's scalar types, which can be called to make an array.
             object.__setattr__(self, field, getattr(jnp, np.dtype(value).name))
 
-    def cast_to_param(self, x: Tree) -> Tree:
-        return _cast(x, self.param_dtype)
+    def cast_to_param(self, x: Tree, *, keep_full: PathFilter = ()) -> Tree:
+        return cast_floats(x, self.param_dtype, keep_full)
 
-    def cast_to_compute(self, x: Tree) -> Tree:
-        return _cast(x, self.compute_dtype)
+    def cast_to_compute(self, x: Tree, *, keep_full: PathFilter = ()) -> Tree:
+        return cast_floats(x, self.compute_dtype, keep_full)
 
-    def cast_to_output(self, x: Tree) -> Tree:
-        return _cast(x, self.output_dtype)
+    def cast_to_output(self, x: Tree, *, keep_full: PathFilter = ()) -> Tree:
+        return cast_floats(x, self.output_dtype, keep_full)
 
     def with_output_dtype(self, output_dtype: DTypeLike) -> "Policy":
         return dataclasses.replace(self, output_dtype=output_dtype)

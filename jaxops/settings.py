@@ -10,6 +10,8 @@ import jax
 from jaxops import checks
 
 IMPLEMENTATIONS = ("xla", "ffi", "pallas_gpu", "pallas_tpu")
+# The named scope that autocast leaves alone.
+FULL_PRECISION_SCOPE = "jaxops_full_precision"
 
 
 @dataclasses.dataclass(frozen=True)

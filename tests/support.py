@@ -78,6 +78,31 @@ def assert_summed_once(got, terms):
     assert (np.abs(f64(got) - exact) <= ulp(exact, got.dtype) / 2 + 1e-6 * sizes).all()
 
 
+def assert_same_tree(a, b):
+    assert jax.tree.structure(a) == jax.tree.structure(b)
+    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
+        assert x.dtype == y.dtype
+        np.testing.assert_array_equal(f64(x), f64(y))
+
+
+def assert_tracks_float32(got, wanted):
+    """For whole models, where bfloat16's 0.4% rounding happens many times over."""
+    assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, wanted)
+    for got_part, wanted_part in zip(got, wanted, strict=True):
+        ours, theirs = (
+            np.concatenate([f64(leaf).ravel() for leaf in jax.tree.leaves(part)])
+            for part in (got_part, wanted_part)
+        )
+        assert np.linalg.norm(ours - theirs) <= 0.03 * np.linalg.norm(theirs)
+
+
+def product_dtypes(fn, *arguments):
+    """The operand dtypes of every product and convolution in the lowered program, by StableHLO's names."""
+    text = jax.jit(fn).lower(*arguments).as_text()
+    operands = re.findall(r"stablehlo\.(?:dot_general|convolution).* : \((.*)\) ->", text)
+    return [dtype for pair in operands for dtype in re.findall(r"(bf16|f16|f32|f64|i32)>", pair)]
+
+
 def flushed(x):
     """float32 and bfloat16 subnormals count as zero on a CPU."""
     return np.where(np.abs(f64(x)) < 2.0**-126, 0, f64(x))

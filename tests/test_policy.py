@@ -87,3 +87,33 @@ def test_linear_takes_a_policy_its_string_or_jmps():
     x = jnp.ones((1, 1))
     for policy in (jaxops.get_policy("c=f16,o=f32"), "c=f16,o=f32", jmp.get_policy("c=f16,o=f32")):
         assert jaxops.linear(x, x, policy=policy).dtype == jnp.float16
+
+
+PARAMS = {
+    "blocks": [{"LayerNorm": {"scale": np.ones(1, "f2")}, "dense": {"w": np.ones(1), "bias": np.ones(1)}}]
+}
+
+
+@pytest.mark.parametrize(
+    ("keep_full", "kept"),
+    [
+        ("norm", ["scale"]),
+        (["norm", r"/bias$"], ["scale", "bias"]),
+        (lambda path: path == "blocks/0/dense/w", ["w"]),
+    ],
+)
+def test_path_filters_keep_parameters_in_float32(keep_full, kept):
+    for cast in (jaxops.get_policy("f16").cast_to_param, jaxops.cast_to_half):
+        dtypes = {
+            path[-1].key: leaf.dtype
+            for path, leaf in jax.tree.leaves_with_path(cast(PARAMS, keep_full=keep_full))
+        }
+        assert dtypes == {name: "float32" if name in kept else "float16" for name in ("scale", "w", "bias")}
+
+
+@pytest.mark.parametrize(
+    ("keep_full", "message"), [("nrom", "'nrom' matches no float array"), ("*", "got '*'"), (3, "got 3")]
+)
+def test_bad_path_filters(keep_full, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        jaxops.cast_to_half(PARAMS, keep_full=keep_full)

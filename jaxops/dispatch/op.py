@@ -25,6 +25,12 @@ class Op(Batchable, abc.ABC):
 
     name: ClassVar[str]
     results: tuple[str, ...] = ("out",)
+    out_dtype: Any = None
+    out_dtype_is_explicit: bool = False
+
+    def in_dtype(self, dtype: Any) -> "Op":
+        """The op as autocast runs it."""
+        return self if self.out_dtype_is_explicit else dataclasses.replace(self, out_dtype=dtype)
 
     @abc.abstractmethod
     def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:

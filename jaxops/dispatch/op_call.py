@@ -80,8 +80,8 @@ def _jitted(name: str) -> Any:
     return jax.jit(bind, static_argnums=0)
 
 
-def apply(settings: Settings, op: Op, operands: Arrays) -> Arrays:
-    results = _jitted(op.name)(OpCall(op, tuple(operands), settings), *operands.values())
+def apply(settings: Settings, op: Op, operands: Arrays, maps: Maps = ()) -> Arrays:
+    results = _jitted(op.name)(OpCall(op, tuple(operands), settings, maps), *operands.values())
     return dict(zip(op.results, results, strict=True))
 
 

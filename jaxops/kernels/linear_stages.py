@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+from jax import lax
 
 from jaxops.kernels.stage import Stage
 
@@ -17,6 +18,11 @@ class Layer:
     transpose_w: bool
     compute_dtype: np.dtype
     precision: Any
+
+    def in_dtype(self, dtype: np.dtype) -> "Layer":
+        # Products of 16-bit values are exact in float32, so there is no precision to choose.
+        precision = self.precision if dtype.itemsize > 2 else lax.Precision.DEFAULT
+        return dataclasses.replace(self, compute_dtype=dtype, precision=precision)
 
     def batch_axis(self, name: str) -> int | None:
         if name in ("x", "dx"):

@@ -46,9 +46,9 @@ class Stage(Batchable):
         return dict(self.result_dtypes)
 
     @property
-    def compute_dtype(self) -> np.dtype | None:
-        """The dtype that `explain` shows, if not that of the first operand."""
-        return None
+    def compute_dtype(self) -> np.dtype:
+        """The dtype that `explain` counts the stage under."""
+        return self.result_dtypes[0][1]
 
     def reads(self, operand: str) -> bool:
         """Whether `results` depend on this operand."""

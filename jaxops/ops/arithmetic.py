@@ -1,7 +1,6 @@
 """`add`, `subtract`, `multiply` and `divide`, for any mix of dtypes and any broadcast."""
 
 import dataclasses
-from typing import Any
 
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
@@ -19,7 +18,6 @@ class Arithmetic(Op):
     """Its operands have the same rank."""
 
     op: str
-    out_dtype: Any
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -82,7 +80,11 @@ def _arithmetic(
         return lax.expand_dims(operand, range(rank - operand.ndim))
 
     operands = {name: aligned(operand) for name, operand in operands.items()}
-    return apply(current_settings(implementation), Arithmetic(op=op, out_dtype=dtype), operands)["out"]
+    return apply(
+        current_settings(implementation),
+        Arithmetic(op=op, out_dtype=dtype, out_dtype_is_explicit=out_dtype is not None),
+        operands,
+    )["out"]
 
 
 def add(

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -23,7 +22,6 @@ class Concatenate(Op):
     name = "concatenate"
     axis: int
     sizes: tuple[int, ...]
-    out_dtype: Any
 
     def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
         parts = [operands[str(index)].astype(self.out_dtype) for index in range(len(operands))]
@@ -81,7 +79,12 @@ def concatenate(
                 f"got arrays[0] {first} and arrays[{index}] {part.shape}"
             )
     dtype = result_dtype(*parts) if out_dtype is None else checks.float_dtype("out_dtype", out_dtype)
-    op = Concatenate(axis=along, sizes=tuple(part.shape[along] for part in parts), out_dtype=dtype)
+    op = Concatenate(
+        axis=along,
+        sizes=tuple(part.shape[along] for part in parts),
+        out_dtype=dtype,
+        out_dtype_is_explicit=out_dtype is not None,
+    )
     return apply(
         current_settings(implementation), op, {str(index): part for index, part in enumerate(parts)}
     )["out"]

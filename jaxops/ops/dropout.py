@@ -30,7 +30,6 @@ class Dropout(Op):
 
     name = "dropout"
     mask_shape: tuple[int, ...]
-    out_dtype: Any
 
     def _drop(self, run: Run, operands: Arrays, dtype: Any) -> Array:
         stage = elementwise_stages.Dropout(mask_shape=self.mask_shape, result_dtypes=(("out", dtype),))

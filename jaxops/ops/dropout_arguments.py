@@ -61,14 +61,8 @@ def key_words(key: Any) -> Array:
     """Threefry's two key words. A longer key, such as rbg's, is hashed down to two."""
     if key is None:
         raise ValueError("dropout needs a key unless deterministic=True; got key=None")
-    is_array = isinstance(key, jax.Array | np.ndarray)
-    if is_array and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
-        words = jax.random.key_data(key)
-    elif is_array and key.dtype == np.uint32 and key.shape in ((2,), (4,)):
-        words = jnp.asarray(key)
-    else:
-        received = f"{key.dtype} with shape {key.shape}" if is_array else repr(key)
-        raise TypeError(f"key must be one key from jax.random.key or jax.random.PRNGKey; got {received}")
+    key = checks.random_key(key)
+    words = key if key.shape else jax.random.key_data(key)
     return words if words.shape == (2,) else _hashed(words)
 
 

@@ -1,7 +1,6 @@
 """`gated`, `swiglu` and `geglu`: an activation times a second array."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -20,7 +19,6 @@ from jaxops.settings import current_settings
 class Gated(Op):
     name = "gated"
     activation: str
-    out_dtype: Any
 
     def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
         stage = GatedForward(activation=self.activation, result_dtypes=(("out", self.out_dtype),))

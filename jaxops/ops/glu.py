@@ -1,7 +1,6 @@
 """`glu`: one half of an array, gated by the other."""
 
 import dataclasses
-from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -19,7 +18,6 @@ class Glu(Op):
     name = "glu"
     activation: str
     axis: int
-    out_dtype: Any
 
     def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
         stage = GluForward(

@@ -53,7 +53,6 @@ def checked_layer(
         compute_dtype = result_dtype(x, w)
     else:
         compute_dtype = checks.float_dtype("the policy's compute_dtype", get_policy(policy).compute_dtype)
-    precision = _precision(precision)
     layer = Layer(
         activation=None
         if activation is None
@@ -61,9 +60,8 @@ def checked_layer(
         transpose_x=transpose_x,
         transpose_w=transpose_w,
         compute_dtype=compute_dtype,
-        # Products of 16-bit values are exact in float32, so there is nothing to choose.
-        precision=precision if compute_dtype.itemsize > 2 else lax.Precision.DEFAULT,
-    )
+        precision=_precision(precision),
+    ).in_dtype(compute_dtype)
     return layer, (*rows, w.shape[not transpose_w])
 
 

@@ -23,7 +23,6 @@ from jaxops.settings import current_settings
 class Linear(Op):
     name = "linear"
     layer: Layer
-    out_dtype: Any
 
     def _stage(self, results: tuple[str, ...]) -> LinearForward:
         dtypes = {
@@ -63,6 +62,9 @@ class Linear(Op):
             terms["out"] *= activations.slope(self.layer.activation, saved["preactivation"].astype(working))
         return functools.reduce(lax.add, terms.values())
 
+    def in_dtype(self, dtype: Any) -> Op:
+        return Op.in_dtype(dataclasses.replace(self, layer=self.layer.in_dtype(dtype)), dtype)
+
     def labels(self, shapes: Shapes) -> Labels:
         return layer_labels(self.layer, len(shapes["x"]))
 
@@ -76,7 +78,9 @@ class Linear(Op):
             return call(self, operands)
         # Each device has a part of every sum. Bias, activation and rounding wait for the whole.
         layer = dataclasses.replace(self.layer, activation=None)
-        product = Linear(layer=layer, out_dtype=working_dtype(layer.compute_dtype))
+        product = Linear(
+            layer=layer, out_dtype=working_dtype(layer.compute_dtype), out_dtype_is_explicit=True
+        )
         part = call(product, {"x": operands["x"], "w": operands["w"]})["out"]
         return forward_epilogue(
             self._stage(self.results), lax.psum(part, mesh_axes["k"]), operands.get("bias")
@@ -136,15 +140,13 @@ def linear(
     )
     if bias is not None:
         operands["bias"] = checks.shaped_array("bias", bias, shape[-1:], f"to match w {operands['w'].shape}")
-    if out_dtype is not None:
-        out_dtype = checks.float_dtype("out_dtype", out_dtype)
-    else:
-        out_dtype = result_dtype(*operands.values()) if policy is None else layer.compute_dtype
+    promoted = result_dtype(*operands.values()) if policy is None else layer.compute_dtype
+    dtype = promoted if out_dtype is None else checks.float_dtype("out_dtype", out_dtype)
     names = (
         ("out", "preactivation") if checks.flag("return_preactivation", return_preactivation) else ("out",)
     )
 
-    op = Linear(results=names, layer=layer, out_dtype=out_dtype)
+    op = Linear(results=names, layer=layer, out_dtype=dtype, out_dtype_is_explicit=out_dtype is not None)
     call = functools.partial(apply, current_settings(implementation))
     results = op.on_shards(call, operands, {} if axis_name is None else {"k": axis_name})
     if out_sharding is not None:

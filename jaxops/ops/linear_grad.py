@@ -57,6 +57,9 @@ class LinearGrad(Op):
             results[result] = total.astype(dtypes[result])
         return results, {}
 
+    def in_dtype(self, dtype: Any) -> Op:
+        return dataclasses.replace(self, layer=self.layer.in_dtype(dtype))
+
     def labels(self, shapes: Shapes) -> Labels:
         labels = layer_labels(self.layer, len(shapes["x"]))
         twins = {"dx": "x", "dw": "w", "w_sum": "w", "dbias": "bias", "bias_sum": "bias"}

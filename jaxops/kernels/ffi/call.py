@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops.dtypes import FLOAT32, FLOAT64
+from jaxops.dtypes import FLOAT64
 from jaxops.kernels.ffi import library
 from jaxops.kernels.stage import Arrays, Avals, Stage
 
-_SMALLEST_ARRAY, _SHORTEST_RUN = 4096, 32
+# From `python -m bench --shapes` on small and narrow arrays.
+_SMALLEST_ARRAY, _VECTOR = 2048, 32
 
 
 def call(
@@ -35,15 +36,14 @@ def call(
 
 
 def why_not_dtypes(stage: Stage, operands: Avals) -> str | None:
-    dtypes = [*stage.dtypes.values(), *(operand.dtype for operand in operands.values())]
-    # NumPy takes None to mean float64.
-    return "the CPU kernels have no float64" if FLOAT64 in (*dtypes, stage.compute_dtype or FLOAT32) else None
+    dtypes = [stage.compute_dtype, *stage.dtypes.values(), *(operand.dtype for operand in operands.values())]
+    return "the CPU kernels have no float64" if FLOAT64 in dtypes else None
 
 
 def why_too_small(size: int, run: int) -> str | None:
     """For elementwise kernels over `size` elements, of which `run` at a time are contiguous."""
     if size < _SMALLEST_ARRAY:
         return f"under {_SMALLEST_ARRAY} elements, a call costs more than it saves"
-    if run < _SHORTEST_RUN:
-        return f"rows of under {_SHORTEST_RUN} elements leave most of each vector empty"
+    if run < 2 * _VECTOR and run % _VECTOR:
+        return f"rows of {run} elements leave much of a vector empty"
     return None

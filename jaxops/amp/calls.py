@@ -1,0 +1,140 @@
+"""Autocast through the primitives that hold jaxprs: jit, remat, shard_map, scan, while and cond."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+
+from jaxops.amp import jaxprs, lists
+from jaxops.amp.jaxprs import Equation
+from jaxops.amp.ops import unchanged
+from jaxops.amp.product import product_p
+from jaxops.amp.rules import Rules
+from jaxops.amp.values import Role, Value, is_castable
+
+Interpret = Callable[[Rules, Any, Sequence[Value]], list[Value]]
+
+# A repeated layer is rewritten once, and an eager call finds its programs already compiled.
+_rewritten: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def _open(jaxpr: Any) -> Any:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def _rewrite(
+    interpret: Interpret, rules: Rules, jaxpr: Any, dtypes: Sequence[Any], roles: Sequence[Role], pinned: bool
+) -> tuple[Any, list[Role]]:
+    """The jaxpr under autocast, and the roles of its outputs. `pinned` ones keep their dtypes."""
+    key = (rules, tuple(dtypes), tuple(roles), pinned)
+    cache = _rewritten.setdefault(jaxpr, {})
+    if key not in cache:
+        out_roles: list[Role] = []
+
+        def function(*arrays: Any) -> list[Any]:
+            results = interpret(rules, jaxpr, list(map(Value, arrays, roles)))
+            out_roles.extend(result.role for result in results)
+            if pinned:
+                return [
+                    result.like(var.aval) for result, var in zip(results, _open(jaxpr).outvars, strict=True)
+                ]
+            return [result.array for result in results]
+
+        avals = [
+            var.aval if dtype is None else var.aval.update(dtype=dtype, weak_type=False)
+            for var, dtype in zip(_open(jaxpr).invars, dtypes, strict=True)
+        ]
+        cache[key] = jax.make_jaxpr(function)(*avals), out_roles
+    return cache[key]
+
+
+def _has_solver(jaxpr: Any) -> bool:
+    return any(
+        eqn.primitive.name in lists.SOLVERS or any(map(_has_solver, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
+def is_left_alone(jaxpr: Any) -> bool:
+    """JAX's solvers and samplers are made of ordinary ops too, which need their precision."""
+    source = (jaxpr.debug_info.func_src_info or "").replace("\\", "/").partition("/jax/_src/")[2]
+    return source.startswith("random") or ("linalg" in source and _has_solver(jaxpr))
+
+
+@dataclasses.dataclass(frozen=True)
+class _SeeingProducts:
+    """A checkpoint policy to which our products look like the ones that they replace."""
+
+    policy: Callable[..., Any]
+
+    def __call__(self, primitive: Any, *avals: Any, **params: Any) -> Any:
+        if primitive is product_p:
+            primitive, params = params["product"].primitive, dict(params["product"].params)
+        return self.policy(primitive, *avals, **params)
+
+
+def call(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
+    """jit and remat, whose inputs and outputs may change dtype."""
+    jaxpr = eqn.params["jaxpr"]
+    if is_left_alone(_open(jaxpr)):
+        return unchanged(eqn, values)
+    dtypes = [
+        value.aval.dtype if value.is_castable and value.aval.dtype != var.aval.dtype else None
+        for value, var in zip(values, eqn.invars, strict=True)
+    ]
+    closed, roles = _rewrite(interpret, rules, jaxpr, dtypes, [value.role for value in values], pinned=False)
+    changes = {"jaxpr": closed}
+    if eqn.primitive.name != "jit":
+        policy = eqn.params["policy"]
+        changes = {"jaxpr": _open(closed), "policy": policy and _SeeingProducts(policy)}
+    return list(map(Value, jaxprs.bind(eqn, [value.array for value in values], **changes), roles))
+
+
+def control_flow(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
+    """scan, while and cond keep their dtypes at the boundary.
+
+    That keeps carries stable and branches alike, and the gradient of a shared weight adds up in float32.
+    """
+
+    def rewrite(jaxpr: Any) -> Any:
+        # At O2 whatever enters counts as half again, like a function's arguments.
+        defers = [
+            rules.level == "O2" and is_castable(var.aval) and var.aval.dtype.itemsize == 4
+            for var in _open(jaxpr).invars
+        ]
+        roles = [Role.DEFERRED if deferred else Role.DATA for deferred in defers]
+        return _rewrite(interpret, rules, jaxpr, [None] * len(roles), roles, pinned=True)[0]
+
+    changes: dict[str, Any] = {
+        key: rewrite(eqn.params[key]) for key in ("jaxpr", "body_jaxpr") if key in eqn.params
+    }
+    if "branches" in eqn.params:
+        changes["branches"] = tuple(map(rewrite, eqn.params["branches"]))
+    operands = [value.like(var.aval) for value, var in zip(values, eqn.invars, strict=True)]
+    return [rules.argument(result) for result in jaxprs.bind(eqn, operands, **changes)]
+
+
+def shard_map(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
+    roles: list[Role] = []
+
+    def body(*shards: Any) -> tuple[Any, ...]:
+        results = interpret(
+            rules,
+            eqn.params["jaxpr"],
+            [Value(shard, value.role) for shard, value in zip(shards, values, strict=True)],
+        )
+        roles[:] = [result.role for result in results]
+        return tuple(result.array for result in results)
+
+    results = jax.shard_map(
+        body,
+        mesh=eqn.params["mesh"],
+        in_specs=tuple(eqn.params["in_specs"]),
+        out_specs=tuple(eqn.params["out_specs"]),
+        axis_names=eqn.params["newly_manual_axes"],
+        check_vma=eqn.params["check_vma"],
+    )(*(value.array for value in values))
+    return list(map(Value, results, roles))

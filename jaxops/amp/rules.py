@@ -1,0 +1,69 @@
+"""Autocast's choice of dtype for one op."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxops import checks
+from jaxops.amp import lists
+from jaxops.amp.values import Role, Value
+from jaxops.dtypes import FLOAT32, common_dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    half: np.dtype
+    level: str
+    promote: bool
+    low: frozenset[str]
+    full: frozenset[str]
+    # In a backward pass, products keep their float32 sums, which may be a float32 weight's gradient.
+    backward: bool = False
+
+    def dtype(self, name: str, values: Sequence[Value]) -> np.dtype:
+        """For an op of `lists.KNOWN`, given its float operands."""
+        if name in self.low:
+            misfit = name not in lists.LOW and any(value.role is Role.MISFIT for value in values)
+            return FLOAT32 if misfit else self.half
+        if name in self.full or self.level == "OD" or any(value.role is Role.MISFIT for value in values):
+            return FLOAT32
+        if name in lists.COMPARISONS:  # Rounding an operand could change the answer.
+            return common_dtype(*(value.aval.dtype for value in values))
+        votes = {
+            self.half if value.role is Role.DEFERRED else value.aval.dtype
+            for value in values
+            if value.role is not Role.CONSTANT
+        }
+        if votes and not self.promote and (self.level == "O2" or len(votes) > 1):
+            return self.half
+        return common_dtype(*votes or [FLOAT32])
+
+    def argument(self, array: Any) -> Value:
+        """At O2 a function's float32 inputs are its half parameters."""
+        value = Value(array)
+        defers = self.level == "O2" and value.is_castable and value.aval.dtype == FLOAT32
+        return Value(array, Role.DEFERRED) if defers else value
+
+
+def _listed(argument: str, names: Any) -> frozenset[str]:
+    if isinstance(names, str):
+        names = [names]
+    if not isinstance(names, Iterable):
+        raise TypeError(f"{argument} must be a sequence of op names; got {names!r}")
+    allowed = sorted(lists.KNOWN | lists.ALIASES.keys())
+    spelled = (checks.one_of(f"each op in {argument}", name, allowed) for name in names)
+    return frozenset(lists.ALIASES.get(name, name) for name in spelled)
+
+
+def checked_rules(half: np.dtype, level: Any, promote: Any, low: Any, full: Any) -> Rules:
+    name = level.strip().upper() if isinstance(level, str) else None
+    if name not in lists.FULL:
+        raise ValueError(f"level must be one of 'OD', 'O1', 'O2'; got {level!r}")
+    low, full = _listed("low", low), _listed("full", full)
+    if low & full:
+        raise ValueError(f"an op can't be in both low and full; got {sorted(low & full)}")
+    return Rules(
+        half, name, checks.flag("promote", promote), (lists.LOW - full) | low, (lists.FULL[name] - low) | full
+    )
