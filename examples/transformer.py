@@ -1,4 +1,4 @@
-"""A small byte-level transformer with float32 weights, written once for jaxops and for plain JAX."""
+"""A small byte-level transformer, written once for jaxops and for plain JAX."""
 
 import dataclasses
 from typing import Any
@@ -32,7 +32,11 @@ class PlainOps:
         return x * y.astype(x.dtype)
 
     def dropout(self, x: Array, key: Array) -> Array:
-        return jnp.where(jax.random.bernoulli(key, 1 - DROPOUT, x.shape), x / (1 - DROPOUT), 0)
+        return jnp.where(
+            jax.random.bernoulli(key, 1 - DROPOUT, x.shape, out_sharding=jax.typeof(x).sharding),
+            x / (1 - DROPOUT),
+            0,
+        )
 
 
 class FusedOps(PlainOps):
@@ -77,6 +81,10 @@ def init(key: Array) -> Params:
     }
 
 
+def _embed(table: Array, text: Array) -> Array:
+    return table.at[text].get(out_sharding=jax.P(*jax.typeof(text).sharding.spec, None))
+
+
 def _norm(x: Array) -> Array:
     wide = x.astype(jnp.float32)
     return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-6)).astype(x.dtype)
@@ -96,7 +104,7 @@ def loss(ops: PlainOps, params: Params, text: Array, key: Array | None = None) -
     def residual(x: Array, branch: Array, index: int) -> Array:
         return ops.add(x, branch if key is None else ops.dropout(branch, jax.random.fold_in(key, index)))
 
-    x = ops.add(ops.policy.cast_to_compute(params["bytes"][text[:, :-1]]), params["positions"])
+    x = ops.add(ops.policy.cast_to_compute(_embed(params["bytes"], text[:, :-1])), params["positions"])
     for depth, block in enumerate(params["blocks"]):
         h = ops.multiply(_norm(x), block["norms"][0])
         x = residual(x, ops.dense(block["mix"], _attention(ops.dense(block["qkv"], h))), 2 * depth)
@@ -104,4 +112,4 @@ def loss(ops: PlainOps, params: Params, text: Array, key: Array | None = None) -
         h = ops.geglu(ops.dense(block["gate"], h), ops.dense(block["up"], h))
         x = residual(x, ops.dense(block["down"], h), 2 * depth + 1)
     logits = ops.dense(params["head"], _norm(x), out_dtype=jnp.float32)
-    return -jnp.take_along_axis(jax.nn.log_softmax(logits), text[:, 1:, None], -1).mean()
+    return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(text[:, 1:], VOCABULARY)).sum(-1).mean()

@@ -1,6 +1,6 @@
 """Fast mixed-precision training ops for JAX that round once."""
 
-from jaxops import optim
+from jaxops import checkpoint_policies, optim
 from jaxops.amp.autocast import autocast, full_precision
 from jaxops.amp.loss_scale import DynamicLossScale, LossScale, NoOpLossScale, StaticLossScale
 from jaxops.amp.trees import all_finite, cast_to_full, cast_to_half, select_tree
@@ -28,6 +28,7 @@ __all__ = [
     "autocast",
     "cast_to_full",
     "cast_to_half",
+    "checkpoint_policies",
     "concatenate",
     "config",
     "divide",

@@ -126,6 +126,8 @@ def test_lanes_past_the_end_stay_out_of_a_sum(implementation):
 def test_division_by_a_large_number_keeps_its_gradient(implementation):
     big = jnp.full(3, 2.0**80)
     assert run("divide", big, big, big, implementation=implementation)[2].tolist() == [-1] * 3
+    with jaxops.config(forward_mode=True):
+        assert jax.jvp(lambda y: jaxops.divide(big, y), (big,), (big,))[1].tolist() == [-1] * 3
 
 
 @pytest.mark.parametrize("x64", [False, True])

@@ -124,6 +124,39 @@ def test_a_sharded_array_has_the_unsharded_mask(implementation, spec, dims):
         np.testing.assert_array_equal(got, 2 * oracles.mask(WORDS, shape, 0.5, dims))
 
 
+@pytest.mark.parametrize("axes", [(0, 0, 0), (0, None, None), (None, 0, None), (0, None, 0)], ids=str)
+def test_vmap_equals_the_loop_over_examples(implementation, axes):
+    def fn(x, key, rate):
+        return jaxops.dropout(x, rate, key=key, broadcast_dims=(0,), implementation=implementation)
+
+    batched = normal(0, (3, 2, 5, 70), BF16), jax.random.split(KEY, 3), jnp.array([0.1, 0.5, 0.9])
+
+    def example(i):
+        return [array[0 if axis is None else i] for array, axis in zip(batched, axes, strict=True)]
+
+    inputs = [array[0] if axis is None else array for array, axis in zip(batched, axes, strict=True)]
+    np.testing.assert_array_equal(f64(jax.vmap(fn, axes)(*inputs)), f64([fn(*example(i)) for i in range(3)]))
+
+
+@pytest.mark.parametrize("axis_name", [None, "a"])
+def test_under_shard_map_axis_name_gives_each_shard_its_own_mask(implementation, axis_name):
+    def local(x):
+        out, gradient = with_gradients(
+            lambda x: jaxops.dropout(x, 0.5, key=KEY, axis_name=axis_name, implementation=implementation),
+            x,
+            x,
+        )
+        return out, gradient, 2 * x * jaxops.dropout_mask(KEY, x.shape, 0.5, axis_name=axis_name)
+
+    mesh = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))
+    results = jax.jit(jax.shard_map(local, mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P("a")))(
+        jnp.ones((4, 200))
+    )
+    keys = [oracles.threefry(WORDS, (2**32 - 1, shard)) if axis_name else WORDS for shard in range(4)]
+    for result in results:
+        np.testing.assert_array_equal(result, [2 * oracles.mask(key, (200,), 0.5) for key in keys])
+
+
 def test_the_backward_regenerates_the_mask():
     x = jnp.ones((256, 256), BF16)
     fn = functools.partial(jaxops.dropout, rate=0.1, key=KEY)

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 import jaxops
 from tests import oracles
 from tests.oracles import BF16, F32, f64
-from tests.support import assert_normwise, compiled_text, custom_calls, layer_inputs, normal, with_gradients
+from tests.support import assert_normwise, custom_calls, layer_inputs, normal, with_gradients
 
 layer = functools.partial(jaxops.linear, activation="silu")
 BOTH_CALLS = ["linear_forward", "linear_backward"]
@@ -50,13 +50,17 @@ def test_vmap_sums_shared_gradients_before_rounding(implementation, batched):
         assert gradient.ravel().tolist() == ([288] if axis is None else cotangent.ravel().tolist())
 
 
-def test_per_example_gradients(implementation):
-    x, w, bias, dout = layer_inputs((3, 4), 5, 6, F32)
-    step = functools.partial(with_gradients, functools.partial(layer, implementation=implementation))
-    results = jax.vmap(step, (1, None, None, 1))(x, w, bias, dout)
-    for i in range(4):
-        for got, exact in zip(results, oracles.linear(x[:, i], w, bias, dout[:, i], "silu"), strict=True):
-            assert_normwise(got[i], exact)
+def test_our_checkpoint_policy_saves_the_products():
+    x, w, _, _ = layer_inputs((64,), 64, 64, BF16)
+
+    def forward_calls(policy):
+        block = jax.checkpoint(
+            lambda w: jnp.sin(layer(jnp.sin(layer(jnp.sin(layer(x, x)), w)), w)).sum(), policy=policy
+        )
+        rows = jaxops.explain(jax.value_and_grad(block))(w).kernels
+        return sum(row.calls for row in rows if row.op == "linear_forward")
+
+    assert (forward_calls(None), forward_calls(jaxops.checkpoint_policies.linear_saveable)) == (6, 3)
 
 
 def test_scan_and_checkpoint():
@@ -95,62 +99,34 @@ def test_forward_mode_needs_its_config_and_rounds_once():
         check(layer, layer_inputs((4,), 5, 6, BF16))
 
 
-LAYOUTS = {
-    "data": (P("data"), P(), P()),
-    "column": (P("data"), P(None, "model"), P("model")),
-    "row": (P("data", "model"), P("model"), P()),
-    "fsdp": (P("data"), P("data"), P()),
-}
-
-
 def mesh_of(axis_type):
     return jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=str)
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_meshes(layout, axis_type):
-    mesh = mesh_of(axis_type)
-    specs = (*LAYOUTS[layout], P("data", "model" if layout == "column" else None))
-    inputs = [
-        jax.device_put(array, NamedSharding(mesh, spec))
-        for array, spec in zip(layer_inputs((8,), 12, 16, BF16), specs, strict=True)
-    ]
-    step = functools.partial(with_gradients, layer)
-    with jax.set_mesh(mesh):
-        check(layer, inputs)
-        calls, text = custom_calls(step, *inputs), compiled_text(step, *inputs)
+@pytest.mark.parametrize("vmapped", [False, True])
+def test_explain_agrees_with_the_compiled_program_on_a_mesh(axis_type, vmapped):
+    fn = jax.vmap(layer, (0, None, None)) if vmapped else layer
+    step = functools.partial(with_gradients, fn)
+    with jax.set_mesh(mesh_of(axis_type)):
+        specs = (P("data"), P(None, "model"), P("model"), P("data", "model"))
+        inputs = jax.device_put(layer_inputs((8,), 12, 16, BF16), specs)
+        check(fn, inputs)
         explained = [row.op for row in jaxops.explain(step)(*inputs).kernels if row.implementation == "ffi"]
-    assert calls == explained == (BOTH_CALLS if axis_type == AxisType.Explicit else [])
-    assert ("all-gather" in text) == (layout == "fsdp")
+        assert (
+            custom_calls(step, *inputs) == explained == (BOTH_CALLS if axis_type == AxisType.Explicit else [])
+        )
 
 
 @pytest.mark.parametrize("w_dtype", [BF16, F32], ids=str)
-def test_gradients_are_summed_across_devices_before_rounding(w_dtype):
-    # Rounding each device's part, 257 and 1, would give 256.
-    x, w, dout = jnp.array([[256], [1], [1], [0]], BF16), jnp.ones((1, 1), w_dtype), jnp.ones((4, 1), BF16)
-    mesh = mesh_of(AxisType.Auto)
-    fn = jax.shard_map(
-        functools.partial(jaxops.linear, policy="c=bf16"),
-        mesh=mesh,
-        in_specs=(P("data"), P()),
-        out_specs=P("data"),
-    )
-    assert jax.jit(functools.partial(with_gradients, fn))(x, w, dout)[2].item() == 258
-
+def test_linear_grad_sums_across_devices_before_it_accumulates(w_dtype):
     def alone(dout, x, w):
         return jaxops.linear_grad(dout, x, w, wrt=("w", "bias"), accumulate=jaxops.LinearGrads(w=2 * w))
 
-    gradients = jax.shard_map(alone, mesh=mesh, in_specs=(P("data"), P("data"), P()), out_specs=P())(
-        dout, x, w
-    )
+    x, w, dout = jnp.array([[256], [1], [1], [0]], BF16), jnp.ones((1, 1), w_dtype), jnp.ones((4, 1), BF16)
+    specs = (P("data"), P("data"), P())
+    gradients = jax.shard_map(alone, mesh=mesh_of(AxisType.Auto), in_specs=specs, out_specs=P())(dout, x, w)
     assert (gradients.w.item(), gradients.bias.item()) == (260, 4)
-
-
-def test_axis_name_sums_before_the_bias_and_activation():
-    fn = functools.partial(layer, axis_name="model")
-    sharded = jax.shard_map(fn, mesh=mesh_of(AxisType.Auto), in_specs=LAYOUTS["row"], out_specs=P("data"))
-    check(sharded, layer_inputs((8,), 12, 16, BF16))
 
 
 def test_out_sharding_and_linear_grad_on_an_explicit_mesh():

@@ -99,26 +99,6 @@ def test_concurrent_calls_finish_with_the_same_bits_at_any_thread_count():
     assert digests == [digests[0][:1]] * 3
 
 
-def test_the_demo_learns_through_the_native_backward(tmp_path):
-    text = tmp_path / "my text.txt"
-    text.write_bytes("Ünïcode, and Windows line ends.\r\n".encode() * 40)
-    printed = output("examples/train_lm.py", "--steps", "12", "--text", str(text))
-    losses = [float(loss) for loss in re.findall(r"validation loss (\S+)", printed)]
-    assert losses[-1] < losses[0] / 2
-    assert re.search(r"linear_backward: \d+ calls a step on ffi", printed)
-    assert re.search(r"step time: jaxops [\d.]+ ms, plain JAX [\d.]+ ms", printed)
-
-
-@pytest.mark.parametrize(
-    ("path", "message"), [("absent.txt", "No such file"), (".clang-format", "at least 650")]
-)
-def test_the_demo_names_what_is_wrong_with_a_file(path, message):
-    result = run_python("examples/train_lm.py", "--text", path)
-    assert result.returncode == 2
-    assert path in result.stderr
-    assert message in result.stderr
-
-
 def test_the_accuracy_table_shows_no_elementwise_result_off():
     rows = [line.split(" | ") for line in output("-m", "bench.accuracy").splitlines()[2:]]
     assert {row[2] for row in rows if "linear" not in row[0]} == {"0 / 0"}

@@ -76,6 +76,7 @@ def dropout(
     deterministic: bool = False,
     mode: str = "upscale_in_train",
     broadcast_dims: Sequence[int] = (),
+    axis_name: Hashable | None = None,
     implementation: str | None = None,
 ) -> Array:
     """Sets each element to 0 with probability `rate`. Scaling is done in float32, and rounded once.
@@ -90,6 +91,8 @@ def dropout(
         mode: "upscale_in_train" is `x * mask / (1 - rate)`, and `x` at inference. "downscale_in_infer" is
             `x * mask`, and `x * (1 - rate)` at inference.
         broadcast_dims: The axes along which the mask is shared, as in Flax.
+        axis_name: Gives each position along this `shard_map` or `vmap` axis, or these axes, a mask of its
+            own. Without it, those that share a key share the mask.
         implementation: "xla", "ffi", or None for the best. A named one raises if it can't run.
 
     Returns:
@@ -115,7 +118,7 @@ def dropout(
 
     operands = {
         "x": jnp.atleast_1d(x),
-        "key": key_words(key),
+        "key": key_words(key, axis_name),
         "threshold": checked.threshold(),
         "scale": jnp.asarray(checked.upscale() if upscales else one, working_dtype(x.dtype)),
         "origin": jnp.zeros(len(mask_shape), np.uint32),
@@ -137,13 +140,14 @@ def dropout_mask(
     rate: ArrayLike,
     *,
     broadcast_dims: Sequence[int] = (),
+    axis_name: Hashable | None = None,
     implementation: str | None = None,
 ) -> Array:
     """The boolean mask that `dropout` uses: True where an element is kept.
 
     Args:
-        key: As in `dropout`. So are `rate` and `broadcast_dims`. A traced rate that is out of range keeps
-            every element, all of which `dropout` turns into NaN.
+        key: As in `dropout`. So are `rate`, `broadcast_dims` and `axis_name`. A traced rate that is out of
+            range keeps every element, all of which `dropout` turns into NaN.
         shape: The shape of the array, and of the result.
         implementation: Checked, and otherwise unused: every implementation has this mask.
 
@@ -165,5 +169,8 @@ def dropout_mask(
     if any(size < 0 for size in sizes):
         raise ValueError(f"shape must have no negative sizes; got {shape}")
     return _mask(
-        sizes, checked_mask_shape(sizes, broadcast_dims), key_words(key), checked_rate(rate).threshold()
+        sizes,
+        checked_mask_shape(sizes, broadcast_dims),
+        key_words(key, axis_name),
+        checked_rate(rate).threshold(),
     )

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxops import checks
 from jaxops.kernels import mask
@@ -57,12 +57,16 @@ def checked_rate(rate: Any) -> Rate:
     return Rate(float(rate))
 
 
-def key_words(key: Any) -> Array:
+def key_words(key: Any, axis_name: Hashable | None) -> Array:
     """Threefry's two key words. A longer key, such as rbg's, is hashed down to two."""
     if key is None:
         raise ValueError("dropout needs a key unless deterministic=True; got key=None")
     key = checks.random_key(key)
     words = key if key.shape else jax.random.key_data(key)
+    if axis_name is not None:
+        # No hash of a mask has this counter, since its first word is too large for a column's.
+        counter = jnp.stack([np.uint32(2**32 - 1), lax.axis_index(axis_name).astype(np.uint32)])
+        words = jnp.concatenate([jnp.pad(words, (0, words.size % 2)), counter])
     return words if words.shape == (2,) else _hashed(words)
 
 
