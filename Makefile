@@ -5,13 +5,16 @@ JAX ?= jax
 BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find ffi -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-slow bench lint format test-native test-install clean
+.PHONY: demo test test-long test-slow bench lint format test-native test-install clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/train_lm.py $(ARGS)
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+test-long: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n 2 -m long $(ARGS)
 
 test-slow: $(VENV)/installed
 	$(BIN)/python -m pytest -m slow $(ARGS)

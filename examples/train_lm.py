@@ -86,9 +86,7 @@ def train(options: argparse.Namespace) -> None:
         print(f"resuming after step {done}")
 
     size = sum(leaf.size for leaf in jax.tree.leaves(state[0]))
-    print(
-        f"{size:,} parameters, policy {options.policy}, {len(text):,} bytes of text, {options.devices} device(s)"
-    )
+    print(f"{size:,} parameters, policy {options.policy}, {options.devices} device(s)")
     for row in jaxops.explain(step)(state, sample, 0).kernels:
         print(f"{row.op}: {row.calls} a step on {row.implementation}{row.why and f' ({row.why})'}")
 

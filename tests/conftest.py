@@ -30,3 +30,11 @@ def implementation(request):
     library.use_instruction_set(instruction_set or before)
     yield name
     library.use_instruction_set(before)
+
+
+@pytest.fixture
+def quick_compilation():
+    """Skips LLVM's optimisations, which take much of the time of tests that compile many tiny programs."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

@@ -12,6 +12,8 @@ import jaxops
 from tests.oracles import F32
 from tests.support import assert_tracks_float32, normal, product_dtypes
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 KEY = jax.random.key(0)
 TOKENS = jnp.arange(24).reshape(3, 8) * 7 % 20
 IMAGES = normal(0, (4, 8, 8, 3), F32)

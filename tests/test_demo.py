@@ -32,6 +32,7 @@ def test_it_learns_a_file_through_the_native_kernels(tmp_path):
     assert re.search(r"step time: jaxops [\d.]+ ms, plain JAX [\d.]+ ms", printed)
 
 
+@pytest.mark.long
 def test_it_recovers_from_an_overflow_and_resumes_bit_for_bit(tmp_path):
     options = (
         "--steps",
@@ -52,6 +53,7 @@ def test_it_recovers_from_an_overflow_and_resumes_bit_for_bit(tmp_path):
     np.testing.assert_equal(dict(np.load(tmp_path / "halves")), dict(np.load(tmp_path / "whole")))
 
 
+@pytest.mark.long
 def test_two_processes_match_one():
     # Gloo listens on the address of the machine's name.
     if not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback:

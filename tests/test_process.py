@@ -99,6 +99,7 @@ def test_concurrent_calls_finish_with_the_same_bits_at_any_thread_count():
     assert digests == [digests[0][:1]] * 3
 
 
+@pytest.mark.long
 def test_the_accuracy_table_shows_no_elementwise_result_off():
     rows = [line.split(" | ") for line in output("-m", "bench.accuracy").splitlines()[2:]]
     assert {row[2] for row in rows if "linear" not in row[0]} == {"0 / 0"}

@@ -18,15 +18,8 @@ from tests.oracles import BF16, F32, f64
 from tests.subjects import SUBJECTS, assert_matches, differentiated, in_float64
 from tests.support import compiled_text, run_python
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 each_op = pytest.mark.parametrize("name", SUBJECTS)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_compilation():
-    """Skips LLVM's optimisations, which take a third of the time of these many tiny programs."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def kernels_in(text):
