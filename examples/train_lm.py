@@ -31,7 +31,7 @@ def windows(text: np.ndarray, count: int, seed: int) -> jax.Array:
 
 
 def make_optimizer(options: argparse.Namespace) -> Any:
-    schedule = optax.warmup_cosine_decay_schedule(1e-3, 8e-3, options.steps // 10, options.steps, 5e-4)
+    schedule = optax.warmup_cosine_decay_schedule(5e-4, 4e-3, options.steps // 10, options.steps, 2e-4)
     adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95))
     # Only float16's range is narrow enough for gradients to underflow.
     scales = jnp.float16 in (options.policy.compute_dtype, options.policy.param_dtype)

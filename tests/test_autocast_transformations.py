@@ -180,4 +180,7 @@ for body in ("remat", "custom_vjp", "custom_jvp"):
     print(*set(product_dtypes(jax.grad(loss), W, X)))
 """
     result = run_python("-c", code, JAX_NUM_CPU_DEVICES="4", **{flag.upper(): "1" for flag in flags})
-    assert result.stdout.split() == ["bf16"] * 3, result.stderr
+    assert result.returncode == 0, result.stderr
+    # Older versions apply the flags when a function is decorated, long before autocast sees it.
+    if jax.__version_info__ >= (0, 12, 1) or "autocast can't see into" not in result.stderr:
+        assert result.stdout.split() == ["bf16"] * 3

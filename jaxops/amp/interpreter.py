@@ -1,6 +1,7 @@
 """Runs a jaxpr with the dtypes that autocast's rules give."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,10 @@ _HIGHER_ORDER = {
     "custom_vjp_call": custom_rules.custom_vjp,
 }
 _OURS = {op_p: ops.our_op, kernel_p: ops.our_kernel}
+_OPAQUE_CALL = (
+    "autocast can't see into a hijax primitive, so it keeps its own dtypes. "
+    "On this JAX, the jax_remat3 and jax_custom_vjp3 flags make such primitives."
+)
 
 
 def interpret(rules: Rules, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
@@ -35,6 +40,8 @@ def interpret(rules: Rules, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
         here = dataclasses.replace(rules, backward=True) if "transpose(" in scopes else rules
         if eqn.primitive.name in _HIGHER_ORDER:
             return _HIGHER_ORDER[eqn.primitive.name](interpret, here, eqn, values)
+        if eqn.primitive.name == "call_hi_primitive":
+            warnings.warn(_OPAQUE_CALL, RuntimeWarning, stacklevel=1)
         if ops.has_other_floats(eqn):
             return ops.unchanged(eqn, values)
         return _OURS.get(eqn.primitive, ops.primitive)(here, eqn, values)
