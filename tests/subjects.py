@@ -98,6 +98,14 @@ SUBJECTS = {
         ("array",),
         ("dropout",) * 2,
     ),
+    # Its inputs are values that bfloat16 holds.
+    "stochastic_round": Subject(
+        functools.partial(jaxops.stochastic_round, dtype=BF16, key=KEY_WORDS),
+        jnp.positive,
+        ("array",),
+        (),
+        ("array",),
+    ),
     "concatenate": Subject(
         lambda *parts: jaxops.concatenate(parts, 1),
         lambda *parts: jnp.concatenate(parts, 1),

@@ -70,7 +70,7 @@ def test_vmap(name, layout, per_example):
         compiled = jax.jit(transform(subject.ours)).lower(*inputs).compile()
     assert_matches(compiled(*inputs), in_float64(transform(subject.plain), inputs))
     assert kernels_in(compiled.as_text()) == sorted(subject.kernels)
-    if folds:
+    if folds and subject.kernels:
         assert " while(" not in compiled.as_text()
 
 

@@ -47,7 +47,7 @@ def _runs(device: Any, dtype: np.dtype) -> bool:
 
 
 def _default_device() -> Any:
-    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    default = jax.config.jax_default_device  # type: ignore[attr-defined, unused-ignore]
     return jax.local_devices(backend=default)[0] if default is None or isinstance(default, str) else default
 
 

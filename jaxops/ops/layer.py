@@ -16,7 +16,7 @@ from jaxops.policy import get_policy
 def _precision(precision: Any) -> Any:
     """Resolves what `jnp.matmul` accepts, now: the backward is traced outside `default_matmul_precision`."""
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT  # type: ignore[attr-defined]
+        precision = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT  # type: ignore[attr-defined, unused-ignore]
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return precision
     if isinstance(
