@@ -14,7 +14,7 @@ test: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 test-long: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n 2 -m long $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m long $(ARGS)
 
 test-slow: $(VENV)/installed
 	$(BIN)/python -m pytest -m slow $(ARGS)

@@ -139,6 +139,7 @@ MODELS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model", MODELS)
 def test_every_product_runs_in_half_precision(model):
     loss, params = MODELS[model]()

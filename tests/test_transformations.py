@@ -52,6 +52,7 @@ VMAPS = {
 }
 
 
+@pytest.mark.long
 @each_op
 @pytest.mark.parametrize("layout", VMAPS)
 @pytest.mark.parametrize("per_example", [False, True], ids=["summed", "per example"])
@@ -280,6 +281,7 @@ def collectives(text):
     return collections.Counter(re.findall(r" (all-gather|all-to-all)(?:-start)?\(", text))
 
 
+@pytest.mark.long
 @each_op
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("engine", ["explicit", "auto", "shard_map", "shard_map without check_vma"])

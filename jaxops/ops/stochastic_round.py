@@ -13,7 +13,6 @@ from jaxops.dtypes import FLOAT16
 from jaxops.settings import FULL_PRECISION_SCOPE, current_settings
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _round(dtype: np.dtype, x: Array, noise: Array) -> Array:
     # Noise added below the last kept bit carries into it with a probability of the distance covered.
     dropped = np.uint32((1 << 23 - jnp.finfo(dtype).nmant) - 1)
@@ -25,10 +24,9 @@ def _round(dtype: np.dtype, x: Array, noise: Array) -> Array:
         up = noise < ((steps - jnp.floor(steps)) * 2.0**32).astype(np.uint32)
         subnormal = jnp.copysign((jnp.floor(steps) + up.astype(np.float32)) * 2.0**-24, x)
         rounded = jnp.where(jnp.abs(x) < 2.0**-14, subnormal, rounded)
-    return jnp.where(jnp.isnan(x), x, rounded).astype(dtype)
-
-
-_round.defjvp(lambda dtype, primals, tangents: (_round(dtype, *primals), tangents[0].astype(dtype)))
+    # Subtracting zero gives a cast's gradient. JAX 0.10 loses a custom_jvp in a second derivative of scan.
+    is_normal = jnp.isfinite(x) & (jnp.abs(x) >= 2.0**-126)
+    return jnp.where(is_normal, lax.stop_gradient(rounded) - (lax.stop_gradient(x) - x), x).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=1)
