@@ -116,8 +116,12 @@ def compiled_text(fn, *arguments):
     return jax.jit(fn).lower(*arguments).compile().as_text()
 
 
+def kernels_in(text):
+    return re.findall(r'custom_call_target="jaxops_(\w+)"', text)
+
+
 def custom_calls(fn, *arguments):
-    return re.findall(r'custom_call_target="jaxops_(\w+)"', compiled_text(fn, *arguments))
+    return kernels_in(compiled_text(fn, *arguments))
 
 
 def run_python(*arguments, **environment):

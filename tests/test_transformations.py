@@ -16,14 +16,10 @@ from jax.sharding import AxisType, NamedSharding
 import jaxops
 from tests.oracles import BF16, F32, f64
 from tests.subjects import SUBJECTS, assert_matches, differentiated, in_float64
-from tests.support import compiled_text, run_python
+from tests.support import compiled_text, kernels_in, run_python
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 each_op = pytest.mark.parametrize("name", SUBJECTS)
-
-
-def kernels_in(text):
-    return sorted(re.findall(r'custom_call_target="jaxops_(\w+)"', text))
 
 
 def stacked(subject, axes, dtype=None):
@@ -70,7 +66,7 @@ def test_vmap(name, layout, per_example):
     with jaxops.config(implementation="ffi"):
         compiled = jax.jit(transform(subject.ours)).lower(*inputs).compile()
     assert_matches(compiled(*inputs), in_float64(transform(subject.plain), inputs))
-    assert kernels_in(compiled.as_text()) == sorted(subject.kernels)
+    assert sorted(kernels_in(compiled.as_text())) == sorted(subject.kernels)
     if folds and subject.kernels:
         assert " while(" not in compiled.as_text()
 
@@ -316,7 +312,7 @@ def test_sharding(name, layout, engine):
         results = compiled(*inputs)
 
     assert_matches(results, expected)
-    assert kernels_in(compiled.as_text()) == ([] if engine == "auto" else sorted(subject.kernels))
+    assert sorted(kernels_in(compiled.as_text())) == ([] if engine == "auto" else sorted(subject.kernels))
     assert collectives(compiled.as_text()) <= collectives(plain_text)
     if engine != "shard_map without check_vma":
         # Read before compiling: XLA's CPU back end widens a 16-bit sum, but its terms stay rounded.
