@@ -1,5 +1,8 @@
 """Fast mixed-precision training ops for JAX that round once."""
 
+import importlib
+from types import ModuleType
+
 from jaxops import checkpoint_policies, optim
 from jaxops.amp.autocast import autocast, full_precision
 from jaxops.amp.loss_scale import DynamicLossScale, LossScale, NoOpLossScale, StaticLossScale
@@ -50,3 +53,10 @@ __all__ = [
     "subtract",
     "swiglu",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # Loaded on first use, since the frameworks are optional and slow to import.
+    if name in ("eqx", "nnx", "testing"):
+        return importlib.import_module(f"jaxops.{name}")
+    raise AttributeError(f"module 'jaxops' has no attribute {name!r}")
