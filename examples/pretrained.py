@@ -1,0 +1,135 @@
+"""Loads and saves llama.py's model as Transformers stores it: config.json, tokenizer.json and safetensors."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import llama
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SETTINGS_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja")
+# Other values load without complaint into llama.py, which would then compute something else.
+_SUPPORTED = {
+    "model_type": "llama",
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "rope_type": "default",
+    "quantization_config": None,
+}
+
+
+class CheckpointError(Exception):
+    """The model can't be found, read or run."""
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise CheckpointError(f"{path} has no {error}") from None
+    except Exception as error:  # Tokenizers raises nothing narrower.
+        raise CheckpointError(f"can't read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def locate(model: str) -> Path:
+    """The folder of this name, or else the one to which the hub's model of this name is downloaded."""
+    model = model.strip()
+    folder = Path(model).expanduser()
+    if model and folder.is_dir():
+        return folder
+    if not model or folder.exists() or model.startswith((".", "/", "~")):
+        raise CheckpointError(f"expected a model's folder, or its name on the hub; got {model!r}")
+    try:
+        patterns = [*_SETTINGS_FILES, "model*.safetensors"]
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
+    except Exception as error:  # Each version of the client raises its own HTTP library's errors.
+        raise CheckpointError(f"{model!r} isn't a folder, and can't be had from the hub: {error}") from None
+
+
+def load_config(folder: Path) -> llama.Config:
+    with _reading(folder / "config.json"):
+        stored = json.loads((folder / "config.json").read_bytes())
+        # Transformers 5 moved rope_theta into rope_parameters.
+        rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
+        stored |= {"rope_type": rope.get("type", "default")} | rope
+        for name, supported in _SUPPORTED.items():
+            if stored.get(name, supported) != supported:
+                raise ValueError(f"llama.py supports only {name}={supported!r}; got {stored[name]!r}")
+        settings = {
+            "num_key_value_heads": stored["num_attention_heads"],
+            "head_dim": stored["hidden_size"] // stored["num_attention_heads"],
+            "rms_norm_eps": 1e-6,
+            "rope_theta": 10_000.0,
+            "tie_word_embeddings": False,
+        } | {name: value for name, value in stored.items() if value is not None}
+        return llama.Config(*(settings[field.name] for field in dataclasses.fields(llama.Config)))
+
+
+def load_tokenizer(folder: Path) -> tokenizers.Tokenizer:
+    with _reading(folder / "tokenizer.json"):
+        return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+def _stored_name(path: Any) -> str:
+    name = jax.tree_util.keystr(path, simple=True, separator=".")
+    return f"{name}.weight" if name == "lm_head" else f"model.{name}.weight"
+
+
+def _is_transposed(name: str) -> bool:
+    """PyTorch's layers are [outputs, inputs]."""
+    return "embed_tokens" not in name
+
+
+def load_params(folder: Path, config: llama.Config) -> llama.Params:
+    """The parameters in float32, whatever they are stored in."""
+    tensors: dict[str, np.ndarray] = {}
+    for file in sorted(folder.glob("model*.safetensors")) or [folder / "model.safetensors"]:
+        with _reading(file):
+            tensors |= safetensors.numpy.load_file(file)
+
+    def load(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+        name = _stored_name(path)
+        with _reading(folder):
+            tensor, shape = tensors.pop(name), like.shape[::-1] if _is_transposed(name) else like.shape
+            if tensor.shape != shape:
+                raise ValueError(f"by config.json, {name} has shape {shape}; got {tensor.shape}")
+        return jnp.asarray((tensor.T if _is_transposed(name) else tensor).astype(np.float32))
+
+    params = jax.tree.map_with_path(load, jax.eval_shape(lambda: llama.init(config, jax.random.key(0))))
+    # Some checkpoints also store the tied head, or the rotary frequencies.
+    if unused := [name for name in sorted(tensors) if name != "lm_head.weight" and "rotary_emb" not in name]:
+        raise CheckpointError(f"{folder} has tensors that its config.json doesn't use, such as {unused[0]}")
+    return params
+
+
+def stored_tensors(params: llama.Params) -> dict[str, np.ndarray]:
+    """The parameters, or their gradients, in PyTorch's names and layout."""
+    named = {_stored_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(params)}
+    return {
+        name: np.ascontiguousarray(leaf.T if _is_transposed(name) else leaf) for name, leaf in named.items()
+    }
+
+
+def save(folder: Path, params: llama.Params, original: Path) -> None:
+    """Writes `params`, with the configuration and tokenizer of the model that they were loaded from."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for pattern in _SETTINGS_FILES:
+        for file in original.glob(pattern):
+            shutil.copyfile(file, folder / file.name)
+    # Transformers loads in the dtype named here, and bfloat16 would round small updates away.
+    config = json.loads((original / "config.json").read_bytes())
+    config |= {name: "float32" for name in ("dtype", "torch_dtype") if name in config}
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    safetensors.numpy.save_file(stored_tensors(params), folder / "model.safetensors", {"format": "pt"})
