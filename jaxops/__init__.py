@@ -12,6 +12,7 @@ from jaxops.ops.arithmetic import add, divide, multiply, subtract
 from jaxops.ops.concatenate import concatenate
 from jaxops.ops.dropout import dropout, dropout_mask
 from jaxops.ops.gated import gated, geglu, swiglu
+from jaxops.ops.gated_mlp import gated_mlp
 from jaxops.ops.glu import glu
 from jaxops.ops.linear import linear
 from jaxops.ops.linear_grad import LinearGrads, linear_grad
@@ -40,6 +41,7 @@ __all__ = [
     "explain",
     "full_precision",
     "gated",
+    "gated_mlp",
     "geglu",
     "get_policy",
     "glu",

@@ -5,11 +5,12 @@ from typing import Any
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.op_call import op_p
 from jaxops.kernels.linear_stages import LinearForward
+from jaxops.ops.gated_mlp_rule import GatedMlp
 from jaxops.ops.linear import Linear
 
 
 def linear_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
-    """Saves what `linear` outputs, so that the backward doesn't multiply again, and recomputes the rest.
+    """Saves the products of `linear` and `gated_mlp`, so that the backward doesn't multiply again.
 
     Example:
         >>> import jax, jaxops
@@ -21,4 +22,4 @@ def linear_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
     """
     if primitive is kernel_p:
         return isinstance(params["call"].stage, LinearForward)
-    return primitive is op_p and isinstance(params["call"].op, Linear)
+    return primitive is op_p and isinstance(params["call"].op, Linear | GatedMlp)

@@ -7,6 +7,8 @@ def _names(text: str) -> frozenset[str]:
 
 PRODUCTS = _names("dot_general conv_general_dilated ragged_dot_general")
 LOW = PRODUCTS | {"linear"}
+# Our ops that go wherever "linear" is listed.
+LIKE_LINEAR = _names("gated_mlp linear_grad")
 
 # One float operand, whose values only move.
 MOVES = _names("""

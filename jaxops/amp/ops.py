@@ -116,7 +116,7 @@ def our_op(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
     """Our ops cast inside, so they are traced again with another dtype, on the operands as they are."""
     call = eqn.params["call"]
     operands = dict(zip(call.names, values, strict=True))
-    name = "linear" if call.op.name == "linear_grad" else lists.ALIASES.get(call.op.name, call.op.name)
+    name = "linear" if call.op.name in lists.LIKE_LINEAR else lists.ALIASES.get(call.op.name, call.op.name)
     # They take scalars of any size, and dropout's scale has no say either.
     floats = [
         v for key, v in operands.items() if v.is_castable and v.role is not Role.MISFIT and key != "scale"

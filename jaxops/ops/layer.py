@@ -1,9 +1,10 @@
-"""The arguments that `linear` and `linear_grad` share."""
+"""The arguments that `linear`, `linear_grad` and `gated_mlp` share."""
 
 from collections.abc import Hashable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 
 from jaxops import checks
@@ -36,6 +37,26 @@ def _precision(precision: Any) -> Any:
     return left, right
 
 
+def compute_dtype(policy: Any) -> np.dtype:
+    return checks.float_dtype("the policy's compute_dtype", get_policy(policy).compute_dtype)
+
+
+def make_layer(
+    dtype: np.dtype,
+    precision: Any,
+    activation: str | None = None,
+    transpose_x: bool = False,
+    transpose_w: bool = False,
+) -> Layer:
+    return Layer(
+        activation=activation,
+        transpose_x=transpose_x,
+        transpose_w=transpose_w,
+        compute_dtype=dtype,
+        precision=_precision(precision),
+    ).in_dtype(dtype)
+
+
 def checked_layer(
     x: Array, w: Array, activation: Any, transpose_x: Any, transpose_w: Any, policy: Any, precision: Any
 ) -> tuple[Layer, tuple[int, ...]]:
@@ -49,19 +70,10 @@ def checked_layer(
         raise ValueError(f"x must have shape {x_form} and w {w_form}; got x {x.shape} and w {w.shape}")
     rows = x.shape[1:] if transpose_x else x.shape[:-1]
 
-    if policy is None:
-        compute_dtype = result_dtype(x, w)
-    else:
-        compute_dtype = checks.float_dtype("the policy's compute_dtype", get_policy(policy).compute_dtype)
-    layer = Layer(
-        activation=None
-        if activation is None
-        else checks.one_of("activation (if not None)", activation, ACTIVATIONS),
-        transpose_x=transpose_x,
-        transpose_w=transpose_w,
-        compute_dtype=compute_dtype,
-        precision=_precision(precision),
-    ).in_dtype(compute_dtype)
+    dtype = result_dtype(x, w) if policy is None else compute_dtype(policy)
+    if activation is not None:
+        activation = checks.one_of("activation (if not None)", activation, ACTIVATIONS)
+    layer = make_layer(dtype, precision, activation, transpose_x, transpose_w)
     return layer, (*rows, w.shape[not transpose_w])
 
 

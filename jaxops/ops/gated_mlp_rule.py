@@ -1,0 +1,127 @@
+"""The forward and backward of `gated_mlp`, made of the stages of `linear` and `gated`."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from jax import Array, lax
+
+from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted
+from jaxops.dispatch.sharding import summed_over, varying_axes
+from jaxops.dtypes import working_dtype
+from jaxops.kernels.elementwise_stages import GatedBackward, GatedForward
+from jaxops.kernels.linear_stages import Layer, LinearBackward, LinearForward
+from jaxops.kernels.stage import Arrays
+from jaxops.kernels.xla.linear import forward_epilogue
+
+PROJECTIONS = ("gate", "up", "down")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GatedMlp(Op):
+    """Its operands are x, and for each projection a weight and perhaps a bias: w_gate, bias_gate and so on."""
+
+    name = "gated_mlp"
+    activation: str
+    gate: Layer
+    up: Layer
+    down: Layer
+    # The mesh axes over which x's features are sharded.
+    feature_axes: tuple[Any, ...] = ()
+
+    def _stage(self, projection: str, dtype: Any) -> LinearForward:
+        return LinearForward(layer=getattr(self, projection), result_dtypes=(("out", dtype),))
+
+    def _project(self, run: Run, projection: str, x: Array, operands: Arrays) -> Array:
+        is_last, compute = projection == "down", self.down.compute_dtype
+        stage = self._stage(projection, self.out_dtype if is_last else compute)
+        inputs, bias = {"x": x, "w": operands[f"w_{projection}"]}, operands.get(f"bias_{projection}")
+        if is_last or not self.feature_axes:
+            return run(stage, inputs if bias is None else inputs | {"bias": bias})["out"]
+        part = run(self._stage(projection, working_dtype(compute)), inputs)["out"]
+        return forward_epilogue(stage, lax.psum(part, self.feature_axes), bias)["out"]
+
+    def _hidden(self, run: Run, gate: Array, up: Array) -> Array:
+        stage = GatedForward(activation=self.activation, result_dtypes=(("out", gate.dtype),))
+        return run(stage, {"gate": gate, "up": up})["out"]
+
+    def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
+        # The products round x anyway, so the smaller copy is the one to save.
+        x = operands["x"].astype(self.gate.compute_dtype) if perturbed else operands["x"]
+        gate, up = (self._project(run, projection, x, operands) for projection in ("gate", "up"))
+        out = self._project(run, "down", self._hidden(run, gate, up), operands)
+
+        saved = {"gate": gate, "up": up, "w_down": operands["w_down"]}
+        if perturbed & {"w_gate", "w_up"}:
+            saved["x"] = x
+        if "x" in perturbed:
+            saved |= {name: operands[name] for name in ("w_gate", "w_up")}
+        return {"out": out}, saved
+
+    def _pull_back(
+        self, run: Run, projection: str, operands: Mapping[str, Any], dx_dtype: Any, wanted: Wanted
+    ) -> Arrays:
+        """The wanted gradients of one projection's parameters and, given a dtype, its input's as "x"."""
+        names = {"dx": "x", "dw": f"w_{projection}", "dbias": f"bias_{projection}"}
+        dtypes = {} if dx_dtype is None else {"dx": dx_dtype}
+        dtypes |= {key: wanted[names[key]].dtype for key in ("dw", "dbias") if names[key] in wanted}
+        if not dtypes:
+            return {}
+        stage = LinearBackward(layer=getattr(self, projection), result_dtypes=tuple(dtypes.items()))
+        return {names[key]: gradient for key, gradient in run(stage, dict(operands)).items()}
+
+    def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Wanted) -> Arrays:
+        gate, up, dout = saved["gate"], saved["up"], cotangents["out"]
+        compute, working = gate.dtype, working_dtype(gate.dtype)
+        inner = [name for name in ("gate", "up") if wanted.keys() & {"x", f"w_{name}", f"bias_{name}"}]
+        across = varying_axes(dout, saved["w_down"]) - varying_axes(gate, up)
+
+        # The barrier keeps XLA from reusing the forward's product, which would then stay in memory.
+        hidden = self._hidden(run, lax.optimization_barrier((gate, dout))[0], up)
+        down = {"dout": dout, "x": hidden, "w": saved["w_down"]}
+        dhidden_dtype = working if across else compute
+        gradients = self._pull_back(run, "down", down, dhidden_dtype if inner else None, wanted)
+        if not inner:
+            return gradients
+
+        dhidden = summed_over(gradients.pop("x"), across).astype(compute)
+        stage = GatedBackward(
+            activation=self.activation, result_dtypes=tuple((f"d{name}", compute) for name in inner)
+        )
+        douts = run(stage, {"dout": dhidden, "gate": gate, "up": up})
+        terms = []
+        for name in inner:
+            operands = {"dout": douts[f"d{name}"], "x": saved.get("x"), "w": saved.get(f"w_{name}")}
+            gradients |= self._pull_back(run, name, operands, working if "x" in wanted else None, wanted)
+            terms.append(gradients.get("x"))
+        return gradients | {"x": lax.add(*terms)} if "x" in wanted else gradients
+
+    def in_dtype(self, dtype: Any) -> Op:
+        layers = {name: getattr(self, name).in_dtype(dtype) for name in PROJECTIONS}
+        return Op.in_dtype(dataclasses.replace(self, **layers), dtype)
+
+    def labels(self, shapes: Shapes) -> Labels:
+        rows = tuple(range(len(shapes["x"]) - 1))
+        labels: dict[str, tuple[Hashable, ...]] = {"x": (*rows, "k"), "out": (*rows, "n")}
+        for name, axes in zip(PROJECTIONS, [("k", "h"), ("k", "h"), ("h", "n")], strict=True):
+            labels[f"w_{name}"] = axes[::-1] if getattr(self, name).transpose_w else axes
+            labels[f"bias_{name}"] = axes[1:]
+        return labels
+
+    def batch_axis(self, name: str) -> int | None:
+        return 0 if name in ("x", "out") else None
+
+    def on_shards(
+        self, call: Callable[[Op, Arrays], Arrays], operands: Arrays, mesh_axes: Mapping[Hashable, Any]
+    ) -> Arrays:
+        op = dataclasses.replace(self, feature_axes=mesh_axes.get("k", ()))
+        if "h" not in mesh_axes:
+            return call(op, operands)
+        # Each device has a part of every output. The last bias and the rounding wait for the whole.
+        op = dataclasses.replace(
+            op, out_dtype=working_dtype(self.down.compute_dtype), out_dtype_is_explicit=True
+        )
+        part = call(op, {name: array for name, array in operands.items() if name != "bias_down"})["out"]
+        return forward_epilogue(
+            self._stage("down", self.out_dtype), lax.psum(part, mesh_axes["h"]), operands.get("bias_down")
+        )
