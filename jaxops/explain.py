@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxops import checks
+from jaxops.amp.fusion.scopes import Fusion, fusions
 from jaxops.dispatch.choice import Site
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.tracing import trace
@@ -36,12 +37,19 @@ class Row:
         return self.float16 + self.bfloat16 + self.float32 + self.other
 
 
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [header, *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Prints as a table. Our ops come first."""
+    """Prints as a table, with our ops first. Above it is a table of what autocast fused, if anything."""
 
     platform: str
     rows: tuple[Row, ...]
+    fused: tuple[Fusion, ...] = ()
 
     @property
     def kernels(self) -> tuple[Row, ...]:
@@ -49,10 +57,9 @@ class Report:
         return tuple(row for row in self.rows if row.implementation)
 
     def __repr__(self) -> str:
-        lines = [[field.name for field in dataclasses.fields(Row)]]
-        lines += [[str(cell) for cell in dataclasses.astuple(row)] for row in self.rows]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        ops = _table([field.name for field in dataclasses.fields(Row)], map(dataclasses.astuple, self.rows))
+        fused = [(f.op, f.activation or "-", "yes" if f.bias else "no", f.calls) for f in self.fused]
+        return _table(["fused", "activation", "bias", "calls"], fused) + "\n\n" + ops if fused else ops
 
 
 def _walk(jaxpr: Any, repeats: int = 1, mesh: Any = None) -> Iterator[tuple[JaxprEqn, int, Any]]:
@@ -113,7 +120,7 @@ def _report(jaxpr: Any, platform: str) -> Report:
         dtype = _dtype(eqn)
         counts[key][dtype if dtype in _DTYPES else "other"] += repeats
     rows = [Row(op, **count, implementation=name, why=why) for (op, name, why), count in counts.items()]
-    return Report(platform, tuple(sorted(rows, key=lambda row: not row.implementation)))
+    return Report(platform, tuple(sorted(rows, key=lambda row: not row.implementation)), fusions(jaxpr))
 
 
 def explain(fn: Callable[..., Any], *, platform: str | None = None) -> Callable[..., Report]:

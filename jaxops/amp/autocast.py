@@ -1,6 +1,7 @@
 """`autocast`: mixed precision for a function that knows nothing of it."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -13,8 +14,8 @@ from jaxops import checks, compat
 from jaxops.amp.interpreter import interpret
 from jaxops.amp.rules import checked_rules
 from jaxops.dtypes import BFLOAT16, FLOAT16
-from jaxops.policy import get_policy
-from jaxops.settings import FULL_PRECISION_SCOPE
+from jaxops.ops.layer import compute_dtype
+from jaxops.settings import FULL_PRECISION_SCOPE, current_settings
 from jaxops.tracing import trace
 
 Arguments = ParamSpec("Arguments")
@@ -59,6 +60,7 @@ def autocast(
     promote: bool = True,
     low: Iterable[str] = (),
     full: Iterable[str] = (),
+    fuse: bool = False,
 ) -> Callable[Arguments, Result]:
     """Returns `fn` with its products and convolutions, forward and backward, in the policy's compute dtype.
 
@@ -73,6 +75,8 @@ def autocast(
         promote: Whether an op on mixed inputs goes up to float32. Otherwise it goes down.
         low: More ops to run in the compute dtype, by their primitives' names, as `explain` shows them.
         full: More ops to run in float32.
+        fuse: Whether to replace dense layers, gated activations and gated MLPs with `linear`, `gated` and
+            `gated_mlp`, even under a float32 policy. `explain` lists what was fused.
 
     Example:
         >>> import jax, jax.numpy as jnp, jaxops
@@ -83,15 +87,16 @@ def autocast(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function; got {fn!r}")
-    dtype = checks.float_dtype("the policy's compute_dtype", get_policy(policy).compute_dtype)
-    rules = checked_rules(dtype, level, promote, low, full)
+    dtype, fuse = compute_dtype(policy), checks.flag("fuse", fuse)
+    unfused = checked_rules(dtype, level, promote, low, full)
 
     # A callable module's attributes stay where they are, or its parameters would be copied here.
     @functools.wraps(fn, updated=())
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if dtype.itemsize > 2:
+        rules = dataclasses.replace(unfused, fusion=current_settings(None) if fuse else None)
+        if not rules.casts and not fuse:
             return fn(*args, **kwargs)
-        if not _runs(device := _default_device(), dtype):
+        if rules.casts and not _runs(device := _default_device(), dtype):
             message = f"{device.device_kind} can't compute in {dtype}, so autocast falls back to float32"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             return fn(*args, **kwargs)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from jaxops.amp import jaxprs, lists
@@ -14,6 +15,8 @@ from jaxops.amp.ops import unchanged
 from jaxops.amp.product import product_p
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Role, Value, is_castable
+from jaxops.dispatch.kernel_call import kernel_p
+from jaxops.kernels.linear_stages import Layer, LinearForward
 
 Interpret = Callable[[Rules, Any, Sequence[Value]], list[Value]]
 
@@ -64,16 +67,31 @@ def is_left_alone(jaxpr: Any) -> bool:
     return source.startswith("random") or ("linalg" in source and _has_solver(jaxpr))
 
 
+def _as_dot(layer: Layer, x: Any) -> dict[str, Any]:
+    summed = (0 if layer.transpose_x else x.ndim - 1,), (int(layer.transpose_w),)
+    return {
+        "dimension_numbers": (summed, ((), ())),
+        "precision": layer.precision,
+        "out_sharding": None,
+        "preferred_element_type": None,
+    }
+
+
 @dataclasses.dataclass(frozen=True)
 class _SeeingProducts:
     """A checkpoint policy to which our products look like the ones that they replace."""
 
     policy: Callable[..., Any]
+    fuses: bool
 
     def __call__(self, primitive: Any, *avals: Any, **params: Any) -> Any:
         if primitive is product_p:
             primitive, params = params["product"].primitive, dict(params["product"].params)
-        return self.policy(primitive, *avals, **params)
+        verdict = self.policy(primitive, *avals, **params)
+        is_linear = primitive is kernel_p and isinstance(params["call"].stage, LinearForward)
+        if self.fuses and is_linear and verdict is not True:
+            return self.policy(lax.dot_general_p, *avals[:2], **_as_dot(params["call"].stage.layer, avals[0]))
+        return verdict
 
 
 def call(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
@@ -89,7 +107,7 @@ def call(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Val
     changes = {"jaxpr": closed}
     if eqn.primitive.name != "jit":
         policy = eqn.params["policy"]
-        changes = {"jaxpr": _open(closed), "policy": policy and _SeeingProducts(policy)}
+        changes = {"jaxpr": _open(closed), "policy": policy and _SeeingProducts(policy, bool(rules.fusion))}
     return list(map(Value, jaxprs.bind(eqn, [value.array for value in values], **changes), roles))
 
 

@@ -1,6 +1,7 @@
 """Runs a jaxpr with the dtypes that autocast's rules give."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from jaxops.amp import calls, custom_rules, jaxprs, ops
+from jaxops.amp.fusion.patterns import fused_equations, fused_p
+from jaxops.amp.fusion.run import run_fused
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Value, constant
 from jaxops.dispatch.kernel_call import kernel_p
@@ -22,9 +25,8 @@ _HIGHER_ORDER = {
     "while": calls.control_flow,
     "cond": calls.control_flow,
     "shard_map": calls.shard_map,
-    "custom_jvp_call": custom_rules.custom_jvp,
-    "custom_vjp_call": custom_rules.custom_vjp,
 }
+_CUSTOM_RULES = {"custom_jvp_call": custom_rules.custom_jvp, "custom_vjp_call": custom_rules.custom_vjp}
 _OURS = {op_p: ops.our_op, kernel_p: ops.our_kernel}
 _OPAQUE_CALL = (
     "autocast can't see into a hijax primitive, so it keeps its own dtypes. "
@@ -40,10 +42,22 @@ def interpret(rules: Rules, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
         here = dataclasses.replace(rules, backward=True) if "transpose(" in scopes else rules
         if eqn.primitive.name in _HIGHER_ORDER:
             return _HIGHER_ORDER[eqn.primitive.name](interpret, here, eqn, values)
+        if eqn.primitive is fused_p:
+            return run_fused(here, eqn, values)
+        if not rules.casts:
+            return ops.unchanged(eqn, values)
+        if eqn.primitive.name in _CUSTOM_RULES:
+            # JAX transposes the products in a rule, and our ops have no transpose.
+            unfused = dataclasses.replace(here, fusion=None)
+            return _CUSTOM_RULES[eqn.primitive.name](interpret, unfused, eqn, values)
         if eqn.primitive.name == "call_hi_primitive":
             warnings.warn(_OPAQUE_CALL, RuntimeWarning, stacklevel=1)
         if ops.has_other_floats(eqn):
             return ops.unchanged(eqn, values)
         return _OURS.get(eqn.primitive, ops.primitive)(here, eqn, values)
 
-    return jaxprs.evaluate(jaxpr, inputs, step, lambda scalar: constant(scalar, rules.half), rules.argument)
+    def equations(jaxpr: Any) -> Sequence[JaxprEqn]:
+        return fused_equations(rules, jaxpr) if rules.fusion else jaxpr.eqns
+
+    from_literal = functools.partial(constant, half=rules.half)
+    return jaxprs.evaluate(jaxpr, inputs, step, from_literal, rules.argument, equations)

@@ -7,7 +7,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
 
 from jaxops.amp import jaxprs, lists
 from jaxops.amp.jaxprs import Equation
@@ -23,15 +22,6 @@ def unchanged(eqn: Equation, values: Sequence[Value]) -> list[Value]:
     """Runs the equation in the dtypes that it was traced with."""
     operands = [value.like(var.aval) for value, var in zip(values, eqn.invars, strict=True)]
     return [Value(result) for result in jaxprs.bind(eqn, operands)]
-
-
-def _name(eqn: Equation) -> str:
-    name, first = eqn.primitive.name, eqn.invars[0]
-    if name == "mul" and first is eqn.invars[1]:
-        return "square"
-    if name == "div" and isinstance(first, Literal):
-        return "reciprocal"
-    return name
 
 
 def _broadcast_then_cast(value: Value, result: Any, dtype: np.dtype) -> Any:
@@ -60,13 +50,18 @@ def _convert(eqn: Equation, value: Value) -> list[Value]:
     return [Value(jaxprs.bind(eqn, [value.array])[0], value.role if is_constant else Role.DATA)]
 
 
+def product_out_dtype(rules: Rules, eqn: Equation, dtype: np.dtype) -> np.dtype:
+    """For a product whose operands are rounded to `dtype`."""
+    asks_for_float32 = eqn.outvars[0].aval.dtype.itemsize > eqn.invars[0].aval.dtype.itemsize
+    return FLOAT32 if asks_for_float32 or rules.backward else dtype
+
+
 def _product(rules: Rules, eqn: Equation, values: Sequence[Value], dtype: np.dtype) -> list[Value]:
     if isinstance(eqn.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return unchanged(eqn, values)
     if dtype == FLOAT32:
         return [Value(*jaxprs.bind(eqn, [value.to(dtype) for value in values], preferred_element_type=dtype))]
-    asks_for_float32 = eqn.outvars[0].aval.dtype.itemsize > eqn.invars[0].aval.dtype.itemsize
-    out_dtype = FLOAT32 if asks_for_float32 or rules.backward else dtype
+    out_dtype = product_out_dtype(rules, eqn, dtype)
     return [Value(half_product(eqn, [value.array for value in values], dtype, out_dtype))]
 
 
@@ -78,7 +73,7 @@ def primitive(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Valu
         results = unchanged(eqn, values)
         keeps_role = eqn.primitive.name in lists.MOVES and len(values) == 1
         return [Value(result.array, values[0].role) for result in results] if keeps_role else results
-    name = _name(eqn)
+    name = jaxprs.listed_name(eqn)
     if name not in lists.KNOWN or eqn.params.get("out_dtype") is not None:
         return unchanged(eqn, values)
     if name in lists.MOVES and name not in rules.low | rules.full and rules.level != "OD":

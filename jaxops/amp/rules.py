@@ -10,6 +10,7 @@ from jaxops import checks
 from jaxops.amp import lists
 from jaxops.amp.values import Role, Value
 from jaxops.dtypes import FLOAT32, common_dtype
+from jaxops.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,8 +20,17 @@ class Rules:
     promote: bool
     low: frozenset[str]
     full: frozenset[str]
+    # The ops that the user listed, and that fusion would run in another dtype than the list says.
+    kept_apart: frozenset[str] = frozenset()
+    # The settings of the ops that fusion makes, if it is on.
+    fusion: Settings | None = None
     # In a backward pass, products keep their float32 sums, which may be a float32 weight's gradient.
     backward: bool = False
+
+    @property
+    def casts(self) -> bool:
+        """A policy that computes in full precision changes no dtype, but can still fuse."""
+        return self.half.itemsize == 2
 
     def dtype(self, name: str, values: Sequence[Value]) -> np.dtype:
         """For an op of `lists.KNOWN`, given its float operands."""
@@ -65,5 +75,11 @@ def checked_rules(half: np.dtype, level: Any, promote: Any, low: Any, full: Any)
     if low & full:
         raise ValueError(f"an op can't be in both low and full; got {sorted(low & full)}")
     return Rules(
-        half, name, checks.flag("promote", promote), (lists.LOW - full) | low, (lists.FULL[name] - low) | full
+        half,
+        name,
+        checks.flag("promote", promote),
+        (lists.LOW - full) | low,
+        (lists.FULL[name] - low) | full,
+        # A fused op takes its dtype from its product.
+        kept_apart=(full | low) - lists.LOW if "dot_general" in full else full,
     )

@@ -19,7 +19,7 @@ PROJECTIONS = ("gate", "up", "down")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GatedMlp(Op):
-    """Its operands are x, and for each projection a weight and perhaps a bias: w_gate, bias_gate and so on."""
+    """Its operands are x, and each projection's weight and optional bias: w_gate, bias_gate and so on."""
 
     name = "gated_mlp"
     activation: str
@@ -41,7 +41,7 @@ class GatedMlp(Op):
         part = run(self._stage(projection, working_dtype(compute)), inputs)["out"]
         return forward_epilogue(stage, lax.psum(part, self.feature_axes), bias)["out"]
 
-    def _hidden(self, run: Run, gate: Array, up: Array) -> Array:
+    def _gated(self, run: Run, gate: Array, up: Array) -> Array:
         stage = GatedForward(activation=self.activation, result_dtypes=(("out", gate.dtype),))
         return run(stage, {"gate": gate, "up": up})["out"]
 
@@ -49,17 +49,20 @@ class GatedMlp(Op):
         # The products round x anyway, so the smaller copy is the one to save.
         x = operands["x"].astype(self.gate.compute_dtype) if perturbed else operands["x"]
         gate, up = (self._project(run, projection, x, operands) for projection in ("gate", "up"))
-        out = self._project(run, "down", self._hidden(run, gate, up), operands)
+        hidden = self._gated(run, gate, up)
+        results = {"out": self._project(run, "down", hidden, operands)}
 
+        if perturbed <= {"w_down", "bias_down"}:
+            return results, {"hidden": hidden}
         saved = {"gate": gate, "up": up, "w_down": operands["w_down"]}
         if perturbed & {"w_gate", "w_up"}:
             saved["x"] = x
         if "x" in perturbed:
             saved |= {name: operands[name] for name in ("w_gate", "w_up")}
-        return {"out": out}, saved
+        return results, saved
 
     def _pull_back(
-        self, run: Run, projection: str, operands: Mapping[str, Any], dx_dtype: Any, wanted: Wanted
+        self, run: Run, projection: str, operands: Arrays, wanted: Wanted, dx_dtype: Any = None
     ) -> Arrays:
         """The wanted gradients of one projection's parameters and, given a dtype, its input's as "x"."""
         names = {"dx": "x", "dw": f"w_{projection}", "dbias": f"bias_{projection}"}
@@ -68,33 +71,36 @@ class GatedMlp(Op):
         if not dtypes:
             return {}
         stage = LinearBackward(layer=getattr(self, projection), result_dtypes=tuple(dtypes.items()))
-        return {names[key]: gradient for key, gradient in run(stage, dict(operands)).items()}
+        return {names[key]: gradient for key, gradient in run(stage, operands).items()}
+
+    def _through_gate(self, run: Run, saved: Arrays, dout: Array) -> tuple[Array, Arrays]:
+        """The recomputed hidden activations, and the gradients of the two projections."""
+        compute = self.down.compute_dtype
+        across = varying_axes(dout, saved["w_down"]) - varying_axes(saved["gate"], saved["up"])
+        dtype = working_dtype(compute) if across else compute
+        part = self._pull_back(run, "down", {"dout": dout, "w": saved["w_down"]}, {}, dtype)["x"]
+        dhidden = summed_over(part, across).astype(compute)
+
+        # XLA must neither reuse the forward's hidden nor recompute it early, or it stays in memory. The CPU
+        # back end of JAX 0.10 drops barriers, so hidden also comes from a kernel that needs dhidden: with
+        # up and dhidden swapped, the backward stage gives the same dgate, and hidden in place of dup.
+        gate, up, dhidden = lax.optimization_barrier((saved["gate"], saved["up"], dhidden))
+        stage = GatedBackward(
+            activation=self.activation, result_dtypes=(("dgate", compute), ("dup", compute))
+        )
+        swapped = run(stage, {"dout": up, "gate": gate, "up": dhidden})
+        return swapped["dup"], {"gate": swapped["dgate"], "up": self._gated(run, gate, dhidden)}
 
     def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Wanted) -> Arrays:
-        gate, up, dout = saved["gate"], saved["up"], cotangents["out"]
-        compute, working = gate.dtype, working_dtype(gate.dtype)
-        inner = [name for name in ("gate", "up") if wanted.keys() & {"x", f"w_{name}", f"bias_{name}"}]
-        across = varying_axes(dout, saved["w_down"]) - varying_axes(gate, up)
-
-        # The barrier keeps XLA from reusing the forward's product, which would then stay in memory.
-        hidden = self._hidden(run, lax.optimization_barrier((gate, dout))[0], up)
-        down = {"dout": dout, "x": hidden, "w": saved["w_down"]}
-        dhidden_dtype = working if across else compute
-        gradients = self._pull_back(run, "down", down, dhidden_dtype if inner else None, wanted)
-        if not inner:
-            return gradients
-
-        dhidden = summed_over(gradients.pop("x"), across).astype(compute)
-        stage = GatedBackward(
-            activation=self.activation, result_dtypes=tuple((f"d{name}", compute) for name in inner)
-        )
-        douts = run(stage, {"dout": dhidden, "gate": gate, "up": up})
-        terms = []
-        for name in inner:
-            operands = {"dout": douts[f"d{name}"], "x": saved.get("x"), "w": saved.get(f"w_{name}")}
-            gradients |= self._pull_back(run, name, operands, working if "x" in wanted else None, wanted)
-            terms.append(gradients.get("x"))
-        return gradients | {"x": lax.add(*terms)} if "x" in wanted else gradients
+        dout = cotangents["out"]
+        hidden, douts = (saved["hidden"], {}) if "hidden" in saved else self._through_gate(run, saved, dout)
+        gradients = self._pull_back(run, "down", {"dout": dout, "x": hidden}, wanted)
+        dx_dtype, dx_terms = working_dtype(self.gate.compute_dtype) if "x" in wanted else None, []
+        for name, dprojection in douts.items():
+            operands = {key: saved[kept] for key, kept in (("x", "x"), ("w", f"w_{name}")) if kept in saved}
+            gradients |= self._pull_back(run, name, {"dout": dprojection, **operands}, wanted, dx_dtype)
+            dx_terms += [gradients.pop("x")] if "x" in wanted else []
+        return gradients | {"x": lax.add(*dx_terms)} if dx_terms else gradients
 
     def in_dtype(self, dtype: Any) -> Op:
         layers = {name: getattr(self, name).in_dtype(dtype) for name in PROJECTIONS}

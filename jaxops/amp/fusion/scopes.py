@@ -1,0 +1,51 @@
+"""Fused calls are marked with a named scope, which survives every transformation, for `explain` to count."""
+
+import collections
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+
+_SCOPE = re.compile(r"jaxops_fused\[(\w+),(\w*),(bias)?\]")
+_PASS = re.compile(r"transpose\(|rematted_computation")
+
+
+@dataclasses.dataclass(frozen=True)
+class Fusion:
+    """How often autocast put one of our ops in place of a pattern."""
+
+    op: str
+    activation: str | None
+    bias: bool
+    calls: int
+
+
+def fused_scope(op: str, activation: str | None, has_bias: bool) -> contextlib.AbstractContextManager[None]:
+    return jax.named_scope(f"jaxops_fused[{op},{activation or ''},{'bias' if has_bias else ''}]")
+
+
+def _calls(jaxpr: Any, outer: tuple[str, ...] = (), repeats: int = 1) -> Iterator[tuple[Any, Any, int]]:
+    """Each fused call's description, the pass that it belongs to, and how often it runs."""
+    for eqn in jaxpr.eqns:
+        scopes = str(eqn.source_info.name_stack)
+        stage = (*outer, *_PASS.findall(scopes))
+        if eqn.primitive.name == "jit" and (match := _SCOPE.search(scopes)):
+            yield (match[1], match[2] or None, bool(match[3])), stage, repeats
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _calls(
+                inner, stage, repeats * (eqn.params["length"] if eqn.primitive.name == "scan" else 1)
+            )
+
+
+def fusions(jaxpr: Any) -> tuple[Fusion, ...]:
+    """One call shows in the forward, in a checkpoint's recomputation and in the backward, but counts once."""
+    counts: dict[Any, collections.Counter[Any]] = collections.defaultdict(collections.Counter)
+    for description, stage, repeats in _calls(jaxpr):
+        counts[description][stage] += repeats
+    return tuple(
+        Fusion(op, activation, bias, max(each.values())) for (op, activation, bias), each in counts.items()
+    )
