@@ -54,7 +54,7 @@ except ValueError as error:
     [
         ("import os; os.environ['JAXOPS_LIBRARY'] = 'absent.so'", "absent.so"),
         (
-            "from jaxops.kernels.ffi import library; library._INTERFACE_VERSION = 0",
+            "from jaxops.kernels.ffi import loader; loader._INTERFACE_VERSION = 0",
             "another version of jaxops",
         ),
         ("import jax, jaxlib.version; jaxlib.version.__version__ = '0.9.0'", "or newer, and this is 0.9.0"),

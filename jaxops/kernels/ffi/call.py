@@ -1,6 +1,6 @@
 """Calls a native handler with named buffers, as `ffi/cpu/handlers/call.h` expects."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -19,10 +19,11 @@ def call(
     operands: Arrays,
     results: Mapping[str, tuple[tuple[int, ...], np.dtype]],
     aliases: Mapping[str, str] | None = None,
+    register: Callable[[str], None] = library.register,
     **attributes: Any,
 ) -> Arrays:
     """`results` gives shapes and dtypes. `aliases` maps operands to the results that may overwrite them."""
-    library.register(target)
+    register(target)
     in_place = {
         list(operands).index(operand): list(results).index(result)
         for operand, result in (aliases or {}).items()
@@ -35,9 +36,9 @@ def call(
     return dict(zip(results, values, strict=True))
 
 
-def why_not_dtypes(stage: Stage, operands: Avals) -> str | None:
+def why_not_dtypes(stage: Stage, operands: Avals, device: str = "CPU") -> str | None:
     dtypes = [stage.compute_dtype, *stage.dtypes.values(), *(operand.dtype for operand in operands.values())]
-    return "the CPU kernels have no float64" if FLOAT64 in dtypes else None
+    return f"the {device} kernels have no float64" if FLOAT64 in dtypes else None
 
 
 def why_too_small(size: int, run: int) -> str | None:

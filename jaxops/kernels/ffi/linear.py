@@ -1,71 +1,24 @@
 """`linear` on the CPU: one custom call each way, or our epilogues around XLA's products."""
 
 import math
-from typing import Any
 
 from jax import lax
 
 from jaxops.dtypes import BFLOAT16, FLOAT32
 from jaxops.kernels.ffi import library
-from jaxops.kernels.ffi.call import call, why_not_dtypes
+from jaxops.kernels.ffi.call import why_not_dtypes
+from jaxops.kernels.ffi.matrices import call_on_matrices, matrix_sizes
 from jaxops.kernels.linear_stages import Layer, LinearBackward, LinearForward
 from jaxops.kernels.stage import Arrays, Avals, Kernel
 from jaxops.kernels.xla import linear as xla
 
-Shape = tuple[int, ...]
-
-_ACCUMULATORS = {"w_sum": "dw", "bias_sum": "dbias"}
 # On a CPU every lax.Precision means float32 arithmetic, as do these.
 _FLOAT32_ALGORITHMS = (lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.F32_F32_F32)
 
 
-def _sizes(layer: Layer, operands: Avals) -> tuple[Shape, int, int]:
-    """The shape of the rows, K and N, from whichever operands a stage has. Without x and w, K is 0."""
-    rows: Shape = ()
-    k = n = 0
-    if "x" in operands:
-        shape = operands["x"].shape
-        rows, k = (shape[1:], shape[0]) if layer.transpose_x else (shape[:-1], shape[-1])
-    if "w" in operands:
-        k, n = operands["w"].shape[:: -1 if layer.transpose_w else 1]
-    if "dout" in operands:
-        rows, n = operands["dout"].shape[:-1], operands["dout"].shape[-1]
-    return rows, k, n
-
-
-def _call(
-    target: str, layer: Layer, sizes: tuple[Shape, int, int], operands: Arrays, dtypes: dict[str, Any]
-) -> Arrays:
-    """Calls a handler on matrices: the rows are flattened for it, and restored in its results."""
-    rows, k, n = sizes
-    m = math.prod(rows)
-
-    def shape(name: str, rows: Shape) -> Shape:
-        if name in ("x", "dx"):
-            return (k, *rows) if layer.transpose_x else (*rows, k)
-        if name in ("w", "dw", "w_sum"):
-            return (n, k) if layer.transpose_w else (k, n)
-        return (n,) if name in ("bias", "dbias", "bias_sum") else (*rows, n)
-
-    results = call(
-        target,
-        {name: operand.reshape(shape(name, (m,))) for name, operand in operands.items()},
-        {name: (shape(name, (m,)), dtype) for name, dtype in dtypes.items()},
-        _ACCUMULATORS,
-        m=m,
-        k=k,
-        n=n,
-        transpose_x=layer.transpose_x,
-        transpose_w=layer.transpose_w,
-        compute_dtype=layer.compute_dtype.name,
-        activation=layer.activation or "identity",
-    )
-    return {name: result.reshape(shape(name, rows)) for name, result in results.items()}
-
-
 def _fused(stage: LinearForward | LinearBackward, operands: Arrays) -> Arrays:
-    sizes = _sizes(stage.layer, operands)
-    return _call(f"jaxops_{stage.name}", stage.layer, sizes, operands, stage.dtypes)
+    sizes = matrix_sizes(stage.layer, operands)
+    return call_on_matrices(f"jaxops_{stage.name}", stage.layer, sizes, operands, stage.dtypes)
 
 
 def _forward_around_xla(stage: LinearForward, operands: Arrays) -> Arrays:
@@ -73,8 +26,8 @@ def _forward_around_xla(stage: LinearForward, operands: Arrays) -> Arrays:
     inputs = {"product": xla.forward_product(layer, operands["x"], operands["w"])}
     if "bias" in operands:
         inputs["bias"] = operands["bias"]
-    sizes = _sizes(layer, operands)
-    return _call("jaxops_linear_forward_epilogue", layer, sizes, inputs, stage.dtypes)
+    sizes = matrix_sizes(layer, operands)
+    return call_on_matrices("jaxops_linear_forward_epilogue", layer, sizes, inputs, stage.dtypes)
 
 
 def _backward_around_xla(stage: LinearBackward, operands: Arrays) -> Arrays:
@@ -83,7 +36,9 @@ def _backward_around_xla(stage: LinearBackward, operands: Arrays) -> Arrays:
     if layer.activation and stage.results != ("dbias",):
         dtypes["dz"] = layer.compute_dtype
     inputs = {name: operand for name, operand in operands.items() if name not in ("x", "w", "w_sum")}
-    results = _call("jaxops_linear_backward_epilogue", layer, _sizes(layer, operands), inputs, dtypes)
+    results = call_on_matrices(
+        "jaxops_linear_backward_epilogue", layer, matrix_sizes(layer, operands), inputs, dtypes
+    )
     dz = results.pop("dz", operands["dout"])
     return results | xla.backward_products(stage, dz, operands)
 
@@ -100,7 +55,7 @@ def _why_unsupported(stage: LinearForward | LinearBackward, operands: Avals) -> 
 
 def _why_shape_is_slower(layer: Layer, operands: Avals) -> str | None:
     """The limits are where `python -m bench --shapes` shows XLA catching up."""
-    rows, k, n = _sizes(layer, operands)
+    rows, k, n = matrix_sizes(layer, operands)
     m, is_float32 = math.prod(rows), layer.compute_dtype == FLOAT32
     if max(m * k, m * n, k * n) < 16384:
         return None  # One call costs less than XLA's several, whatever the shape.

@@ -1,0 +1,75 @@
+"""Finds and loads a native library, on first use."""
+
+import ctypes
+import dataclasses
+import functools
+import os
+import re
+import sys
+from pathlib import Path
+
+import jax
+import jaxlib.version
+
+_INTERFACE_VERSION = 1  # The twin of jaxops_interface_version() in ffi/cpu/handlers/call.cc.
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Loader:
+    platform: str  # "cpu" or "CUDA", as XLA's registry spells them.
+    variable: str  # Of the environment. It overrides the library's path.
+    remedy: str
+
+    def path(self) -> Path | None:
+        if override := os.environ.get(self.variable, "").strip():
+            return Path(override)
+        # Python started in a checkout imports the sources there, while the library is in site-packages.
+        folders = [Path(__file__).parents[2], *(Path(entry, "jaxops") for entry in sys.path)]
+        paths = (folder / f"libjaxops_{self.platform.lower()}.so" for folder in folders)
+        return next((path for path in paths if path.is_file()), None)
+
+    def why_unavailable(self) -> str | None:
+        library = _load(self)
+        return library if isinstance(library, str) else None
+
+    def library(self) -> ctypes.CDLL:
+        library = _load(self)
+        if isinstance(library, str):
+            raise RuntimeError(library)
+        return library
+
+    def register(self, target: str) -> None:
+        _register(self, target)
+
+
+def _open(path: Path | None) -> ctypes.CDLL:
+    if path is None:
+        raise OSError("it was not built when jaxops was installed")
+    library = ctypes.CDLL(str(path))
+    if library.jaxops_interface_version() != _INTERFACE_VERSION:
+        raise OSError(f"{path} was built from another version of jaxops")
+    library.jaxops_jaxlib_version.restype = ctypes.c_char_p
+    # Registering a handler from newer headers would take JAX's whole back end down.
+    built_with, running = library.jaxops_jaxlib_version().decode(), jaxlib.version.__version__
+    if _release(built_with) > _release(running):
+        raise OSError(f"{path} was built for jaxlib {built_with} or newer, and this is {running}")
+    return library
+
+
+@functools.cache
+def _load(loader: Loader) -> ctypes.CDLL | str:
+    """The library, or why there is none."""
+    try:
+        return _open(loader.path())
+    except (OSError, AttributeError) as error:
+        return f"the native {loader.platform.upper()} library is unavailable: {error}. {loader.remedy}"
+
+
+@functools.cache
+def _register(loader: Loader, target: str) -> None:
+    handler = jax.ffi.pycapsule(getattr(loader.library(), target))
+    jax.ffi.register_ffi_target(target, handler, platform=loader.platform)

@@ -1,0 +1,62 @@
+"""Calls a linear layer's handlers, which take matrices."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jaxops.kernels.ffi.call import call
+from jaxops.kernels.linear_stages import Layer
+from jaxops.kernels.stage import Arrays, Avals
+
+Shape = tuple[int, ...]
+
+_ACCUMULATORS = {"w_sum": "dw", "bias_sum": "dbias"}
+
+
+def matrix_sizes(layer: Layer, operands: Avals) -> tuple[Shape, int, int]:
+    """The shape of the rows, K and N, from whichever operands a stage has. Without x and w, K is 0."""
+    rows: Shape = ()
+    k = n = 0
+    if "x" in operands:
+        shape = operands["x"].shape
+        rows, k = (shape[1:], shape[0]) if layer.transpose_x else (shape[:-1], shape[-1])
+    if "w" in operands:
+        k, n = operands["w"].shape[:: -1 if layer.transpose_w else 1]
+    if "dout" in operands:
+        rows, n = operands["dout"].shape[:-1], operands["dout"].shape[-1]
+    return rows, k, n
+
+
+def call_on_matrices(
+    target: str,
+    layer: Layer,
+    sizes: tuple[Shape, int, int],
+    operands: Arrays,
+    dtypes: dict[str, Any],
+    call: Callable[..., Arrays] = call,
+) -> Arrays:
+    """The rows are flattened for the handler, and restored in its results."""
+    rows, k, n = sizes
+    m = math.prod(rows)
+
+    def shape(name: str, rows: Shape) -> Shape:
+        if name in ("x", "dx"):
+            return (k, *rows) if layer.transpose_x else (*rows, k)
+        if name in ("w", "dw", "w_sum"):
+            return (n, k) if layer.transpose_w else (k, n)
+        return (n,) if name in ("bias", "dbias", "bias_sum") else (*rows, n)
+
+    results = call(
+        target,
+        {name: operand.reshape(shape(name, (m,))) for name, operand in operands.items()},
+        {name: (shape(name, (m,)), dtype) for name, dtype in dtypes.items()},
+        _ACCUMULATORS,
+        m=m,
+        k=k,
+        n=n,
+        transpose_x=layer.transpose_x,
+        transpose_w=layer.transpose_w,
+        compute_dtype=layer.compute_dtype.name,
+        activation=layer.activation or "identity",
+    )
+    return {name: result.reshape(shape(name, rows)) for name, result in results.items()}
