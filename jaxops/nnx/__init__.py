@@ -1,0 +1,11 @@
+"""Layers and autocast for Flax NNX."""
+
+from jaxops import frameworks
+
+frameworks.require("flax", extra="nnx")
+
+from jaxops.nnx.dense import GatedMLP, Linear  # noqa: E402
+from jaxops.nnx.dropout import Dropout  # noqa: E402
+from jaxops.nnx.transform import autocast  # noqa: E402
+
+__all__ = ["Dropout", "GatedMLP", "Linear", "autocast"]

@@ -1,0 +1,145 @@
+"""Flax NNX's dense layers, on our ops."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from flax import nnx
+from jax import Array, lax
+
+from jaxops import frameworks
+from jaxops.ops.gated_mlp import gated_mlp
+from jaxops.ops.linear import linear
+from jaxops.policy import Policy
+
+_NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
+
+
+def _host_options(policy: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `nnx.Linear`, with a policy spelled as its two dtypes."""
+    for hook in ("dot_general", "promote_dtype"):
+        if hook in options:
+            raise TypeError(f"our kernels do the casts and the product, so {hook} can't be {options[hook]!r}")
+    policy = frameworks.optional_policy(policy)
+    dtypes = {
+        argument: frameworks.policy_dtype(policy, role, argument, options.get(argument))
+        for argument, role in (("dtype", "compute_dtype"), ("param_dtype", "param_dtype"))
+    }
+    return {name: value for name, value in {**options, **dtypes}.items() if value is not None}
+
+
+def _call_options(layer: nnx.Linear) -> dict[str, Any]:
+    policy = None if layer.dtype is None else Policy(layer.dtype, layer.dtype, layer.dtype)
+    return {"policy": policy, "precision": layer.precision}
+
+
+class Linear(nnx.Linear):
+    """`nnx.Linear` on `jaxops.linear`, with the same parameters and initial values.
+
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's.
+        activation: Fused with the product and the bias, as in `jaxops.linear`. So is `implementation`.
+        policy: Another way to give `param_dtype` and `dtype`.
+        **options: Those of `nnx.Linear`, such as `rngs`, except `dot_general` and `promote_dtype`.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxops.nnx
+        >>> layer = jaxops.nnx.Linear(3, 4, activation="gelu", dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+        >>> layer.kernel.shape, layer(jnp.ones((2, 3))).dtype
+        ((3, 4), dtype(bfloat16))
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        activation: str | None = None,
+        policy: Any = None,
+        implementation: str | None = None,
+        **options: Any,
+    ) -> None:
+        self.activation = frameworks.checked_activation(activation, optional=True)
+        self.implementation = frameworks.checked_implementation(implementation)
+        super().__init__(in_features, out_features, **_host_options(policy, options))
+
+    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        kernel = self.kernel[...]
+        return linear(
+            frameworks.promoted_input(inputs, kernel),
+            kernel,
+            None if self.bias is None else self.bias[...],
+            activation=self.activation,
+            out_dtype=self.preferred_element_type,
+            out_sharding=out_sharding,
+            implementation=self.implementation,
+            **_call_options(self),
+        )
+
+
+class GatedMLP(nnx.Module):
+    """`down_proj(activation(gate_proj(x)) * up_proj(x))` on `jaxops.gated_mlp`.
+
+    The projections are `nnx.Linear`s without biases, which hold the parameters.
+
+    Args:
+        in_features: The size of the input's last axis.
+        hidden_features: The size of the gate's.
+        out_features: The size of the output's. By default, `in_features`.
+        activation: As in `jaxops.gated_mlp`. So is `implementation`.
+        policy: Another way to give `param_dtype` and `dtype`.
+        out_kernel_init: For `down_proj`, if it differs from `kernel_init`.
+        out_kernel_metadata: For `down_proj`, whose hidden axis comes first. `kernel_metadata` is the others'.
+        rngs: As in `nnx.Linear`. So are the other arguments.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxops.nnx
+        >>> mlp = jaxops.nnx.GatedMLP(3, 8, rngs=nnx.Rngs(0))
+        >>> mlp.down_proj.kernel.shape, mlp(jnp.ones((2, 3))).shape
+        ((8, 3), (2, 3))
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        out_features: int | None = None,
+        *,
+        activation: str = "silu",
+        policy: Any = None,
+        implementation: str | None = None,
+        dtype: Any = None,
+        param_dtype: Any = None,
+        precision: lax.PrecisionLike = None,
+        kernel_init: nnx.Initializer = nnx.initializers.lecun_normal(),  # noqa: B008
+        out_kernel_init: nnx.Initializer | None = None,
+        kernel_metadata: Mapping[str, Any] = _NO_OPTIONS,
+        out_kernel_metadata: Mapping[str, Any] = _NO_OPTIONS,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.activation = frameworks.checked_activation(activation, optional=False)
+        self.implementation = frameworks.checked_implementation(implementation)
+        shared = _host_options(policy, {"dtype": dtype, "param_dtype": param_dtype})
+        shared |= {"use_bias": False, "precision": precision, "rngs": rngs}
+        inward = shared | {"kernel_init": kernel_init, "kernel_metadata": kernel_metadata}
+        outward = shared | {
+            "kernel_init": out_kernel_init or kernel_init,
+            "kernel_metadata": out_kernel_metadata,
+        }
+        self.gate_proj = nnx.Linear(in_features, hidden_features, **inward)
+        self.up_proj = nnx.Linear(in_features, hidden_features, **inward)
+        self.down_proj = nnx.Linear(
+            hidden_features, in_features if out_features is None else out_features, **outward
+        )
+
+    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        kernels = [layer.kernel[...] for layer in frameworks.projections(self, nnx.Linear)]
+        return gated_mlp(
+            frameworks.promoted_input(inputs, kernels[0]),
+            *kernels,
+            activation=self.activation,
+            out_sharding=out_sharding,
+            implementation=self.implementation,
+            **_call_options(self.gate_proj),
+        )
