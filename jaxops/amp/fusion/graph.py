@@ -49,7 +49,7 @@ class Graph:
         return list(self._users)
 
     def maker(self, var: Var, *primitives: str) -> Equation | None:
-        """The equation that makes `var`, if it may be absorbed, and is one of `primitives` if any are given."""
+        """The equation that makes `var`, if it may be absorbed and is one of the `primitives` given."""
         eqn = None if isinstance(var, Literal) else self._makers.get(var)
         if eqn is None or (primitives and eqn.primitive.name not in primitives):
             return None

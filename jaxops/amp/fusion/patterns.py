@@ -64,11 +64,11 @@ class _Matcher:
         product, found = self.graph.maker(var, "mul"), []
         if product is None or not var.aval.shape or not fits_our_ops(var, *product.invars):
             return []
+        if any(
+            (atom.aval.shape, atom.aval.dtype) != (var.aval.shape, var.aval.dtype) for atom in product.invars
+        ):
+            return []
         for activated, up in itertools.permutations(product.invars):
-            if (up.aval.shape, up.aval.dtype) != (var.aval.shape, var.aval.dtype):
-                continue
-            if activated.aval.shape != up.aval.shape or activated.aval.dtype != up.aval.dtype:
-                continue
             activation = self.activations.by_output.get(activated)
             if activation is None or not self.graph.sole_user(activated):
                 continue
