@@ -1,9 +1,12 @@
+import contextlib
+import functools
 import os
 
 import hypothesis
 import jax
 import pytest
 
+import jaxops
 from jaxops.kernels.ffi import library
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -22,13 +25,18 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["xla", *(f"ffi-{name}" for name in library.instruction_sets())])
+PALLAS = [pytest.param(name, marks=pytest.mark.accelerator) for name in ("pallas_gpu", "pallas_tpu")]
+NO_FLOAT16 = "the TPU kernels have no float16"
+
+
+@pytest.fixture(params=["xla", *(f"ffi-{name}" for name in library.instruction_sets()), *PALLAS])
 def implementation(request):
-    """Every implementation, and every instruction set that this CPU has."""
+    """Every implementation, and every instruction set that this CPU has. Pallas is interpreted on a CPU."""
     name, _, instruction_set = request.param.partition("-")
     before = library.instruction_set()
     library.use_instruction_set(instruction_set or before)
-    yield name
+    with jaxops.config(interpret=name.startswith("pallas") and jax.default_backend() == "cpu"):
+        yield name
     library.use_instruction_set(before)
 
 
@@ -38,3 +46,31 @@ def quick_compilation():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Leaves out the float16 cases of the TPU kernels, which refuse them by design."""
+    if "pallas_tpu" not in item.name:
+        return (yield)
+    if hypothesis.is_hypothesis_test(item.obj):
+        example = item.obj.hypothesis.inner_test
+
+        @functools.wraps(example)
+        def unless_float16(*args, **kwargs):
+            with _instead_of_refusal(hypothesis.reject):
+                example(*args, **kwargs)
+
+        item.obj.hypothesis.inner_test = unless_float16
+    with _instead_of_refusal(lambda: pytest.skip(NO_FLOAT16)):
+        return (yield)
+
+
+@contextlib.contextmanager
+def _instead_of_refusal(leave_out):
+    try:
+        yield
+    except ValueError as error:
+        if NO_FLOAT16 not in str(error):
+            raise
+        leave_out()

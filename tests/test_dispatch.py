@@ -104,8 +104,8 @@ def test_config_checks_its_arguments(option):
     [
         ("pallas_gpu", "cpu", "it runs on cuda, and this program is for cpu"),
         ("pallas_tpu", "cpu", "it runs on tpu"),
-        ("ffi", "tpu", "it runs on cpu, and this program is for tpu"),
-        ("pallas_tpu", "tpu", "this release has no such kernels"),
+        ("ffi", "tpu", "it runs on cpu and cuda, and this program is for tpu"),
+        ("pallas_gpu", "rocm", "it runs on cuda, and this program is for rocm"),
     ],
 )
 def test_a_named_implementation_raises_instead_of_falling_back(implementation, platform, reason):

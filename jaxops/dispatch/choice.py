@@ -5,22 +5,26 @@ import functools
 import importlib
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
+import jax
+
+from jaxops.dispatch.site import Site
 from jaxops.kernels import xla
+from jaxops.kernels.linear_stages import LinearForward
+from jaxops.kernels.pallas.interpreter import interpreted
 from jaxops.kernels.stage import Avals, Kernel, Stage
+from jaxops.settings import Settings
 
-# Each is imported only when a program is lowered for its platform.
-_NATIVE = {"cpu": "ffi"}
-_PLATFORMS = {"ffi": "cpu", "pallas_gpu": "cuda", "pallas_tpu": "tpu"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Site:
-    """Where a program is going to run."""
-
-    platform: str
-    partitioned: bool = False  # XLA will split the arrays over devices, as on an Auto mesh.
-    exported: bool = False
+# For each platform, best first: the implementations, and their packages in `jaxops.kernels`. A package is
+# imported only when a program is lowered for its platform.
+_PACKAGES = {
+    "cpu": {"ffi": "ffi"},
+    "cuda": {"ffi": "cuda", "pallas_gpu": "pallas_gpu"},
+    "tpu": {"pallas_tpu": "pallas_tpu"},
+}
+_PALLAS = ("pallas_gpu", "pallas_tpu")
+_OLDEST_JAX_FOR_MOSAIC_GPU = (0, 11, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +43,16 @@ def _warn_once(message: str) -> None:
     warnings.warn(f"jaxops is using XLA, which is slower, because {message}", RuntimeWarning, stacklevel=1)
 
 
-def _why_not_here(implementation: str, operands: Avals, site: Site) -> str | None:
-    if _PLATFORMS[implementation] != site.platform:
-        return f"it runs on {_PLATFORMS[implementation]}, and this program is for {site.platform}"
-    if implementation not in _NATIVE.values():
-        return "this release has no such kernels"
+def _why_not_here(implementation: str, operands: Avals, settings: Settings, site: Site) -> str | None:
+    if not (settings.interpret and implementation in _PALLAS and settings.implementation):
+        if implementation not in _PACKAGES.get(site.platform, ()):
+            platforms = " and ".join(name for name, here in _PACKAGES.items() if implementation in here)
+            return f"it runs on {platforms}, and this program is for {site.platform}"
+        if implementation in _PALLAS and (why := site.why_not_this_device):
+            return why
+    if implementation == "pallas_gpu" and jax.__version_info__ < _OLDEST_JAX_FOR_MOSAIC_GPU:
+        oldest = ".".join(map(str, _OLDEST_JAX_FOR_MOSAIC_GPU))
+        return f"the GPU kernels need JAX {oldest} or newer, and this is {jax.__version__}"
     if site.partitioned:
         return "XLA can't partition a kernel on an Auto mesh; use an Explicit mesh or shard_map"
     if not all(isinstance(size, int) for operand in operands.values() for size in operand.shape):
@@ -51,37 +60,65 @@ def _why_not_here(implementation: str, operands: Avals, site: Site) -> str | Non
     return None
 
 
+def _package(implementation: str, site: Site) -> Any:
+    name = implementation if implementation in _PALLAS else _PACKAGES[site.platform][implementation]
+    return importlib.import_module(f"jaxops.kernels.{name}")
+
+
 def _candidates(
-    implementation: str, stage: Stage, operands: Avals, site: Site, named: bool
+    implementation: str, stage: Stage, operands: Avals, settings: Settings, site: Site
 ) -> Iterator[Kernel | str]:
     """Each kernel that fits, or the reason why it doesn't, best first."""
-    if why := _why_not_here(implementation, operands, site):
+    if why := _why_not_here(implementation, operands, settings, site):
         yield why
         return
-    package = importlib.import_module(f"jaxops.kernels.{implementation}")
+    package, named = _package(implementation, site), bool(settings.implementation)
+    if (implementation, site.platform) == ("ffi", "cuda"):
+        if not named and not (package.is_built() and type(stage) in package.KERNELS):
+            return
+        if type(stage) not in package.KERNELS:
+            yield "on cuda it has only linear's backward"
+            return
     for kernel in package.KERNELS[type(stage)]:
         why = kernel.why_unsupported(stage, operands)
-        if not why and (why := package.why_unavailable()) and not named:
+        if not why and implementation not in _PALLAS and (why := package.why_unavailable()) and not named:
             _warn_once(why)
-        yield why or (not named and kernel.why_slower(stage, operands)) or kernel
+        if why := why or (not named and kernel.why_slower(stage, operands)):
+            yield why
+        elif settings.interpret and implementation in _PALLAS:
+            yield interpreted(kernel, package.interpreting)
+        else:
+            yield kernel
 
 
-def choose(stage: Stage, operands: Avals, implementation: str | None, site: Site) -> Choice:
-    """Raises if `implementation` is named and can't run the stage."""
-    plain = plain_kernel(stage)
-    if implementation == "xla" or stage.xla_only:
+def _why_default_is_xla(site: Site) -> str | None:
+    if site.platform not in _PACKAGES:
+        return f"there are no kernels for {site.platform}"
+    if site.exported:
+        return "an exported program must run without jaxops"
+    return site.assumption if site.lowering and site.assumption else site.why_not_this_device
+
+
+def choose(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Choice:
+    """Raises if `settings` names an implementation that can't run the stage."""
+    plain, named = plain_kernel(stage), settings.implementation
+    # The CUDA library has no forward by design: it would call cuBLASLt just as XLA does.
+    if (
+        named == "xla"
+        or stage.xla_only
+        or (named, site.platform, type(stage)) == ("ffi", "cuda", LinearForward)
+    ):
         return Choice("xla", plain)
-    candidate = implementation or _NATIVE.get(site.platform)
-    if candidate is None:
-        return Choice("xla", plain, f"there are no kernels for {site.platform}")
-    if site.exported and not implementation:
-        return Choice("xla", plain, "an exported program must run without jaxops")
+    if not named and (why := _why_default_is_xla(site)):
+        return Choice("xla", plain, why)
 
     reasons: dict[str, None] = {}
-    for outcome in _candidates(candidate, stage, operands, site, named=bool(implementation)):
-        if isinstance(outcome, Kernel):
-            return Choice(candidate, outcome, "; ".join(reasons))
-        reasons[outcome] = None
-    if implementation:
-        raise ValueError(f"implementation={implementation!r} can't run {stage.name}: {'; '.join(reasons)}")
+    for implementation in [named] if named else _PACKAGES[site.platform]:
+        for outcome in _candidates(implementation, stage, operands, settings, site):
+            if isinstance(outcome, Kernel):
+                notes = [*reasons, site.assumption] if site.assumption and not named else reasons
+                return Choice(implementation, outcome, "; ".join(notes))
+            reasons[outcome] = None
+    if named:
+        raise ValueError(f"implementation={named!r} can't run {stage.name}: {'; '.join(reasons)}")
     return Choice("xla", plain, "; ".join(reasons))

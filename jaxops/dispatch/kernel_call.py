@@ -16,7 +16,8 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jaxops import compat
 from jaxops.dispatch.batching import Maps, batch, looped, one_example, vectorised
-from jaxops.dispatch.choice import Choice, Site, choose, plain_kernel
+from jaxops.dispatch.choice import Choice, choose, plain_kernel
+from jaxops.dispatch.site import Site
 from jaxops.dispatch.tangents import jvp_of_perturbed
 from jaxops.kernels.stage import Arrays, Stage
 from jaxops.settings import Settings
@@ -37,7 +38,7 @@ class KernelCall:
 
     def choose(self, avals: Sequence[Any], site: Site) -> Choice:
         example = one_example(dict(zip(self.names, avals, strict=True)), self.maps)
-        choice = choose(self.stage, example, self.settings.implementation, site)
+        choice = choose(self.stage, example, self.settings, site)
         if self.maps and choice.implementation != "xla" and not self.settings.implementation:
             largest = max(math.prod(operand.shape) for operand in example.values())
             if largest < _LOOP_THRESHOLD:
@@ -81,6 +82,7 @@ def _lower(platform: str | None, ctx: Any, *operands: Any, call: KernelCall) -> 
         platform or (ctx.platforms or module.platforms)[0],
         partitioned=_is_partitioned(module.axis_context),
         exported=module.lowering_parameters.for_export,
+        lowering=True,
     )
     choice = call.choose(ctx.avals_in, site)
     return mlir.lower_fun(functools.partial(call.evaluate, choice=choice))(ctx, *operands)
@@ -126,7 +128,8 @@ def _drop_dead_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], Jax
 
 
 mlir.register_lowering(kernel_p, functools.partial(_lower, None))
-mlir.register_lowering(kernel_p, functools.partial(_lower, "cpu"), platform="cpu")
+for _platform in ("cpu", "cuda", "tpu"):
+    mlir.register_lowering(kernel_p, functools.partial(_lower, _platform), platform=_platform)
 ad.primitive_jvps[kernel_p] = _jvp
 batching.fancy_primitive_batchers[kernel_p] = _batch
 compat.register_dead_code_rule(kernel_p, _drop_dead_results)

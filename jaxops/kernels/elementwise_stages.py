@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jaxops.kernels.stage import Stage
+from jaxops.kernels.stage import Avals, Stage
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,6 +75,20 @@ class ArithmeticBackward(Stage):
 
     def reads(self, operand: str) -> bool:
         return operand == "dout" or any(operand in gradient_reads(self.op, result) for result in self.results)
+
+    def shapes(self, operands: Avals) -> dict[str, tuple[int, ...]]:
+        """Of the operands and the results."""
+        axes = list(enumerate(operands["dout"].shape, -operands["dout"].ndim))
+        return {name: operand.shape for name, operand in operands.items()} | {
+            name: tuple(1 if axis in self.summed_axes(name) else size for axis, size in axes)
+            for name in self.results
+        }
+
+
+def why_nothing_to_fuse(stage: ArithmeticBackward, operands: Avals) -> str | None:
+    if len(stage.results) == 1 and not stage.summed_axes(*stage.results):
+        return "XLA can fuse one gradient with no sum into its neighbours"
+    return None
 
 
 def gradient_reads(op: str, gradient: str) -> tuple[str, ...]:

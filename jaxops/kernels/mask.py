@@ -8,7 +8,7 @@ from jax import Array, lax
 
 RESOLUTION = 2**16
 # A group of 128 columns takes 32 hashes. Each gives 16 bits to four columns that are 32 apart.
-_GROUP, _HASHES = np.uint32(128), np.uint32(32)
+_HASHES = np.uint32(32)
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
@@ -24,11 +24,24 @@ def threefry(key: tuple[Array, Array], counter: tuple[Array, Array]) -> tuple[Ar
     return a, b
 
 
+def _words(key: tuple[Array, Array], row: Array, column: Array) -> tuple[Array, Array]:
+    # column // 128 * 32 + column % 32, without the division that accelerators lack.
+    return threefry(key, (column >> np.uint32(7) << np.uint32(5) | column & (_HASHES - 1), row))
+
+
+def _halves(word: Array) -> tuple[Array, Array]:
+    return word & np.uint32(RESOLUTION - 1), word >> np.uint32(16)
+
+
+def fields(key: tuple[Array, Array], row: Array, column: Array) -> list[Array]:
+    """The 16 bits of each of the four elements that share this position's hash, from left to right."""
+    return [half for word in _words(key, row, column) for half in _halves(word)]
+
+
 def random_bits(key: tuple[Array, Array], row: Array, column: Array) -> Array:
     """The 16 bits of the element at each position, as uint32."""
-    a, b = threefry(key, (column // _GROUP * _HASHES + column % _HASHES, row))
-    word = jnp.where(column & (2 * _HASHES) == 0, a, b)
-    return jnp.where(column & _HASHES == 0, word & np.uint32(RESOLUTION - 1), word >> np.uint32(16))
+    word = jnp.where(column & (2 * _HASHES) == 0, *_words(key, row, column))
+    return jnp.where(column & _HASHES == 0, *_halves(word))
 
 
 def per_example(value: Array, rank: int) -> Array:

@@ -50,6 +50,9 @@ class Stage(Batchable):
         """The dtype that `explain` counts the stage under."""
         return self.result_dtypes[0][1]
 
+    def all_dtypes(self, operands: Avals) -> set[np.dtype]:
+        return {self.compute_dtype, *self.dtypes.values(), *(operand.dtype for operand in operands.values())}
+
     def reads(self, operand: str) -> bool:
         """Whether `results` depend on this operand."""
         return True
@@ -59,7 +62,10 @@ class Stage(Batchable):
         return dataclasses.replace(self, result_dtypes=tuple((name, self.dtypes[name]) for name in results))
 
 
-def _no_reason(stage: Any, operands: Avals) -> None:
+Reason = Callable[[Any, Avals], str | None]
+
+
+def no_reason(stage: Any, operands: Avals) -> None:
     return None
 
 
@@ -68,6 +74,6 @@ class Kernel:
     """One way to run a stage. Each of the two reasons is None when it doesn't apply."""
 
     run: Callable[[Any, Arrays], Arrays]
-    why_unsupported: Callable[[Any, Avals], str | None] = _no_reason
+    why_unsupported: Reason = no_reason
     # Only the default choice heeds this one.
-    why_slower: Callable[[Any, Avals], str | None] = _no_reason
+    why_slower: Reason = no_reason

@@ -29,7 +29,7 @@ _FORWARD: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
-def _terms(op: str, dout: Array, x: Any = None, y: Any = None) -> Mapping[str, Callable[[], Array]]:
+def terms(op: str, dout: Array, x: Any = None, y: Any = None) -> Mapping[str, Callable[[], Array]]:
     """Each gradient before its sum, lazily: an operand is absent unless a wanted one needs it."""
     if op in ("add", "subtract"):
         return {"dx": lambda: dout, "dy": lambda: dout if op == "add" else -dout}
@@ -51,7 +51,7 @@ def forward(stage: ArithmeticForward, operands: Arrays) -> Arrays:
 
 
 def backward(stage: ArithmeticBackward, operands: Arrays) -> Arrays:
-    terms = _terms(stage.op, **widened(stage, operands))
+    lazy = terms(stage.op, **widened(stage, operands))
     return rounded(
-        stage, {name: terms[name]().sum(stage.summed_axes(name), keepdims=True) for name in stage.results}
+        stage, {name: lazy[name]().sum(stage.summed_axes(name), keepdims=True) for name in stage.results}
     )

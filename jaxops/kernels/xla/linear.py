@@ -51,7 +51,7 @@ def _rounded(x: Array, dtype: np.dtype) -> Array:
 _rounded.defjvp(lambda dtype, xs, dxs: (_rounded(xs[0], dtype), dxs[0].astype(working_dtype(dtype))))
 
 
-def _plus(total: Array, term: Array | None) -> Array:
+def plus(total: Array, term: Array | None) -> Array:
     """Adds along the trailing axes, without rounding."""
     if term is None:
         return total
@@ -64,7 +64,7 @@ def forward_product(layer: Layer, x: Array, w: Array) -> Array:
 
 
 def forward_epilogue(stage: LinearForward, product: Array, bias: Array | None) -> Arrays:
-    z = _plus(product, bias)
+    z = plus(product, bias)
     activation = stage.layer.activation
     results = {"out": (activations.activate(activation, z) if activation else z).astype(stage.dtypes["out"])}
     if "preactivation" in stage.results:
@@ -93,7 +93,7 @@ def backward_products(stage: LinearBackward, dz: Array, operands: Arrays) -> Arr
     if "dw" in stage.results:
         x_rows = tuple(axis + layer.transpose_x for axis in rows)
         dw = product(operands["x"], x_rows, dz, rows, layer.transpose_w)
-        results["dw"] = _plus(dw, operands.get("w_sum")).astype(stage.dtypes["dw"])
+        results["dw"] = plus(dw, operands.get("w_sum")).astype(stage.dtypes["dw"])
     return results
 
 
@@ -105,5 +105,5 @@ def backward(stage: LinearBackward, operands: Arrays) -> Arrays:
     results = backward_products(stage, dz, operands)
     if "dbias" in stage.results:
         dbias = dz.sum(tuple(range(dz.ndim - 1)))
-        results["dbias"] = _plus(dbias, operands.get("bias_sum")).astype(stage.dtypes["dbias"])
+        results["dbias"] = plus(dbias, operands.get("bias_sum")).astype(stage.dtypes["dbias"])
     return results

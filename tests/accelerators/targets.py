@@ -1,0 +1,39 @@
+"""Compiles a program for a device that need not be there."""
+
+import functools
+from pathlib import Path
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding, use_abstract_mesh
+
+import jaxops
+
+H100 = "cuda", AbstractDevice("NVIDIA H100", 132, "gpu")
+V5E = "tpu", AbstractDevice("TPU v5 lite", 1, "tpu")
+V6E = "tpu", AbstractDevice("TPU v6 lite", 1, "tpu")
+
+
+def pretending(target):
+    return use_abstract_mesh(AbstractMesh((), (), abstract_device=target[1]))
+
+
+def lowered(target, fn, arguments, implementation=None):
+    with pretending(target), jaxops.config(implementation):
+        return jax.jit(fn).trace(*arguments).lower(lowering_platforms=target[:1])
+
+
+@functools.cache
+def devices(target):
+    if target == H100:
+        description = Path(__file__).with_name("h100.txtpb").read_text()
+        return topologies.get_topology_desc(
+            platform="cuda", target_config=description, topology="1x1x1"
+        ).devices
+    return topologies.get_topology_desc({V5E: "v5e:2x2", V6E: "v6e:2x2"}[target], "tpu").devices
+
+
+def compiled(target, fn, arguments, implementation=None):
+    sharding = SingleDeviceSharding(devices(target)[0])
+    placed = [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding) for spec in arguments]
+    return lowered(target, fn, placed, implementation).compile()
