@@ -3,32 +3,25 @@
 import argparse
 from pathlib import Path
 
+import corpus
 import transformer
+from arguments import contents, count
 
 import jaxops
 
 BATCH = 32
 WINDOW = transformer.CONTEXT + 1
-# A tenth of the text is held out, and must have room for a window.
-MIN_TEXT_BYTES = 10 * WINDOW
+# The held-out part must have room for a window.
+MIN_TEXT_BYTES = corpus.HELD_OUT_ONE_IN * WINDOW
 
 
 def _text(path: str) -> bytes:
-    try:
-        text = Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise argparse.ArgumentTypeError(f"can't read {path!r}: {error.strerror}") from None
+    text = contents(path, Path.read_bytes)
     if len(text) < MIN_TEXT_BYTES:
         raise argparse.ArgumentTypeError(
             f"{path!r} has {len(text)} bytes, and at least {MIN_TEXT_BYTES} are needed"
         )
     return text
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0; got {text!r}")
-    return int(text)
 
 
 def _policy(text: str) -> jaxops.Policy:
@@ -49,7 +42,7 @@ def parse(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("--text", type=_text, metavar="FILE", help="read as raw bytes (default: Python's language reference)")
-    add("--steps", type=_count, default=360, help="training steps (default: %(default)s)")
+    add("--steps", type=count, default=360, help="training steps (default: %(default)s)")
     add(
         "--policy",
         type=_policy,
@@ -62,10 +55,10 @@ def parse(description: str | None) -> argparse.Namespace:
         metavar="FILE",
         help="save here at each validation, and resume from it",
     )
-    add("--stop-after", type=_count, metavar="STEP", help="stop early, to try resuming")
-    add("--inject-overflow", type=_count, metavar="STEP", help="make this step's gradient infinite")
-    add("--devices", type=_count, default=1, help="devices in all to share each batch; simulated on a CPU")
-    add("--processes", type=_count, default=1, help="processes on this machine to share the devices")
+    add("--stop-after", type=count, metavar="STEP", help="stop early, to try resuming")
+    add("--inject-overflow", type=count, metavar="STEP", help="make this step's gradient infinite")
+    add("--devices", type=count, default=1, help="devices in all to share each batch; simulated on a CPU")
+    add("--processes", type=count, default=1, help="processes on this machine to share the devices")
     add("--no-timing", action="store_true", help="skip the comparison with plain JAX")
     add(
         "--worker", nargs=2, type=int, help=argparse.SUPPRESS

@@ -74,12 +74,26 @@ def load_config(folder: Path) -> llama.Config:
             "rope_theta": 10_000.0,
             "tie_word_embeddings": False,
         } | {name: value for name, value in stored.items() if value is not None}
-        return llama.Config(*(settings[field.name] for field in dataclasses.fields(llama.Config)))
+        fields = dataclasses.fields(llama.Config)
+        for field in fields:
+            kind: Any = type(field.default)
+            if not isinstance(value := settings[field.name], kind | int) or (kind is not bool and value <= 0):
+                wanted = "true or false" if kind is bool else f"a positive {kind.__name__}"
+                raise ValueError(f"{field.name} must be {wanted}; got {value!r}")
+        return llama.Config(*(settings[field.name] for field in fields))
 
 
-def load_tokenizer(folder: Path) -> tokenizers.Tokenizer:
+def tokenize(folder: Path, config: llama.Config, text: str) -> np.ndarray:
     with _reading(folder / "tokenizer.json"):
-        return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        # A stored maximum length would drop the rest of the text.
+        stored = json.loads((folder / "tokenizer.json").read_bytes()) | {"truncation": None, "padding": None}
+        tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(stored))
+        if hasattr(tokenizer, "compile"):  # From Tokenizers 1.0.
+            tokenizer = tokenizer.compile()
+    tokens = np.array(tokenizer.encode(text).ids, np.int32)
+    if (last := tokens.max(initial=0)) >= config.vocab_size:
+        raise CheckpointError(f"{folder} has vocab_size {config.vocab_size}, but its tokenizer gave {last}")
+    return tokens
 
 
 def _stored_name(path: Any) -> str:
@@ -98,6 +112,10 @@ def load_params(folder: Path, config: llama.Config) -> llama.Params:
     for file in sorted(folder.glob("model*.safetensors")) or [folder / "model.safetensors"]:
         with _reading(file):
             tensors |= safetensors.numpy.load_file(file)
+    if config.tie_word_embeddings and np.array_equal(
+        tensors.get("lm_head.weight", ()), tensors.get("model.embed_tokens.weight", ())
+    ):
+        tensors.pop("lm_head.weight", None)
 
     def load(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
         name = _stored_name(path)
@@ -108,8 +126,8 @@ def load_params(folder: Path, config: llama.Config) -> llama.Params:
         return jnp.asarray((tensor.T if _is_transposed(name) else tensor).astype(np.float32))
 
     params = jax.tree.map_with_path(load, jax.eval_shape(lambda: llama.init(config, jax.random.key(0))))
-    # Some checkpoints also store the tied head, or the rotary frequencies.
-    if unused := [name for name in sorted(tensors) if name != "lm_head.weight" and "rotary_emb" not in name]:
+    # Old checkpoints also store the rotary frequencies.
+    if unused := [name for name in sorted(tensors) if "rotary_emb" not in name]:
         raise CheckpointError(f"{folder} has tensors that its config.json doesn't use, such as {unused[0]}")
     return params
 

@@ -6,17 +6,18 @@ import statistics
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from pydoc_data.topics import topics
 from typing import Any
 
 import checkpoint
 import cluster
+import corpus
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import transformer
 from options import BATCH, WINDOW, parse
+from summary import print_ops
 from tqdm import tqdm
 
 import jaxops
@@ -25,9 +26,7 @@ VALIDATIONS, TIMED_STEPS = 6, 15
 
 
 def windows(text: np.ndarray, count: int, seed: int) -> jax.Array:
-    """A function of the seed alone, so that every process, and a resumed run, draws the same batch."""
-    starts = np.random.default_rng(seed).integers(len(text) - WINDOW + 1, size=(count, 1))
-    return jax.device_put(text[starts + np.arange(WINDOW)].astype(np.int32), jax.P("data"))
+    return jax.device_put(corpus.windows(text, count, WINDOW, seed), jax.P("data"))
 
 
 def make_optimizer(options: argparse.Namespace) -> Any:
@@ -66,8 +65,8 @@ def median_milliseconds(steps: Sequence[Callable[..., Any]], *inputs: Any) -> li
 
 
 def train(options: argparse.Namespace) -> None:
-    text = np.frombuffer(options.text or "\n".join(topics.values()).encode(), np.uint8)
-    training, held_out = np.split(text, [len(text) - len(text) // 10])
+    text = np.frombuffer(options.text or corpus.PYTHON_REFERENCE.encode(), np.uint8)
+    training, held_out = corpus.split(text)
     validation, sample = windows(held_out, 4 * BATCH, seed=0), windows(training, BATCH, seed=0)
     fused, optimizer = transformer.FusedOps(options.policy), make_optimizer(options)
     step = training_step(fused, optimizer, options.inject_overflow)
@@ -87,8 +86,7 @@ def train(options: argparse.Namespace) -> None:
 
     size = sum(leaf.size for leaf in jax.tree.leaves(state[0]))
     print(f"{size:,} parameters, policy {options.policy}, {options.devices} device(s)")
-    for row in jaxops.explain(step)(state, sample, 0).kernels:
-        print(f"{row.op}: {row.calls} a step on {row.implementation}{row.why and f' ({row.why})'}")
+    print_ops(jaxops.explain(step)(state, sample, 0))
 
     def report(number: int) -> None:
         params, optimizer_state = state

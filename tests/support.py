@@ -1,16 +1,19 @@
 """Inputs and assertions that the tests share."""
 
 import functools
+import importlib
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.testing import assert_within_ulps
 from tests.oracles import BF16, F16, F32, f64, rounded, sum_to, ulp
 
 ROOT = Path(__file__).parents[1]
@@ -82,7 +85,7 @@ def assert_same_tree(a, b):
     assert jax.tree.structure(a) == jax.tree.structure(b)
     for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
         assert x.dtype == y.dtype
-        np.testing.assert_array_equal(f64(x), f64(y))
+    assert_within_ulps(a, b, 0)
 
 
 def assert_tracks_float32(got, wanted):
@@ -133,3 +136,9 @@ def run_python(*arguments, **environment):
         text=True,
         timeout=240,
     )
+
+
+def example(name):
+    """A module of examples/, where scripts import their neighbours by bare names."""
+    with mock.patch.object(sys, "path", [str(ROOT / "examples"), *sys.path]):
+        return importlib.import_module(name)

@@ -1,0 +1,89 @@
+"""Fine-tunes a pretrained Llama on a text file. The model is plain JAX, and one line adds jaxops."""
+
+import argparse
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import corpus
+import finetune_options
+import jax
+import llama
+import numpy as np
+import optax
+import pretrained
+from summary import print_ops
+from tqdm import tqdm
+
+import jaxops
+
+VALIDATIONS = 4
+
+
+def training_step(loss: Callable[..., jax.Array], optimizer: Any) -> Callable[..., Any]:
+    def step(params: llama.Params, state: Any, batch: jax.Array) -> Any:
+        updates, state = optimizer.update(jax.grad(loss)(params, batch), state, params)
+        return optax.apply_updates(params, updates), state
+
+    return jax.jit(step, donate_argnums=(0, 1))
+
+
+def train(
+    options: argparse.Namespace, config: llama.Config, params: llama.Params, tokens: np.ndarray
+) -> llama.Params:
+    loss: Callable[..., jax.Array] = functools.partial(llama.loss, config)
+    if not options.no_autocast:
+        loss = jaxops.autocast(loss, "c=bf16", fuse=True)
+
+    schedule = optax.cosine_decay_schedule(options.learning_rate, options.steps, alpha=0.1)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
+    step, validate, state = training_step(loss, optimizer), jax.jit(loss), optimizer.init(params)
+    training, held_out = corpus.split(tokens)
+    batch = functools.partial(corpus.windows, count=options.batch, size=options.length + 1)
+    validation = batch(held_out, seed=0)
+
+    size = sum(leaf.size for leaf in jax.tree.leaves(params))
+    print(f"{size:,} parameters, {len(training):,} tokens to train on, {len(held_out):,} held out")
+    print_ops(jaxops.explain(step)(params, state, validation))
+
+    def report(number: int) -> None:
+        value = float(validate(params, validation))
+        tqdm.write(f"step {number:4}: validation loss {value:.4f}")
+        if not math.isfinite(value):
+            cause = f"lower --learning-rate {options.learning_rate:g}" if number else "check the weights"
+            raise SystemExit(f"the loss is {value} after {number} steps; {cause}")
+
+    report(0)
+    for number in tqdm(range(1, options.steps + 1), "training", unit="step", leave=False):
+        params, state = jax.block_until_ready(step(params, state, batch(training, seed=number)))
+        if number % -(-options.steps // VALIDATIONS) == 0 or number == options.steps:
+            report(number)
+    return params
+
+
+def finetune(options: argparse.Namespace) -> None:
+    folder = pretrained.locate(options.model)
+    config = pretrained.load_config(folder)
+    tokens = pretrained.tokenize(folder, config, options.text)
+    if len(tokens) < (needed := corpus.HELD_OUT_ONE_IN * (options.length + 1)):
+        raise SystemExit(
+            f"the text has {len(tokens)} tokens, and --length {options.length} needs at least {needed}"
+        )
+    if not options.output:
+        print("the result won't be saved without --output")
+    params = train(options, config, pretrained.load_params(folder, config), tokens)
+    if options.output:
+        pretrained.save(options.output, params, original=folder)
+        print(f"saved to {options.output}")
+
+
+def main() -> None:
+    try:
+        finetune(finetune_options.parse(__doc__))
+    except pretrained.CheckpointError as error:
+        raise SystemExit(str(error)) from None
+
+
+if __name__ == "__main__":
+    main()

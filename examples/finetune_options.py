@@ -1,0 +1,50 @@
+"""The command line of finetune.py."""
+
+import argparse
+import contextlib
+import math
+import os
+from pathlib import Path
+
+import arguments
+import corpus
+import pretrained
+
+
+def _text(path: str) -> str:
+    return arguments.contents(path, lambda file: file.read_text(encoding="utf-8-sig"))
+
+
+def _rate(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number above 0, such as 1e-4; got {text!r}")
+
+
+def _new_folder(text: str) -> Path:
+    """Checked before training, so that neither the run nor an earlier model is lost."""
+    path = Path(text).expanduser()
+    if os.path.lexists(path) and (not path.is_dir() or arguments.contents(text, os.listdir)):
+        raise argparse.ArgumentTypeError(f"expected a new or empty folder; got {text!r}")
+    existing = next(filter(os.path.lexists, (path, *path.absolute().parents)))
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise argparse.ArgumentTypeError(f"can't write {text!r}: {existing} isn't a writable folder")
+    return path
+
+
+def parse(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("--text", type=_text, metavar="FILE", help="in UTF-8 (default: Python's language reference)")
+    add("--model", default=pretrained.SMOLLM2, help="a folder, or a name on the hub (default: %(default)s)")
+    add("--output", type=_new_folder, metavar="FOLDER", help="save the result here, for Transformers too")
+    add("--steps", type=arguments.count, default=20, help="training steps (default: %(default)s)")
+    add("--batch", type=arguments.count, default=4, help="sequences a step (default: %(default)s)")
+    add("--length", type=arguments.count, default=128, help="tokens a sequence (default: %(default)s)")
+    add("--learning-rate", type=_rate, default=1e-4, metavar="RATE", help="at first (default: %(default)s)")
+    add("--no-autocast", action="store_true", help="leave jaxops out, and train in float32")
+    options = parser.parse_args()
+    if options.text is None:
+        options.text = corpus.PYTHON_REFERENCE
+    return options

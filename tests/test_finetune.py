@@ -1,0 +1,191 @@
+"""examples/finetune.py, on a tiny random checkpoint in Transformers' format."""
+
+import json
+import re
+import sys
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from tests.oracles import BF16, F32, f64
+from tests.support import example
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+TEXT = "un café,\ndeux cafés.\n" * 10
+VOCABULARY = {character: index for index, character in enumerate(["?", *sorted(set(TEXT))])}
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 16,
+    "hidden_size": 8,
+    "intermediate_size": 12,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "torch_dtype": "bfloat16",
+}
+TOKENIZER = {
+    "version": "1.0",
+    "added_tokens": [],
+    "truncation": {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0},
+    "model": {"type": "BPE", "vocab": VOCABULARY, "merges": [], "unk_token": "?"},
+}
+SHAPES = {
+    "model.embed_tokens": (16, 8),
+    "model.layers.0.input_layernorm": (8,),
+    "model.layers.0.self_attn.q_proj": (8, 8),
+    "model.layers.0.self_attn.k_proj": (4, 8),
+    "model.layers.0.self_attn.v_proj": (4, 8),
+    "model.layers.0.self_attn.o_proj": (8, 8),
+    "model.layers.0.post_attention_layernorm": (8,),
+    "model.layers.0.mlp.gate_proj": (12, 8),
+    "model.layers.0.mlp.up_proj": (12, 8),
+    "model.layers.0.mlp.down_proj": (8, 12),
+    "model.norm": (8,),
+    "lm_head": (16, 8),
+}
+TENSORS = {
+    f"{name}.weight": np.random.default_rng(seed).normal(len(shape) == 1, 0.3, shape).astype(BF16)
+    for seed, (name, shape) in enumerate(SHAPES.items())
+}
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    (folder := tmp_path / "my model").mkdir()
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "tokenizer.json").write_text(json.dumps(TOKENIZER))
+    safetensors.numpy.save_file(TENSORS, folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture
+def finetune(model, monkeypatch, capsys):
+    """Returns what a run printed, and whether it ended well."""
+
+    def run(*arguments):
+        usual = ["--model", str(model), "--text", "text.txt", "--length", "8", "--learning-rate", "0.05"]
+        monkeypatch.setattr(sys, "argv", ["finetune.py", *usual, *arguments])
+        try:
+            example("finetune").main()
+        except SystemExit as stop:
+            return f"{capsys.readouterr().err}{stop}", False
+        return capsys.readouterr().out, True
+
+    return run
+
+
+def losses(printed):
+    return [float(loss) for loss in re.findall(r"validation loss (\S+)", printed)]
+
+
+def test_it_learns_through_the_fused_kernels_and_saves(finetune, model):
+    printed, succeeded = finetune("--output", "new/folder")
+    assert succeeded, printed
+    assert "189 tokens to train on, 21 held out" in printed
+    assert "fused into gated_mlp: 1 a step" in printed
+    assert re.search(r"linear_backward: \d+ a step on ffi", printed)
+    assert losses(printed)[-1] < losses(printed)[0] / 2
+
+    saved = safetensors.numpy.load_file("new/folder/model.safetensors")
+    assert {name: (x.shape, x.dtype) for name, x in saved.items()} == {
+        name: (x.shape, F32) for name, x in TENSORS.items()
+    }
+    assert all((f64(saved[name]) != f64(x)).any() for name, x in TENSORS.items())
+    assert json.loads((model.parent / "new/folder/config.json").read_text()) == CONFIG | {
+        "torch_dtype": "float32"
+    }
+
+
+@pytest.mark.long
+def test_float32_goes_on_from_what_bfloat16_saved_and_divergence_is_not_saved(finetune, model):
+    first, _ = finetune("--output", "first", "--steps", "3")
+    second, _ = finetune("--model", "first", "--no-autocast", "--steps", "1")
+    assert "a step on" not in second
+    assert losses(second)[0] == pytest.approx(losses(first)[-1], rel=0.01)
+    message, _ = finetune("--no-autocast", "--steps", "4", "--learning-rate", "1e30", "--output", "diverged")
+    assert "lower --learning-rate 1e+30" in message
+    assert not (model.parent / "diverged").exists()
+
+
+def test_shards_and_a_stored_copy_of_a_tied_head_load_unchanged(model):
+    pretrained, expected = (
+        example("pretrained"),
+        {name: x for name, x in TENSORS.items() if "lm_head" not in name},
+    )
+    (model / "model.safetensors").unlink()
+    for shard, tensors in enumerate([expected, {"lm_head.weight": TENSORS["model.embed_tokens.weight"]}], 1):
+        safetensors.numpy.save_file(tensors, model / f"model-0000{shard}-of-00002.safetensors")
+    newer = {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 5}}
+    (model / "config.json").write_text(json.dumps(CONFIG | newer), encoding="utf-8-sig")
+    config = pretrained.load_config(model)
+    assert (config.rope_theta, config.head_dim) == (5, 4)
+    loaded = pretrained.stored_tensors(pretrained.load_params(model, config))
+    np.testing.assert_equal(loaded, jax.tree.map(f64, expected))
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-8", "\r")])
+def test_a_text_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encoding, newline):
+    (tmp_path / "text").write_text(TEXT, encoding=encoding, newline=newline)
+    monkeypatch.setattr(sys, "argv", ["finetune.py", "--text", str(tmp_path / "text")])
+    assert example("finetune_options").parse("").text == TEXT
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--text", "absent.txt"], "can't read 'absent.txt': No such file"),
+        (["--text", "my model"], "can't read 'my model': Is a directory"),
+        (["--text", "utf-16"], "'utf-16' must be saved as UTF-8 text"),
+        (["--text", "empty"], "the text has 0 tokens"),
+        (["--length", "21"], "the text has 210 tokens, and --length 21 needs at least 220"),
+        (["--steps", "0"], "got '0'"),
+        (["--learning-rate", "0,001"], "such as 1e-4; got '0,001'"),
+        (["--learning-rate", "nan"], "got 'nan'"),
+        (["--model", "./absent"], "got './absent'"),
+        (["--model", "text.txt"], "got 'text.txt'"),
+        # The hub's client refuses this name before it makes any request.
+        pytest.param(
+            ["--model", "a b"], "'a b' isn't a folder, and can't be had from", marks=pytest.mark.long
+        ),
+        (["--output", "my model"], "expected a new or empty folder; got 'my model'"),
+        (["--output", "text.txt/folder"], "text.txt isn't a writable folder"),
+    ],
+)
+def test_it_names_a_bad_argument(finetune, tmp_path, arguments, message):
+    (tmp_path / "utf-16").write_text(TEXT, encoding="utf-16")
+    (tmp_path / "empty").touch()
+    printed, succeeded = finetune(*arguments)
+    assert not succeeded
+    assert message in printed
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "supports only model_type='llama'; got 'gpt2'"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "got 'llama3'"),
+        ({"rope_scaling": {"type": "linear"}}, "got 'linear'"),
+        ({"intermediate_size": None}, "config.json has no 'intermediate_size'"),
+        ({"num_hidden_layers": "1"}, "must be a positive int; got '1'"),
+        ({"num_hidden_layers": 2}, "has no 'model.layers.1."),
+        ({"intermediate_size": 10}, "down_proj.weight has shape (8, 10); got (8, 12)"),
+        ({"tie_word_embeddings": True}, "doesn't use, such as lm_head.weight"),
+        ({"vocab_size": 4}, "has vocab_size 4, but its tokenizer gave 14"),
+    ],
+)
+def test_it_refuses_a_model_that_it_would_get_wrong(finetune, model, changes, message):
+    (model / "config.json").write_text(json.dumps(CONFIG | changes))
+    assert message in finetune()[0]
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_it_names_a_cut_off_or_missing_file(finetune, model, name):
+    (model / name).write_bytes((model / name).read_bytes()[:-9])
+    assert f"can't read {model / name}" in finetune()[0]
+    (model / name).unlink()
+    assert f"can't read {model / name}: No such file" in finetune()[0]

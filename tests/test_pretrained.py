@@ -1,0 +1,100 @@
+"""SmolLM2's loss and gradients, against Transformers on PyTorch in float32."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from tests.oracles import f64
+from tests.support import example, run_python
+
+pytestmark = pytest.mark.pretrained
+
+BATCH, WINDOW = 2, 65
+# Its own text, so that the figures don't depend on the version of Python.
+TEXT = """\
+The lighthouse keeper climbed the stairs every evening at six. He trimmed the wick, wound the clockwork that
+turned the lens, and wrote the weather in a ledger. On clear nights he could see the lamps of the fishing
+boats, eleven miles out; in fog he could not see the rail of his own gallery, and rang the bell until morning.
+A floating-point number has a sign, an exponent and a significand. Adding a small one to a large one loses the
+small one's last digits, so a long sum should be kept in a wider format and rounded once, at the end.
+def mean(values):
+    return sum(values) / len(values)
+"""
+
+
+@functools.cache
+def transformers_run(folder, dtype="float32"):
+    """The text's tokens, the loss, and the gradients by name."""
+    import torch
+    import transformers
+
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(TEXT)["input_ids"]
+    tokens = torch.tensor(ids[: BATCH * WINDOW]).reshape(BATCH, WINDOW)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+    loss = model(tokens, labels=tokens).loss
+    loss.backward()
+    return ids, loss.item(), {name: leaf.grad.numpy() for name, leaf in model.named_parameters()}
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    return example("pretrained").locate(example("pretrained").SMOLLM2)
+
+
+def jax_run(folder, wrap):
+    """The same, from `wrap` of the example's loss."""
+    llama, pretrained = example("llama"), example("pretrained")
+    config = pretrained.load_config(folder)
+    assert config == llama.Config()
+    ids = pretrained.tokenize(folder, config, TEXT)
+    step = jax.jit(jax.value_and_grad(wrap(functools.partial(llama.loss, config))))
+    loss, gradients = step(pretrained.load_params(folder, config), ids[: BATCH * WINDOW].reshape(BATCH, -1))
+    return ids.tolist(), float(loss), pretrained.stored_tensors(gradients)
+
+
+def errors(label, run, expected_run):
+    """Relative errors: of the loss, of the whole gradient, and of its worst tensor."""
+    (ids, loss, gradients), (expected_ids, expected_loss, expected) = run, expected_run
+    assert (ids, gradients.keys()) == (expected_ids, expected.keys())
+    off = np.array([np.linalg.norm(f64(gradients[name]) - exact) for name, exact in expected.items()])
+    size = np.array([np.linalg.norm(f64(exact)) for exact in expected.values()])
+    found = abs(loss / expected_loss - 1), np.linalg.norm(off) / np.linalg.norm(size), (off / size).max()
+    print("\n{}: loss {:.1e}, gradient {:.1e}, worst tensor {:.1e}".format(label, *found))
+    return np.array(found)
+
+
+def test_float32_is_within_1e_3(smollm2):
+    run = jax_run(smollm2, lambda loss: jaxops.autocast(loss, "f32", fuse=True))
+    assert (errors("float32", run, transformers_run(smollm2))[:2] <= 1e-3).all()
+    # Single tensors need a better oracle: in float32, PyTorch's own gradient of one norm is 1.1e-3 off.
+    assert (errors("float32 against float64", run, transformers_run(smollm2, "float64")) <= 1e-3).all()
+
+
+def test_bfloat16_is_no_further_off_than_plain_jax(smollm2):
+    def cast(loss):
+        return lambda params, tokens: loss(jax.tree.map(lambda x: x.astype(jnp.bfloat16), params), tokens)
+
+    expected, fused = (
+        transformers_run(smollm2),
+        functools.partial(jaxops.autocast, policy="c=bf16", fuse=True),
+    )
+    ours = errors("jaxops bfloat16", jax_run(smollm2, fused), expected)
+    assert (ours <= errors("plain bfloat16", jax_run(smollm2, cast), expected)).all()
+
+
+def test_the_example_learns_and_transformers_loads_its_result(smollm2, tmp_path):
+    (tmp_path / "text").write_text(TEXT * 5)
+    options = ("--steps", "12", "--learning-rate", "3e-4", "--batch", "2", "--length", "64")
+    result = run_python(
+        "examples/finetune.py", *options, "--text", tmp_path / "text", "--output", tmp_path / "out"
+    )
+    assert result.returncode == 0, result.stderr
+    assert "fused into gated_mlp: 30 a step" in result.stdout
+    first, *_, last = map(float, re.findall(r"validation loss (\S+)", result.stdout))
+    assert last < first / 2
+    assert transformers_run(tmp_path / "out")[1] < transformers_run(smollm2)[1] / 2
