@@ -32,9 +32,9 @@ class Linear(eqx.nn.Linear):
 
     Example:
         >>> import jaxops.eqx
-        >>> layer = jaxops.eqx.Linear(3, 4, activation="gelu", policy="c=bf16", key=jax.random.key(0))
-        >>> layer.weight.shape, jax.vmap(layer)(jnp.ones((2, 3))).dtype
-        ((4, 3), dtype(bfloat16))
+        >>> layer = jaxops.eqx.Linear(4, 4, activation="gelu", policy="c=bf16", key=jax.random.key(0))
+        >>> layer.weight.dtype, jax.vmap(layer)(jnp.ones((2, 4))).dtype
+        (dtype('float32'), dtype(bfloat16))
     """
 
     activation: str | None = eqx.field(static=True)
@@ -90,9 +90,9 @@ class GatedMLP(eqx.Module):
 
     Example:
         >>> import jaxops.eqx
-        >>> mlp = jaxops.eqx.GatedMLP(3, 8, key=jax.random.key(0))
-        >>> mlp.down_proj.weight.shape, jax.vmap(mlp)(jnp.ones((2, 3))).shape
-        ((3, 8), (2, 3))
+        >>> mlp = jaxops.eqx.GatedMLP(4, 4, policy="c=bf16", key=jax.random.key(0))
+        >>> mlp.down_proj.weight.dtype, jax.vmap(mlp)(jnp.ones((2, 4))).dtype
+        (dtype('float32'), dtype(bfloat16))
     """
 
     gate_proj: eqx.nn.Linear

@@ -71,6 +71,7 @@ def test_checkpoints_go_from_equinox_and_back(tmp_path):
     assert_normwise(got, f64(wanted))
 
 
+@pytest.mark.long
 def test_gated_mlp_starts_and_learns_as_three_linears():
     ours, theirs = GatedMLP(4, 4, key=KEY), PlainMLP(KEY)
     assert_same_tree(jax.tree.leaves(ours), jax.tree.leaves(theirs))
@@ -109,6 +110,7 @@ def test_dropout_follows_equinoxs_keys_and_modes():
     np.testing.assert_array_equal(Dropout(0.5, True)(x[0], key=keys[0], inference=False), 2.0 * masks[0])
 
 
+@pytest.mark.long
 def test_a_rate_that_is_an_array_is_not_learned():
     loss = eqx.filter_value_and_grad(lambda layer: layer(jnp.ones(64), key=KEY).sum())
     total, gradient = eqx.filter_jit(loss)(Dropout(jnp.array(0.5)))
@@ -130,6 +132,7 @@ def test_errors_show_what_was_received(call, error, message):
         call()
 
 
+@pytest.mark.long
 def test_the_frameworks_are_optional():
     program = """
 import sys, jaxops, jaxops.testing

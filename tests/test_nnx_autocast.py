@@ -45,23 +45,19 @@ def scanned(fn):
     return lambda model, x: nnx.scan(lambda model, x: (model, fn(model, x)))(model, jnp.stack([x, 2 * x]))[1]
 
 
-@pytest.mark.parametrize(
-    "transform",
-    [
-        pytest.param(lambda cast: nnx.jit(nnx.value_and_grad(cast(loss))), id="jit of grad"),
-        *(
-            pytest.param(transform, id=name, marks=pytest.mark.long)
-            for name, transform in {
-                "eager": lambda cast: cast(Model.__call__),
-                "around jit": lambda cast: cast(nnx.jit(loss)),
-                "around grad": lambda cast: nnx.jit(cast(nnx.value_and_grad(loss))),
-                "remat": lambda cast: nnx.jit(nnx.grad(nnx.remat(cast(loss)))),
-                "scan": lambda cast: nnx.jit(scanned(cast(loss))),
-                "fused": lambda cast: nnx.jit(nnx.value_and_grad(cast(loss, fuse=True))),
-            }.items()
-        ),
-    ],
-)
+TRANSFORMS = {
+    "eager": lambda cast: cast(Model.__call__),
+    "jit of grad": lambda cast: nnx.jit(nnx.value_and_grad(cast(loss))),
+    "fused": lambda cast: nnx.jit(nnx.value_and_grad(cast(loss, fuse=True))),
+    "around jit": lambda cast: cast(nnx.jit(loss)),
+    "around grad": lambda cast: nnx.jit(cast(nnx.value_and_grad(loss))),
+    "remat": lambda cast: nnx.jit(nnx.grad(nnx.remat(cast(loss)))),
+    "scan": lambda cast: nnx.jit(scanned(cast(loss))),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_keys_and_statistics_move_as_without_it(transform):
     ours, plain = Model(), Model()
     step, plain_step = transform(half), transform(lambda fn, **_: fn)
@@ -75,6 +71,7 @@ def test_keys_and_statistics_move_as_without_it(transform):
     assert ours.ours.rngs.count[...] >= 2
 
 
+@pytest.mark.long
 def test_its_products_are_in_half_precision():
     with jaxops.config(implementation="xla"):
         assert product_dtypes(half(loss), Model(), X) == ["bf16"] * 2
@@ -107,6 +104,15 @@ def test_it_finds_the_module_wherever_it_is_passed(call, policy):
     counter = Counter()
     call(functools.partial(jaxops.nnx.autocast, policy=policy), counter)
     assert counter.total[...] == 1
+
+
+@pytest.mark.parametrize("mode", [lambda: nnx.var_defaults(ref=True), lambda: nnx.set_graph_mode(False)])
+def test_it_works_in_flaxs_other_modes(mode):
+    with mode():
+        counter = Counter()
+        half(counter)()
+        nnx.jit(half(Counter.__call__))(counter, 2.0)
+    assert counter.total[...] == 3
 
 
 def test_rngs_passed_to_the_call_advance():

@@ -89,6 +89,7 @@ def test_checkpoints_go_from_flax_and_back(copy, tmp_path):
     assert_normwise(ours.mlp(ours.first(X)), f64(original.mlp(original.first(X))))
 
 
+@pytest.mark.long
 def test_gated_mlp_starts_and_learns_as_three_linears():
     ours, theirs = seeded(GatedMLP, 4, 4), seeded(PlainMLP)
     assert_same_tree(nnx.state(ours), nnx.state(theirs))
@@ -116,6 +117,7 @@ def test_metadata_shards_the_hidden_axis():
 
 
 @pytest.mark.parametrize("layer", [(Linear, 4, 4), (GatedMLP, 4, 4), (Dropout, 0.5)])
+@pytest.mark.long
 def test_the_implementation_is_the_layers_or_else_the_configs(layer):
     def calls(**options):
         with jaxops.config(implementation="xla"):

@@ -64,6 +64,7 @@ def test_it_names_the_argument_of_the_worst_gradient():
         lambda fn: lambda x: jax.lax.cond(x[0] > 0, fn, jnp.negative, x),
     ],
 )
+@pytest.mark.long
 def test_a_wrong_rule_is_not_its_own_oracle(wrap):
     assert check_against_float64(wrap(doubling()), X).ulps == 0
     fails("gradient of", wrap(doubling(backward=lambda dout: 3 * dout)), X)
@@ -72,6 +73,7 @@ def test_a_wrong_rule_is_not_its_own_oracle(wrap):
 @pytest.mark.parametrize(
     "body", [lambda x, y: (x, y), lambda x, y: (x * np.array([1, 2]), x * np.array([1, 2]))]
 )
+@pytest.mark.long
 def test_rules_whose_bodies_have_constants_or_pass_values_through(body):
     fn = jax.custom_vjp(body)
     fn.defvjp(lambda x, y: jax.vjp(body, x, y), lambda pullback, dout: pullback(dout))
@@ -107,6 +109,7 @@ def test_a_hard_coded_dtype_needs_a_reference(fn, dtype):
     assert check_against_float64(fn, X, reference=jnp.square, cotangent=1).ulps == 0
 
 
+@pytest.mark.long
 def test_narrow_constants_integers_and_static_leaves_pass_through():
     def fn(table, rows, options):
         scaled = (table[rows] * (X * 0.5))[: options["count"]] * options["scale"]
@@ -120,11 +123,13 @@ def test_float64_arguments_count_as_jax_stores_them():
     assert check_against_float64(lambda x: x - 1, np.array([1 + 1e-9]), ulps=0).ulps == 0
 
 
+@pytest.mark.long
 def test_infinities_and_nans_must_agree():
     assert check_against_float64(jnp.log, jnp.array([0, -1, np.inf], BF16)).ulps <= 1
     fails("output is inf, expected 300.0", lambda x: jnp.sqrt(x * x), jnp.float16(300))
 
 
+@pytest.mark.long
 def test_it_tells_our_ops_from_plain_jax():
     gate, up = normal(0, (200,), BF16, 3), normal(1, (200,), BF16)
 

@@ -45,9 +45,9 @@ class Linear(nnx.Linear):
 
     Example:
         >>> import jax.numpy as jnp, jaxops.nnx
-        >>> layer = jaxops.nnx.Linear(3, 4, activation="gelu", dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-        >>> layer.kernel.shape, layer(jnp.ones((2, 3))).dtype
-        ((3, 4), dtype(bfloat16))
+        >>> layer = jaxops.nnx.Linear(4, 4, activation="gelu", dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+        >>> layer.kernel.dtype, layer(jnp.ones((2, 4))).dtype
+        (dtype('float32'), dtype(bfloat16))
     """
 
     def __init__(
@@ -95,9 +95,9 @@ class GatedMLP(nnx.Module):
 
     Example:
         >>> import jax.numpy as jnp, jaxops.nnx
-        >>> mlp = jaxops.nnx.GatedMLP(3, 8, rngs=nnx.Rngs(0))
-        >>> mlp.down_proj.kernel.shape, mlp(jnp.ones((2, 3))).shape
-        ((8, 3), (2, 3))
+        >>> mlp = jaxops.nnx.GatedMLP(4, 4, policy="c=bf16", rngs=nnx.Rngs(0))
+        >>> mlp.down_proj.kernel.dtype, mlp(jnp.ones((2, 4))).dtype
+        (dtype('float32'), dtype(bfloat16))
     """
 
     def __init__(

@@ -71,7 +71,10 @@ def _watch(nodes: list[Any]) -> Callable[[], dict[Slot, Any]]:
 
 def _write(nodes: list[Any], changes: dict[Slot, Any]) -> None:
     for (place, name), value in changes.items():
-        if isinstance(node := nodes[place], nnx.Variable):
+        node = nodes[place]
+        if isinstance(node, nnx.Variable) and node.ref:
+            node.get_raw_value()[...] = value
+        elif isinstance(node, nnx.Variable):
             node.set_raw_value(value)
         elif value is _DELETED:
             del vars(node)[name]
@@ -126,9 +129,10 @@ def autocast(fn: Callable[Arguments, Result], policy: Any, **options: Any) -> Ca
         def rebuild(roots: dict[int, Any], others: dict[int, Any]) -> Any:
             return structure.unflatten([leaf for _, leaf in sorted((roots | others).items())])
 
-        # One split of all the roots keeps what they share. Only what changed is written back, so a
-        # module that belongs to an outer trace can still be read.
-        result, changes = run(*nnx.split(roots, graph=True), others, rebuild)
+        with nnx.set_graph_mode(True):  # One graph of all the roots keeps what they share.
+            graphdef, state = nnx.split(nnx.with_vars(roots, ref=False, hijax=False))
+        result, changes = run(graphdef, state, others, rebuild)
+        # Only what changed is written back, so a module that belongs to an outer trace can still be read.
         _write(_nodes(roots), changes)
         return result
 
