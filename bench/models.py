@@ -133,8 +133,8 @@ def _check(model: Model, name: str, ours: Sequence[Any], theirs: Sequence[Any]) 
 def measure(model: Model, seconds: float) -> None:
     """Prints a row for each variant. Its ratios are to ours, so more than 1 means that we do better."""
     steps, memory = {}, {}
-    for name, *variant in _variants(model):
-        steps[name], memory[name] = _compiled(model, *variant)
+    for name, loss, params, batch in _variants(model):
+        steps[name], memory[name] = _compiled(model, loss, params, batch)
     ours, *others = steps
     first = steps[ours]()
     for name in others:

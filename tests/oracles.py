@@ -72,6 +72,20 @@ def gated(gate, up, dout, activation):
     return value * f64(up), f64(dout) * f64(up) * slope, f64(dout) * value
 
 
+def gated_mlp(x, w_gate, w_up, w_down, dout, activation, compute=np.float64):
+    """out, dx, dw_gate, dw_up, dw_down, with the inputs and the hidden arrays held in `compute`"""
+    x, w_gate, w_up, w_down = (rounded(a, compute) for a in (x, w_gate, w_up, w_down))
+    gate, up = (rounded(x @ w, compute) for w in (w_gate, w_up))
+    dhidden = rounded(f64(dout) @ w_down.T, compute)
+    hidden, dgate, dup = (rounded(a, compute) for a in gated(gate, up, dhidden, activation))
+    out, _, dw_down, _ = linear(hidden, w_down, None, dout)
+    (_, by_gate, dw_gate, _), (_, by_up, dw_up, _) = (
+        linear(x, w_gate, None, dgate),
+        linear(x, w_up, None, dup),
+    )
+    return out, by_gate + by_up, dw_gate, dw_up, dw_down
+
+
 @np.errstate(all="ignore")
 def arithmetic(op, x, y, dout):
     """out, dx, dy, before any sum along a broadcast"""

@@ -23,6 +23,10 @@ SHAPES = {
     "dout": (8, 3, 64),
     "array": (8, 6, 64),
     "row": (64,),
+    # A gated MLP's x, w_gate or w_up, and w_down.
+    "tokens": (8, 3, 16),
+    "w_in": (16, 64),
+    "w_out": (64, 16),
 }
 
 
@@ -36,7 +40,9 @@ class Subject:
 
     def inputs(self, seed=0, batch=(), dtype=None):
         def make(index, role):
-            values = normal(10 * seed + index, (*batch, *SHAPES[role]), BF16, 0.25 if role == "w" else 1)
+            values = normal(
+                10 * seed + index, (*batch, *SHAPES[role]), BF16, 0.25 if role.startswith("w") else 1
+            )
             values = values + jnp.copysign(0.5, values) if role == "row" else values  # A safe divisor.
             return values.astype(dtype or (F32 if role in self.float32 else BF16))
 
@@ -46,6 +52,11 @@ class Subject:
 def _plain_linear(x, w, bias, axis_name=None, out_sharding=None):
     product = jnp.matmul(x, w, out_sharding=out_sharding)
     return jax.nn.silu((lax.psum(product, axis_name) if axis_name else product) + bias[None, None])
+
+
+def _plain_gated_mlp(x, w_gate, w_up, w_down, axis_name=None, out_sharding=None):
+    out = jnp.matmul(jax.nn.silu(x @ w_gate) * (x @ w_up), w_down, out_sharding=out_sharding)
+    return lax.psum(out, axis_name) if axis_name else out
 
 
 def _plain_dropout(x):
@@ -84,6 +95,12 @@ SUBJECTS = {
         lambda gate, up: jax.nn.silu(gate) * up,
         ("array", "array"),
         ("gated_forward", "gated_backward"),
+    ),
+    "gated_mlp": Subject(
+        jaxops.gated_mlp,
+        _plain_gated_mlp,
+        ("tokens", "w_in", "w_in", "w_out"),
+        ("linear_forward",) * 3 + ("gated_forward",) * 2 + ("gated_backward",) + ("linear_backward",) * 4,
     ),
     "glu": Subject(
         functools.partial(jaxops.glu, axis=1),

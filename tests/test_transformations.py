@@ -240,17 +240,25 @@ LAYOUTS = {
     },
     "fsdp": {"x": DATA, "w": DATA, "bias": DATA, "dout": DATA, "array": DATA, "row": DATA},
 }
+# The hidden axis of a gated MLP is sharded as its users would: by column going in, and by row coming out.
+for name, w_in, w_out in [
+    ("data", P(), P()),
+    ("column", P(None, "model"), P("model")),
+    ("row", P(None, "model"), P("model")),
+    ("fsdp", DATA, DATA),
+]:
+    LAYOUTS[name] |= {"tokens": DATA, "w_in": w_in, "w_out": w_out}
 
 
 def under_shard_map(fn, subject, layout, check_vma, plain):
     specs = [LAYOUTS[layout][role] for role in subject.roles]
-    out_role = {"x": "dout", "dout": "x", "array": "array"}[subject.roles[0]]
+    out_role = {"x": "dout", "dout": "x", "array": "array", "tokens": "tokens"}[subject.roles[0]]
 
     def local(*shards):
         if layout == "fsdp":
             # The gather is the user's own op, and its gradient is summed in the dtype that it gathers.
             shards = [x if x.ndim == 3 else gathered(x) for x in shards]
-        if layout == "row" and out_role == "dout":
+        if (layout, out_role) in (("row", "dout"), ("row", "tokens"), ("column", "tokens")):
             return fn(*shards, axis_name="model")
         out = fn(*shards)
         # Without check_vma, linear_grad can't know that dx needs a sum.
@@ -295,6 +303,8 @@ def test_sharding(name, layout, engine):
         expected = in_float64(differentiated(plain), inputs)
         if engine == "explicit" and "w" in subject.roles:
             plain = functools.partial(plain, out_sharding=specs["dout" if subject.roles[0] == "x" else "x"])
+        if engine == "explicit" and "tokens" in subject.roles:
+            plain = functools.partial(plain, out_sharding=DATA)
         if engine == "explicit" and layout == "fsdp":
             plain = functools.partial(with_whole_vectors, plain)
 

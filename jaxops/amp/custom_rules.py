@@ -31,17 +31,22 @@ class _Call:
         self.in_types = [value.aval for value in values]
         # Set when the function, or its rule, is traced.
         self.out_roles: list[Role] = []
+        self._out_types: list[Any] | None = None
 
     def primal(self, *arrays: Any) -> list[Any]:
         results = self.interpret(self.rules, self.eqn.params["call_jaxpr"], self.values(arrays))
         self.out_roles = [result.role for result in results]
+        self._out_types = [result.aval for result in results]
         return [result.array for result in results]
 
     def values(self, arrays: Sequence[Any]) -> list[Value]:
         return list(map(Value, arrays, self.roles))
 
     def out_types(self, arrays: Sequence[Any]) -> list[Any]:
-        return jax.make_jaxpr(lambda *inputs: self.primal(*inputs))(*map(jax.typeof, arrays)).out_avals
+        """A rule's outputs must have the function's dtypes. Under jit, it has been traced already."""
+        if self._out_types is None:
+            return jax.make_jaxpr(lambda *inputs: self.primal(*inputs))(*map(jax.typeof, arrays)).out_avals
+        return self._out_types
 
     def original(self, arrays: Sequence[Any], perturbed: Sequence[int]) -> Callable[..., list[Any]]:
         """The call as it was traced, as a function of its perturbed operands."""

@@ -15,7 +15,7 @@ from jax.extend.core import Literal
 from jaxops.amp import jaxprs
 from jaxops.amp.fusion import formulas
 from jaxops.amp.fusion.formulas import Formula
-from jaxops.amp.fusion.graph import Graph, Var, variables
+from jaxops.amp.fusion.graph import Graph, Var
 from jaxops.amp.jaxprs import Equation
 from jaxops.amp.values import is_castable
 
@@ -63,7 +63,7 @@ def _of_literal(value: Any) -> Formula | None:
     return formulas.constant(float(value)) if is_number else None
 
 
-def _of_jaxpr(jaxpr: Any, inputs: Sequence[Formula], may_absorb: Callable[[Equation], bool]) -> Any:
+def _of_jaxpr(jaxpr: Any, inputs: Sequence[Formula | None], may_absorb: Callable[[Equation], bool]) -> Any:
     def step(eqn: Equation, operands: list[Formula | None]) -> list[Formula | None]:
         return [_of_equation(eqn, operands, may_absorb)] * len(eqn.outvars)
 
@@ -138,11 +138,9 @@ class Activations:
 
     def _applied_to(self, z: Var) -> Iterator[Activation]:
         graph, known = self._graph, self.functions_of(z)
-        steps: dict[Var, set[Var]] = {z: set()}
+        steps: dict[Var, set[Var]] = {}  # The results on the way from z to each variable.
         for out, formula in list(known.items())[1:]:
-            inputs = variables(graph.maker(out).invars)
-            steps[out] = {out}.union(*(steps.get(var, ()) for var in inputs))
+            steps[out] = {out}.union(*(steps.get(var, ()) for var in graph.inputs(out)))
             name = next((name for name, other in _templates(z.aval.dtype) if formula.matches(other)), None)
-            equations = [graph.maker(var) for var in steps[out]] if name else []
-            if name and all(graph.is_private(var, equations) for var in steps[out] - {out}):
-                yield Activation(name, z, out, graph.is_private(z, equations))
+            if name and all(graph.serves_only(var, steps[out]) for var in steps[out] - {out}):
+                yield Activation(name, z, out, graph.serves_only(z, steps[out]))

@@ -63,9 +63,14 @@ class Graph:
         users = self.users(var)
         return users[0] if len(users) == 1 and var not in self._outputs else None
 
-    def is_private(self, var: Var, equations: Iterable[Equation]) -> bool:
-        """Whether nothing but these equations needs `var`."""
-        return var not in self._outputs and set(map(id, self.users(var))) <= set(map(id, equations))
+    def inputs(self, var: Var) -> list[Var]:
+        return variables(self._makers[var].invars)
+
+    def serves_only(self, var: Var, results: set[Var]) -> bool:
+        """Whether `var` is used for nothing but making these."""
+        return var not in self._outputs and all(
+            not results.isdisjoint(eqn.outvars) for eqn in self.users(var)
+        )
 
     def unvaried(self, var: Var) -> Var:
         """Our ops do `shard_map`'s `pvary` themselves, so that its transpose sums in float32."""

@@ -80,8 +80,9 @@ class _Matcher:
     def _is_one_block(self, gate: Dense, up: Dense, down: Dense) -> bool:
         return (
             self.graph.are_same(gate.x, up.x)
-            and (gate.x_axis, gate.layout) == (up.x_axis, up.layout)
-            and down.x_axis == gate.layout.feature_axis
+            and (gate.x_axes, gate.layout) == (up.x_axes, up.layout)
+            and down.x_axes == gate.layout.feature_axes
+            and len(down.x_axes) == 1
             and {operand_dtype(dense) for dense in (gate, up, down)} == {down.x.aval.dtype}
         )
 

@@ -1,14 +1,15 @@
 """Runs a pattern as one of our ops, in the dtypes that autocast's rules give."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.amp.fusion.dense import Dense
+from jaxops.amp.fusion.dense import Axes, Dense
 from jaxops.amp.fusion.patterns import Gating, Mlp, operand_dtype
 from jaxops.amp.fusion.scopes import fused_scope
 from jaxops.amp.jaxprs import Equation
@@ -20,7 +21,7 @@ from jaxops.dispatch.sharding import varying_axes
 from jaxops.dtypes import FLOAT16, FLOAT32
 from jaxops.kernels.linear_stages import Layer
 from jaxops.ops.gated import Gated
-from jaxops.ops.gated_mlp_rule import GatedMlp
+from jaxops.ops.gated_mlp_rule import PROJECTIONS, GatedMlp
 from jaxops.ops.layer import make_layer
 from jaxops.ops.linear import Linear
 
@@ -50,20 +51,34 @@ def _out_dtype(rules: Rules, dense: Dense, bias: Value | None) -> np.dtype:
 
 def _call(rules: Rules, op: Op, activation: str | None, operands: Operands, **replaced: Array) -> Array:
     assert rules.fusion is not None
-    biases = {name: value.array.reshape(-1) for name, value in operands.items() if name.startswith("bias")}
+    biases = {name: value.array.ravel() for name, value in operands.items() if name.startswith("bias")}
     arrays = {name: value.array for name, value in operands.items()} | biases | replaced
     with fused_scope(op.name, activation, bool(biases)):
         return apply(rules.fusion, op, arrays)["out"]
 
 
+def _merged(array: Array, axes: Axes, first: bool = False) -> Array:
+    """With `axes` made into one, which comes first or last."""
+    others = [axis for axis in range(array.ndim) if axis not in axes]
+    rest, size = [array.shape[axis] for axis in others], math.prod(array.shape[axis] for axis in axes)
+    if first:
+        return array.transpose(*axes, *others).reshape(size, *rest)
+    return array.transpose(*others, *axes).reshape(*rest, size)
+
+
+def _matrix(dense: Dense, w: Value) -> Array:
+    split = len(dense.layout.features if dense.transpose_w else dense.x_axes)
+    return w.array.reshape(math.prod(w.aval.shape[:split]), math.prod(w.aval.shape[split:]))
+
+
 def _dense(rules: Rules, dense: Dense, operands: Operands) -> Array:
-    x = operands["x"].array
-    transpose_x = dense.x_axis == 0 and x.ndim > 1
+    count = len(dense.x_axes)
+    transpose_x = dense.x_axes == tuple(range(count)) and dense.x.aval.ndim > count
     op = Linear(
         layer=_layer(rules, dense, transpose_x), out_dtype=_out_dtype(rules, dense, operands.get("bias"))
     )
-    x = x if transpose_x else jnp.moveaxis(x, dense.x_axis, -1)
-    return dense.layout.arranged(_call(rules, op, dense.activation, operands, x=x))
+    x, w = _merged(operands["x"].array, dense.x_axes, transpose_x), _matrix(dense, operands["w"])
+    return dense.layout.arranged(_call(rules, op, dense.activation, operands, x=x, w=w))
 
 
 def _gating(rules: Rules, gating: Gating, operands: Operands) -> Array:
@@ -83,9 +98,10 @@ def _mlp(rules: Rules, mlp: Mlp, operands: Operands) -> Array:
         out_dtype=_out_dtype(rules, mlp.down, operands.get("bias_down")),
     )
     # Whatever moves the rows of the projections can move those of x instead.
-    x = mlp.gate.layout.arranged(jnp.moveaxis(operands["x"].array, mlp.gate.x_axis, -1))
-    x = jnp.moveaxis(x, mlp.down.x_axis, -1)
-    return mlp.down.layout.arranged(_call(rules, op, mlp.activation, operands, x=x))
+    x = _merged(operands["x"].array, mlp.gate.x_axes)
+    x = _merged(dataclasses.replace(mlp.gate.layout, features=x.shape[-1:]).arranged(x), mlp.down.x_axes)
+    weights = {f"w_{name}": _matrix(getattr(mlp, name), operands[f"w_{name}"]) for name in PROJECTIONS}
+    return mlp.down.layout.arranged(_call(rules, op, mlp.activation, operands, x=x, **weights))
 
 
 def _placed_like(array: Array, aval: Any) -> Array:
