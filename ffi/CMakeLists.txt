@@ -2,18 +2,23 @@ cmake_minimum_required(VERSION 3.20)
 project(jaxops LANGUAGES NONE)
 
 option(JAXOPS_LIBRARY "Build the XLA FFI library (needs jaxlib's headers)" ON)
+option(JAXOPS_CUDA "Build the CUDA library too (needs nvcc and cuBLAS)" OFF)
 option(JAXOPS_SELFTEST "Build the C++ tests" OFF)
 
 # The package works through XLA alone, so a missing compiler must not fail the install.
+set(without_compiler WARNING)
+if(JAXOPS_CUDA)
+  set(without_compiler FATAL_ERROR)
+endif()
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
-  message(WARNING "No C++ compiler found: jaxops is installed without its CPU kernels.")
+  message(${without_compiler} "No C++ compiler found: jaxops is installed without its CPU kernels.")
   return()
 endif()
 enable_language(CXX)
 if(MSVC OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang|IntelLLVM")
-  message(WARNING "The CPU kernels need GCC or Clang: jaxops is installed without them.")
+  message(${without_compiler} "The CPU kernels need GCC or Clang: jaxops is installed without them.")
   return()
 endif()
 
@@ -26,7 +31,7 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 # Fused multiply-adds are written out. Left to the compiler, a loop and its tail could round differently.
-add_compile_options(-ffp-contract=off -Wall -Wextra)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra>")
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 find_package(Threads REQUIRED)
 
@@ -54,7 +59,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   target_compile_definitions(jaxops_core PRIVATE JAXOPS_ARM)
 endif()
 
-if(JAXOPS_LIBRARY)
+if(JAXOPS_LIBRARY OR JAXOPS_CUDA)
   find_package(Python REQUIRED COMPONENTS Interpreter)
   execute_process(
     COMMAND ${Python_EXECUTABLE} -c
@@ -63,13 +68,27 @@ if(JAXOPS_LIBRARY)
   list(GET jaxlib 0 jaxlib_directory)
   list(GET jaxlib 1 jaxlib_version)
 
-  add_library(jaxops_cpu MODULE
-    cpu/handlers/call.cc cpu/handlers/elementwise.cc cpu/handlers/library.cc cpu/handlers/linear.cc)
-  target_include_directories(jaxops_cpu SYSTEM PRIVATE ${jaxlib_directory}/include)
-  target_compile_definitions(jaxops_cpu PRIVATE JAXOPS_JAXLIB_VERSION="${jaxlib_version}")
+  add_library(jaxops_call OBJECT cpu/handlers/call.cc)
+  target_include_directories(jaxops_call SYSTEM PUBLIC ${jaxlib_directory}/include)
+  target_compile_definitions(jaxops_call PRIVATE JAXOPS_JAXLIB_VERSION="${jaxlib_version}")
+endif()
+
+# A library that jaxops/kernels/ffi/loader.py can load.
+function(add_handlers name)
+  add_library(${name} MODULE ${ARGN})
+  target_link_libraries(${name} PRIVATE jaxops_call)
+  set_target_properties(${name} PROPERTIES PREFIX lib SUFFIX .so LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endfunction()
+
+if(JAXOPS_LIBRARY)
+  add_handlers(jaxops_cpu
+    cpu/handlers/elementwise.cc cpu/handlers/invoke.cc cpu/handlers/library.cc cpu/handlers/linear.cc)
   target_link_libraries(jaxops_cpu PRIVATE jaxops_core)
-  set_target_properties(jaxops_cpu PROPERTIES PREFIX lib SUFFIX .so)
   install(TARGETS jaxops_cpu LIBRARY DESTINATION jaxops)
+endif()
+
+if(JAXOPS_CUDA)
+  add_subdirectory(cuda)
 endif()
 
 if(JAXOPS_SELFTEST)

@@ -1,10 +1,7 @@
 #include "cpu/handlers/call.h"
 
 #include <algorithm>
-#include <new>
 #include <utility>
-
-#include "cpu/isa.h"
 
 namespace jaxops {
 
@@ -90,10 +87,6 @@ Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Diction
   }
   for (std::string_view name : Names(Attribute<std::string_view>("results"), results.size())) {
     results_.push_back({name, *Unwrap(results.get<ffi::AnyBuffer>(results_.size()))});
-    // A large result is usually fresh memory, and faulting it in page by page costs as much as a
-    // kernel. NumPy does the same for its arrays, from the same size.
-    const ffi::AnyBuffer& result = results_.back().buffer;
-    if (result.size_bytes() >= (4 << 20)) PreferHugePages(result.untyped_data(), result.size_bytes());
   }
 }
 
@@ -158,26 +151,9 @@ const ffi::AnyBuffer* Call::Find(const std::vector<Named>& buffers, std::string_
   return found == buffers.end() ? nullptr : &found->buffer;
 }
 
-ffi::Error Invoke(const char* name, Handler handler, ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                  ffi::RemainingRets results, ffi::Dictionary attributes) noexcept {
-  try {
-    try {
-      const Context context{ActiveKernels(), pool.num_threads(),
-                            [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
-      handler(context, Call(operands, results, attributes));
-      return ffi::Error::Success();
-    } catch (const std::invalid_argument& error) {
-      return ffi::Error::InvalidArgument(std::string(name) + ": " + error.what());
-    } catch (const std::bad_alloc&) {
-      return ffi::Error(ffi::ErrorCode::kResourceExhausted,
-                        std::string(name) + ": out of memory for scratch space");
-    } catch (const std::exception& error) {
-      return ffi::Error::Internal(std::string(name) + ": " + error.what());
-    }
-  } catch (...) {
-    // Even the message could not be built. This one is short enough to need no allocation.
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "out of memory");
-  }
-}
-
 }  // namespace jaxops
+
+// Raise this, and its twin in loader.py, whenever a handler's buffers or attributes change.
+JAXOPS_EXPORT int jaxops_interface_version() { return 1; }
+
+JAXOPS_EXPORT const char* jaxops_jaxlib_version() { return JAXOPS_JAXLIB_VERSION; }

@@ -1,16 +1,17 @@
 // The boundary with XLA: finding and checking a call's buffers, and turning exceptions into errors.
+// The CUDA library shares it.
 //
 // Every handler takes any number of buffers, with the attributes "operands" and "results" naming
 // them in order, separated by commas. A buffer that isn't named is absent.
 #pragma once
 
+#include <new>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "cpu/arrays.h"
-#include "cpu/parallel.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxops {
@@ -57,17 +58,33 @@ class Call {
 
 inline constexpr bool kOptional = false;
 
-using Handler = void (*)(const Context&, const Call&);
-
-ffi::Error Invoke(const char* name, Handler handler, ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                  ffi::RemainingRets results, ffi::Dictionary attributes) noexcept;
+template <typename Body>
+ffi::Error Guarded(const char* name, Body body) noexcept {
+  try {
+    try {
+      body();
+      return ffi::Error::Success();
+    } catch (const std::invalid_argument& error) {
+      return ffi::Error::InvalidArgument(std::string(name) + ": " + error.what());
+    } catch (const std::bad_alloc&) {
+      return ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                        std::string(name) + ": out of memory for scratch space");
+    } catch (const std::exception& error) {
+      return ffi::Error::Internal(std::string(name) + ": " + error.what());
+    }
+  } catch (...) {
+    // Even the message could not be built. This one is short enough to need no allocation.
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "out of memory");
+  }
+}
 
 }  // namespace jaxops
 
 #define JAXOPS_EXPORT extern "C" __attribute__((visibility("default")))
 
-#define JAXOPS_HANDLER(symbol, handler)                                                         \
-  JAXOPS_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame*);                                      \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                                \
-      symbol, [](auto... arguments) { return jaxops::Invoke(#symbol, handler, arguments...); }, \
-      xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs())
+// Exports `symbol`, which calls invoke(its name, handler, XLA's `context`, operands, results, attributes).
+#define JAXOPS_BIND(symbol, invoke, context, handler)                                   \
+  JAXOPS_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame*);                              \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                        \
+      symbol, [](auto... arguments) { return invoke(#symbol, handler, arguments...); }, \
+      xla::ffi::Ffi::Bind().Ctx<context>().RemainingArgs().RemainingRets().Attrs())

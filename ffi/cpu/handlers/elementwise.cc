@@ -1,7 +1,7 @@
 #include "cpu/elementwise.h"
 
 #include "cpu/arithmetic.h"
-#include "cpu/handlers/call.h"
+#include "cpu/handlers/invoke.h"
 
 namespace jaxops {
 namespace {

@@ -2,11 +2,6 @@
 #include "cpu/handlers/call.h"
 #include "cpu/isa.h"
 
-// Raise this, and its twin in library.py, whenever a handler's buffers or attributes change.
-JAXOPS_EXPORT int jaxops_interface_version() { return 1; }
-
-JAXOPS_EXPORT const char* jaxops_jaxlib_version() { return JAXOPS_JAXLIB_VERSION; }
-
 // The available instruction sets, best first, then null.
 JAXOPS_EXPORT const char* jaxops_available_isa(unsigned index) {
   const auto& available = jaxops::AvailableKernels();

@@ -1,31 +1,11 @@
 #include "cpu/linear.h"
 
 #include "cpu/epilogue.h"
-#include "cpu/handlers/call.h"
+#include "cpu/handlers/invoke.h"
+#include "cpu/handlers/read_linear.h"
 
 namespace jaxops {
 namespace {
-
-Shape XShape(const Linear& linear) {
-  return linear.transpose_x ? Shape{linear.k, linear.m} : Shape{linear.m, linear.k};
-}
-Shape WShape(const Linear& linear) {
-  return linear.transpose_w ? Shape{linear.n, linear.k} : Shape{linear.k, linear.n};
-}
-
-Linear ReadLinear(const Call& call, bool needs_x, bool needs_w) {
-  Linear linear;
-  linear.m = call.SizeAttribute("m");
-  linear.k = call.SizeAttribute("k");
-  linear.n = call.SizeAttribute("n");
-  linear.transpose_x = call.Attribute<bool>("transpose_x");
-  linear.transpose_w = call.Attribute<bool>("transpose_w");
-  linear.compute = call.DTypeAttribute("compute_dtype");
-  linear.activation = call.ActivationAttribute();
-  linear.x = call.Operand("x", XShape(linear), needs_x);
-  linear.w = call.Operand("w", WShape(linear), needs_w);
-  return linear;
-}
 
 void Forward(const Context& context, const Call& call) {
   const Linear linear = ReadLinear(call, true, true);
@@ -35,14 +15,8 @@ void Forward(const Context& context, const Call& call) {
 }
 
 void Backward(const Context& context, const Call& call) {
-  const Linear linear = ReadLinear(call, call.HasResult("dw"), call.HasResult("dx"));
-  const Shape out{linear.m, linear.n}, bias{linear.n};
-  const LinearGradients gradients{
-      call.Result("dx", XShape(linear), kOptional), call.Result("dw", WShape(linear), kOptional),
-      call.Result("dbias", bias, kOptional), call.Operand("w_sum", WShape(linear), kOptional),
-      call.Operand("bias_sum", bias, kOptional)};
-  LinearBackward(context, linear, call.Operand("dout", out),
-                 call.Operand("preactivation", out, linear.activation != Activation::kIdentity), gradients);
+  const auto [linear, dout, preactivation, gradients] = ReadBackward(call);
+  LinearBackward(context, linear, dout, preactivation, gradients);
 }
 
 void ForwardEpilogue(const Context& context, const Call& call) {

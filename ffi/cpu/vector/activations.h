@@ -1,7 +1,12 @@
 // Each activation and its derivative. jaxops/activations.py has the same formulas and explains them.
+// The CUDA kernel shares these, so they may use only what cuda/floats.h has too.
 #pragma once
 
+#ifdef JAXOPS_CUDA
+#include "cuda/floats.h"
+#else
 #include "cpu/vector/floats.h"
+#endif
 
 namespace jaxops::JAXOPS_ISA {
 
@@ -12,13 +17,23 @@ struct Activated {
 
 inline constexpr float kLog2E = 1.44269504f;
 
+// Horner's rule, with the constant term first.
+template <typename... Rest>
+JAXOPS_INLINE Floats Polynomial(const Floats& x, float constant, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return constant;
+  } else {
+    return Fma(Polynomial(x, rest...), x, constant);
+  }
+}
+
 // 2^(x * scale), for a product in [-127.4, 0]. Exactly 1 at 0, and exactly 0 below -126.5.
 JAXOPS_INLINE Floats Exp2(const Floats& x, float scale) {
   // Adding this leaves the product's nearest integer, plus the exponent's bias, in the low bits.
   constexpr float kShift = 0x1.8p23f + 127;
   const Floats shifted = Fma(x, scale, kShift);
   const Floats fraction = Fma(x, scale, kShift - shifted);
-  const Floats power = Map([](F32 a) JAXOPS_LAMBDA { return (F32)((U32)a << 23); }, shifted);
+  const Floats power = LowBitsAsExponent(shifted);
   // A minimax fit on [-1/2, 1/2], to a relative 1e-7.
   return power *
          Polynomial(fraction, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151672f, 0.0013264739f);
@@ -35,7 +50,7 @@ struct Logistic {
 };
 
 JAXOPS_INLINE Logistic SplitLogistic(const Floats& u) {
-  const Floats decay = Exp2(u, -kLog2E), head = 1.0f / (1.0f + decay);
+  const Floats decay = Exp2(u, -kLog2E), head = Quotient(1.0f, 1.0f + decay);
   return {head, decay * head};
 }
 
@@ -60,8 +75,9 @@ JAXOPS_INLINE Activated Activate(const Floats& x) {
   } else if constexpr (kind == Activation::kGelu) {
     const Floats size = Min(13.27f, Abs(x));
     const Floats bell = Exp2(size * size, -0.5f * kLog2E);
-    const Floats ratio = Polynomial(size, 0.5f, 0.349782646f, 0.112521566f, 0.0153830834f) /
-                         Polynomial(size, 1.0f, 1.49744391f, 0.919893503f, 0.281740516f, 0.0385684147f);
+    const Floats ratio =
+        Quotient(Polynomial(size, 0.5f, 0.349782646f, 0.112521566f, 0.0153830834f),
+                 Polynomial(size, 1.0f, 1.49744391f, 0.919893503f, 0.281740516f, 0.0385684147f));
     return FromTail(x, size, bell * ratio, bell * Fma(size, -0.39894228f, ratio));
   } else {
     static_assert(kind == Activation::kGeluTanh);
@@ -80,7 +96,7 @@ struct Kind {
 
 // Calls body(Kind<activation>{}), which turns the run-time value into a template argument.
 template <typename Body>
-JAXOPS_INLINE void WithActivation(Activation activation, Body body) {
+inline __attribute__((always_inline)) void WithActivation(Activation activation, Body body) {
   switch (activation) {
     case Activation::kIdentity: return body(Kind<Activation::kIdentity>{});
     case Activation::kRelu: return body(Kind<Activation::kRelu>{});

@@ -42,6 +42,7 @@ JAXOPS_BINARY(operator+, a + b)
 JAXOPS_BINARY(operator-, a - b)
 JAXOPS_BINARY(operator*, (a * b))
 JAXOPS_BINARY(operator/, a / b)
+JAXOPS_BINARY(Quotient, a / b)  // For a divisor well inside float32's range, which is cheaper on a GPU.
 JAXOPS_BINARY(Min, Min(a, b))
 JAXOPS_BINARY(Max, Max(a, b))
 #undef JAXOPS_BINARY
@@ -63,14 +64,9 @@ JAXOPS_INLINE Floats IfPositive(const Floats& test, const Floats& yes, const Flo
   return Map([](F32 t, F32 a, F32 b) JAXOPS_LAMBDA { return t > F32{} ? a : b; }, test, yes, no);
 }
 
-// Horner's rule, with the constant term first.
-template <typename... Rest>
-JAXOPS_INLINE Floats Polynomial(const Floats& x, float constant, Rest... rest) {
-  if constexpr (sizeof...(rest) == 0) {
-    return constant;
-  } else {
-    return Fma(Polynomial(x, rest...), x, constant);
-  }
+// The floats whose sign and exponent are the low nine bits of x.
+JAXOPS_INLINE Floats LowBitsAsExponent(const Floats& x) {
+  return Map([](F32 a) JAXOPS_LAMBDA { return (F32)((U32)a << 23); }, x);
 }
 
 JAXOPS_INLINE F32 LoadRegister(const float* p) {
