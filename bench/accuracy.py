@@ -1,42 +1,21 @@
 """Prints the share of results more than 1 ulp from the correctly rounded value, as a Markdown table."""
 
 import importlib.util
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import ml_dtypes
 import numpy as np
 
-import jaxops
-from bench import contenders, elementwise, linear
+from bench import checking, contenders, suites
 from bench.case import Case
 
 _DTYPES = ("bfloat16", "float16")
-_SHAPE = (1024, 1024)
+_OPS = ("swiglu", "geglu", "multiply-row", "dropout", "glu", "add-row", "linear+gelu")
 
 
-def _cases(dtype: str) -> Iterator[Case]:
-    yield from elementwise.cases(dtype, _SHAPE)
-    yield Case(
-        "glu",
-        "",
-        dtype,
-        [(_SHAPE, 1.0)],
-        jaxops.glu,
-        jax.nn.glu,
-        lambda x: elementwise.torch_functional().glu(x),
-    )
-    yield Case(
-        "add-row",
-        "",
-        dtype,
-        [(_SHAPE, 1.0), (_SHAPE[1:], 1.0)],
-        jaxops.add,
-        jax.numpy.add,
-        lambda x, y: x + y,
-    )
-    yield from linear.cases(dtype, (512, 256, 512))
+def _cases(dtype: str) -> list[Case]:
+    return suites.cases(_OPS, [dtype], [(1024, 1024), (512, 256, 512)])
 
 
 def _share_off(result: np.ndarray, exact: np.ndarray, dtype: str) -> float:
@@ -47,20 +26,16 @@ def _share_off(result: np.ndarray, exact: np.ndarray, dtype: str) -> float:
 
 def _shares(case: Case, with_torch: bool) -> list[tuple[float, float]]:
     """For each contender: its output's share, and that of its worst gradient."""
-    arguments, cotangent = case.inputs()
-    runs = [
-        contenders.jax_contender(fn, arguments, cotangent, **case.keywords())
-        for fn in (case.ours, case.plain)
-    ]
+    inputs = case.inputs()
+    entrants = [contenders.jax_entrant(case, fn, inputs) for fn in (case.ours, case.plain)]
     if with_torch:
-        runs.append(contenders.torch_contender(case, case.dtype, arguments, cotangent))
+        entrants.append(contenders.torch_entrant(case, inputs, case.dtype))
     shares = []
-    for run in runs:
-        results = contenders.as_numpy(run(), np.float64)
+    for entrant in entrants:
+        arrays = checking.as_jax(entrant.run())
         with jax.enable_x64():
-            exact = contenders.expected(
-                case, contenders.as_numpy([*arguments, cotangent], np.float64), results[0]
-            )
+            exact = jax.device_get(checking.expected(case, "float64", inputs, arrays[0]))
+        results = [np.asarray(array).astype(np.float64) for array in arrays]
         out, *gradients = (_share_off(*pair, case.dtype) for pair in zip(results, exact, strict=True))
         shares.append((out, max(gradients)))
     return shares

@@ -1,5 +1,6 @@
-"""Turns a case into functions that run it forward and backward, and checks what they return."""
+"""Turns a case into functions that run it forward and backward."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -8,88 +9,100 @@ from typing import Any
 import jax
 import numpy as np
 
-from bench.case import Case
+import jaxops
+from bench.case import Case, torch_module
 
 Contender = Callable[[], Sequence[Any]]
 
-# Norm-wise error allowed against plain JAX in float32. Ours is the accuracy promise.
-_OUR_TOLERANCE = {"float32": 2e-5, "float16": 7e-4, "bfloat16": 5e-3}
-# Peers round more often. Their bound only has to show that they computed the same thing.
-_PEER_TOLERANCE = 0.2
 _HOPELESS_GFLOPS = 10
 
 
-def forward_and_backward(
-    fn: Callable[..., jax.Array], arguments: Sequence[Any], cotangent: Any, **keywords: Any
-) -> list[Any]:
-    out, pullback = jax.vjp(functools.partial(fn, **keywords), *arguments)
-    return [out, *pullback(cotangent)]
+@dataclasses.dataclass(frozen=True)
+class Entrant:
+    case: Case
+    inputs: Sequence[jax.Array]  # The arguments, then the cotangent.
+    start: Contender  # It may return before the device is done.
+    wait: Callable[[Any], Any]
+    ran: str = ""
+    temporary_bytes: int | None = None
+
+    def run(self, calls: int = 1) -> Sequence[Any]:
+        """Waiting once for several calls lets their dispatch overlap with an accelerator's work."""
+        for _ in range(calls - 1):
+            self.start()
+        results = self.start()
+        self.wait(results)
+        return results
 
 
-def jax_contender(
-    fn: Callable[..., jax.Array], arguments: Sequence[Any], cotangent: Any, **keywords: Any
-) -> Contender:
+def forward_and_backward(fn: Callable[..., jax.Array], inputs: Sequence[Any], **keywords: Any) -> list[Any]:
+    out, pullback = jax.vjp(functools.partial(fn, **keywords), *inputs[:-1])
+    return [out, *pullback(inputs[-1])]
+
+
+def jax_entrant(
+    case: Case, fn: Callable[..., jax.Array], inputs: Sequence[jax.Array], ran: str = ""
+) -> Entrant:
+    keywords = case.keywords()
     step = jax.jit(functools.partial(forward_and_backward, fn))
-    return lambda: jax.block_until_ready(step(arguments, cotangent, **keywords))
+    memory = step.lower(inputs, **keywords).compile().memory_analysis()
+    start = functools.partial(step, inputs, **keywords)
+    return Entrant(case, inputs, start, jax.block_until_ready, ran, memory and memory.temp_size_in_bytes)
 
 
-def torch_contender(case: Case, dtype: str, arguments: Sequence[Any], cotangent: Any) -> Contender:
-    import torch
+def our_function(case: Case, implementation: str | None) -> Callable[..., jax.Array]:
+    return jaxops.config(implementation=implementation)(case.ours)
 
+
+def kernels(
+    case: Case, fn: Callable[..., jax.Array], inputs: Sequence[jax.Array]
+) -> list[tuple[str, str, str]]:
+    """Each stage, its implementation and why. Raises ValueError if a named one can't run."""
+    report = jaxops.explain(forward_and_backward)(fn, inputs, **case.keywords())
+    return [(row.op, row.implementation, row.why) for row in report.kernels]
+
+
+def torch_device() -> str | None:
+    """The device that JAX is using, if PyTorch can use it too."""
+    if jax.default_backend() == "gpu" and torch_module().cuda.is_available():
+        return "cuda"
+    return "cpu" if jax.default_backend() == "cpu" else None
+
+
+def torch_entrant(case: Case, inputs: Sequence[jax.Array], dtype: str, compiled: bool = False) -> Entrant:
+    torch, device = torch_module(), torch_device()
+    if device == "cuda":
+        torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default.
     *leaves, dout = (
-        torch.tensor(np.asarray(a, np.float32)).to(getattr(torch, dtype)) for a in (*arguments, cotangent)
+        torch.from_numpy(
+            np.array(array).view(f"i{array.dtype.itemsize}")
+        )  # NumPy's bfloat16 is foreign to it.
+        .view(getattr(torch, case.dtype))
+        .to(device, getattr(torch, dtype))
+        for array in inputs
     )
     leaves = [leaf.requires_grad_() for leaf in leaves]
+    fn = case.torch
+    if compiled:
+        torch.compiler.reset()  # After a few shapes of one function, it would go back to eager.
+        fn = torch.compile(lambda *arguments: case.torch(*arguments), dynamic=False, fullgraph=True)
 
-    def step() -> list[Any]:
-        out = case.torch(*leaves)
+    def start() -> list[Any]:
+        out = fn(*leaves)
         return [out, *torch.autograd.grad(out, leaves, dout)]
 
-    return step
+    return Entrant(case, inputs, start, lambda _: torch.cuda.synchronize() if device == "cuda" else None)
 
 
 @functools.cache
 def torch_can_multiply(dtype: str) -> bool:
     """Without 16-bit hardware, PyTorch's 16-bit products are so slow that one step would take minutes."""
-    import torch
-
-    size = 256
+    if dtype == "float32" or torch_device() != "cpu":
+        return True
+    torch, size, times = torch_module(), 256, []
     a = torch.ones(size, size, dtype=getattr(torch, dtype))
-    times = []
     for _ in range(3):
         start = time.perf_counter()
         a @ a
         times.append(time.perf_counter() - start)
     return 2 * size**3 / min(times) > _HOPELESS_GFLOPS * 1e9
-
-
-def as_numpy(arrays: Sequence[Any], dtype: Any) -> list[np.ndarray]:
-    return [
-        np.asarray(array.detach().float() if hasattr(array, "detach") else array).astype(dtype)
-        for array in arrays
-    ]
-
-
-def expected(case: Case, inputs: Sequence[np.ndarray], out: np.ndarray) -> Sequence[np.ndarray]:
-    """The results at the precision of `inputs`, which end with the cotangent."""
-    if case.rate is None:
-        with jax.default_matmul_precision("highest"):
-            return as_numpy(jax_contender(case.plain, inputs[:-1], inputs[-1])(), out.dtype)
-    # The output shows the mask, since no element of x is 0.
-    dropped = np.mean(out == 0)
-    if abs(dropped - case.rate) > 5 * (case.rate / out.size) ** 0.5:
-        raise SystemExit(f"{case.group} {case.size} {case.dtype}: {dropped:.2%} of the elements were dropped")
-    return [np.where(out != 0, array / (1 - case.rate), 0) for array in inputs]
-
-
-def check(case: Case, name: str, inputs: Sequence[Any], results: Sequence[Any]) -> None:
-    """`inputs` ends with the cotangent."""
-    tolerance = _OUR_TOLERANCE[case.dtype] if name == "jaxops" else _PEER_TOLERANCE
-    results = as_numpy(results, np.float32)
-    wanted = expected(case, as_numpy(inputs, np.float32), results[0])
-    for index, (result, exact) in enumerate(zip(results, wanted, strict=True)):
-        error = np.linalg.norm(result - exact) / np.linalg.norm(exact)
-        if not error <= tolerance:
-            raise SystemExit(
-                f"{case.group} {case.size} {case.dtype}: {name}'s result {index} is off by {error:.1e}"
-            )

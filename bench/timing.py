@@ -3,11 +3,9 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from bench.contenders import Contender
-
-_MIN_ROUNDS = 7
 # Tiny cases are repeated for this long in each sample.
 _MIN_SAMPLE_SECONDS = 0.005
 # The idle threads of the last contender spin for a while, on the cores that the next one needs.
@@ -19,29 +17,33 @@ class Timing:
     median: float
     spread: float  # The interquartile range, as a share of the median.
 
+    @classmethod
+    def of(cls, times: Sequence[float]) -> "Timing":
+        low, median, high = statistics.quantiles(times) if len(times) > 1 else [times[0]] * 3
+        return cls(median, (high - low) / median)
+
     def __str__(self) -> str:
-        return f"{self.median * 1e3:.3g} ms ±{self.spread / 2:.0%}"
+        value, unit = (self.median, "s") if self.median >= 0.9995 else (self.median * 1e3, "ms")
+        return f"{value:.3g} {unit} ±{self.spread / 2:.0%}"
 
 
-def _sample(contender: Contender) -> float:
+def _sample(contender: Callable[[], Any]) -> float:
     time.sleep(_SETTLE_SECONDS)
     start, calls = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < _MIN_SAMPLE_SECONDS:
+    while (elapsed := time.perf_counter() - start) < _MIN_SAMPLE_SECONDS or not calls:
         contender()
         calls += 1
     return elapsed / calls
 
 
-def interleaved(contenders: Mapping[str, Contender], seconds: float) -> dict[str, Timing]:
+def interleaved(
+    contenders: Mapping[str, Callable[[], Any]], seconds: float, rounds: int = 7
+) -> dict[str, Timing]:
+    """Goes on for at least that many seconds and rounds. Each contender must wait for its results."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < _MIN_ROUNDS or time.perf_counter() < deadline:
+    deadline, done = time.perf_counter() + seconds, 0
+    while done < rounds or time.perf_counter() < deadline:
         for name, contender in contenders.items():
             samples[name].append(_sample(contender))
-        rounds += 1
-
-    def summary(times: list[float]) -> Timing:
-        low, median, high = statistics.quantiles(times)
-        return Timing(median, (high - low) / median)
-
-    return {name: summary(times) for name, times in samples.items()}
+        done += 1
+    return {name: Timing.of(times) for name, times in samples.items()}

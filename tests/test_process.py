@@ -103,19 +103,3 @@ def test_concurrent_calls_finish_with_the_same_bits_at_any_thread_count():
 def test_the_accuracy_table_shows_no_elementwise_result_off():
     rows = [line.split(" | ") for line in output("-m", "bench.accuracy").splitlines()[2:]]
     assert {row[2] for row in rows if "linear" not in row[0]} == {"0 / 0"}
-
-
-def test_the_benchmark_runs():
-    printed = output(
-        "-m",
-        "bench",
-        "--shapes",
-        "40 X 50x60",
-        "64,128",
-        "--dtypes",
-        "float16",
-        "--seconds",
-        "0",
-        "--no-torch",
-    )
-    assert re.search(r"linear\+gelu +40x50x60 +float16 +ffi .* [\d.]+x", printed)

@@ -1,0 +1,51 @@
+"""Which ops are timed at which sizes: MxKxN for those that multiply matrices, and MxN for the others."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from bench import elementwise, linear
+from bench.case import Case, Shape
+
+TABLE_OPS = ("linear+gelu", "swiglu", "geglu", "multiply-row", "dropout")
+TABLE_SHAPES = [(2048, 768, 3072), (8192, 128, 512), (64, 4096, 4096), (1000, 333, 777), (4096, 4096)]
+# An accelerator is done with most of those before Python has dispatched the next call.
+ACCELERATOR_SHAPES = [(16384, 768, 3072), (8192, 4096, 14336), (2048, 768, 3072), (16384, 8192), (4096, 4096)]
+QUICK_SHAPES = [(512, 256, 512), (1024, 1024)]
+SWEEP_SHAPES = [
+    *[(8, 4, 128), (64, 128, 128), (2, 2048, 2048), (16384, 16, 64), (4096, 512, 10), (257, 129, 515)],
+    *[(1024, 512, 1024), (20480, 768, 3072)],
+    *[(32, 128), (316, 317), (65536, 3), (3, 100003), (2048, 1024), (40960, 4096)],
+]
+
+
+def _all_ops(dtype: str, shape: Shape) -> Iterator[Case]:
+    return (linear if len(shape) == 3 else elementwise).cases(dtype, shape)
+
+
+OPS = [case.group for shape in QUICK_SHAPES for case in _all_ops("float32", shape)]
+
+
+def case(op: str, dtype: str, shape: Shape) -> Case:
+    return next(case for case in _all_ops(dtype, shape) if case.group == op)
+
+
+def cases(ops: Sequence[str], dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Case]:
+    return [
+        case
+        for dtype in dtypes
+        for op in ops
+        for shape in shapes
+        for case in _all_ops(dtype, shape)
+        if case.group == op
+    ]
+
+
+def swept(ops: Sequence[str], dtypes: Sequence[str]) -> list[Case]:
+    """Only the table's ops go up to the largest size. The others stop at the table's."""
+    largest = {3: TABLE_SHAPES[0], 2: TABLE_SHAPES[-1]}
+    return [
+        found
+        if found.group in TABLE_OPS or math.prod(found.shape) <= math.prod(largest[len(found.shape)])
+        else case(found.group, found.dtype, largest[len(found.shape)])
+        for found in cases(ops, dtypes, SWEEP_SHAPES)
+    ]
