@@ -59,7 +59,8 @@ def _origin_of_relu() -> str | None:
 
 
 def _of_literal(value: Any) -> Formula | None:
-    is_number = np.ndim(value) == 0 and not jnp.iscomplexobj(value)
+    aval = jax.typeof(value)
+    is_number = not aval.shape and (is_castable(aval) or jnp.issubdtype(aval.dtype, jnp.integer))
     return formulas.constant(float(value)) if is_number else None
 
 

@@ -11,14 +11,13 @@ from jaxops.amp.fusion.graph import Graph, Var
 from jaxops.amp.jaxprs import Equation
 from jaxops.amp.values import is_castable
 
-
 Shape = tuple[Any, ...]
 Axes = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """How a program arranges a `[..., N]` result: reshaped to `rows + features`, and transposed by `order`."""
+    """How a program arranges a `[..., N]` result: reshaped to `rows + features`, then put in `order`."""
 
     rows: Shape
     features: Shape
