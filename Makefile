@@ -3,9 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 JAX ?= jax
 BIN := $(VENV)/bin
-CXX_SOURCES := $(shell find ffi -name '*.cc' -o -name '*.h')
+CXX_SOURCES := $(shell find ffi -name '*.cc' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: demo test test-long test-slow bench lint format test-native test-install clean
+.PHONY: demo test test-long test-slow test-pretrained test-accelerators compile-accelerators bench lint format \
+	test-native test-install clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/train_lm.py $(ARGS)
@@ -18,6 +19,17 @@ test-long: $(VENV)/installed
 
 test-slow: $(VENV)/installed
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+test-pretrained: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet torch transformers
+	$(BIN)/python -m pytest -m pretrained $(ARGS)
+
+test-accelerators: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'accelerator and not slow' --hypothesis-profile=few $(ARGS)
+
+compile-accelerators: $(VENV)/installed
+	bash .ci/accelerators $(BIN)/python '$(JAX)'
+	bash .ci/cuda $(BIN)/python
 
 bench: $(VENV)/installed
 	$(BIN)/python -m bench $(ARGS)

@@ -22,6 +22,8 @@ hypothesis.settings.register_profile(
     # The fixtures only choose an implementation, and hold no state between examples.
     suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],
 )
+# For the Pallas interpreters, which take seconds over each example.
+hypothesis.settings.register_profile("few", hypothesis.settings.get_profile("seeded"), max_examples=10)
 hypothesis.settings.load_profile("seeded")
 
 
@@ -46,6 +48,13 @@ def quick_compilation():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("many_tiles") and "pallas_gpu" in item.name:
+            item.add_marker("slow")
 
 
 @pytest.hookimpl(wrapper=True)

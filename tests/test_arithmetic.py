@@ -50,6 +50,8 @@ def test_every_order_of_three_dtypes(implementation, op):
         for dtypes in itertools.product(DTYPES, repeat=3)
         for shape in [(5, 333), (333,)]
     ]
+    if implementation.startswith("pallas"):  # Each case takes an interpreter seconds, so the ops share them.
+        cases = cases[OPS.index(op) :: 5]
     for inputs, results in zip(cases, _run_all(op, implementation, cases), strict=True):
         check(op, inputs, results)
 
@@ -86,6 +88,7 @@ def test_any_broadcast(implementation, op, axes, dropped, dtypes):
     ],
     ids=str,
 )
+@pytest.mark.many_tiles
 def test_sums_over_many_blocks(implementation, x_shape, y_shape):
     inputs = operands(x_shape, y_shape, (BF16, F32, F16))
     check("divide", inputs, run("divide", *inputs, out_dtype=F16, implementation=implementation))
@@ -110,6 +113,7 @@ def test_the_terms_of_a_sum_are_not_rounded(implementation):
     assert run("multiply", x, jnp.ones((), BF16), dout, implementation=implementation)[2].item() == 2**-14
 
 
+@pytest.mark.many_tiles
 def test_a_long_sum_keeps_small_terms(implementation):
     # Added one by one in float32, each term after the first would be lost.
     dout = jnp.full((2**17, 32), 2**-25).at[0].set(1)

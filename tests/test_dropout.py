@@ -57,6 +57,7 @@ def test_the_scale_is_not_rounded(implementation):
     assert set(out.tolist()) == {0, 1.1171875}
 
 
+@pytest.mark.many_tiles
 def test_a_small_rate_in_bfloat16_over_many_tasks(implementation):
     shape = (1001, 999)
     out = jaxops.dropout(jnp.ones(shape, BF16), 0.001, key=KEY, implementation=implementation)

@@ -53,6 +53,7 @@ def test_transposes_over_several_blocks(implementation, transpose_x, transpose_w
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(5000, 7, 33), (7, 5000, 33), (7, 33, 5000), (1200, 600, 700)])
+@pytest.mark.many_tiles
 def test_long_axes(implementation, m, k, n):
     check(layer_inputs((m,), k, n, F32), implementation, activation="silu")
 

@@ -83,10 +83,10 @@ def _candidates(
         why = kernel.why_unsupported(stage, operands)
         if not why and implementation not in _PALLAS and (why := package.why_unavailable()) and not named:
             _warn_once(why)
-        if why := why or (not named and kernel.why_slower(stage, operands)):
+        if why := why or (None if named else kernel.why_slower(stage, operands)):
             yield why
         elif settings.interpret and implementation in _PALLAS:
-            yield interpreted(kernel, package.interpreting)
+            yield interpreted(package, kernel)
         else:
             yield kernel
 

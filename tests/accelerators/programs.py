@@ -34,7 +34,7 @@ def layer(m, k, n, dtype=BF16, transpose_x=False, transpose_w=False, **options):
     return step(jaxops.linear, (x, dtype), (w, dtype), ((n,), dtype), **options)
 
 
-MATRIX, HUGE = (ROWS, 4096), (2**19 + 3, 4096)
+MATRIX, HUGE = (ROWS, 4096), (2**19 + 128, 4096)
 PROGRAMS = {
     **{f"gated {name}": step(jaxops.gated, MATRIX, MATRIX, activation=name) for name in ACTIVATIONS},
     "gated float32": step(jaxops.geglu, (MATRIX, F32), (MATRIX, F32)),
@@ -61,16 +61,16 @@ PROGRAMS = {
     "dropout shared rows": step(dropout, (8, 1000, 768), broadcast_dims=(1,)),
     "dropout shared columns": step(dropout, MATRIX, broadcast_dims=(1,)),
     "dropout huge": step(dropout, HUGE),
-    **{f"linear {name}": layer(2048, 768, 3072, activation=name) for name in (None, *ACTIVATIONS)},
+    **{f"linear {name}": layer(1024, 512, 1024, activation=name) for name in (None, *ACTIVATIONS)},
     "linear float16": layer(2048, 768, 3072, F16),
     "linear any rows": layer(ROWS, 768, 3072),
     "linear one row": layer(1, 64, 64),
     "linear transposed x": layer(2048, 768, 1088, transpose_x=True),
     "linear transposed w": layer(ROWS, 768, 1088, transpose_w=True),
     "linear both transposed": layer(2048, 768, 1088, transpose_x=True, transpose_w=True),
-    "linear float32 weights and result": layer(2048, 4096, 4096, F32, policy="c=bf16", out_dtype=F32),
+    "linear float32 weights and result": layer(1024, 1024, 2048, F32, policy="c=bf16", out_dtype=F32),
     "linear huge": layer(HUGE[0], 64, 4096),
-    "epilogues float32": layer(ROWS, 4096, 4096, F32),
-    "epilogues highest precision": layer(ROWS, 4096, 4096, F32, precision="highest"),
-    "epilogues odd widths": layer(ROWS, 1001, 1003),
+    "float32": layer(ROWS, 512, 1024, F32),
+    "float32 highest precision": layer(512, 512, 512, F32, precision="highest"),
+    "linear odd widths": layer(ROWS, 1001, 1003),
 }

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding, use_abstract_mesh
+from jax.sharding import AbstractDevice, AbstractMesh, make_single_device_sharding, use_abstract_mesh
 
 import jaxops
 
@@ -34,6 +34,6 @@ def devices(target):
 
 
 def compiled(target, fn, arguments, implementation=None):
-    sharding = SingleDeviceSharding(devices(target)[0])
+    sharding = make_single_device_sharding(devices(target)[0])
     placed = [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding) for spec in arguments]
     return lowered(target, fn, placed, implementation).compile()

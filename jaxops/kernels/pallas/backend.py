@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
+from jaxops.dtypes import FLOAT32
 from jaxops.kernels.pallas.sweep import LONGEST_AXIS, Sweep, matrix
 from jaxops.kernels.stage import Arrays, Avals, Kernel, Reason, Stage, no_reason
 
@@ -46,8 +46,10 @@ class Backend:
     def _run(self, sweep: Sweep) -> Arrays:
         if not math.prod(sweep.shape):
             return sweep.of_nothing()
-        unsummed = {name: np.dtype(np.float32) for name, axes in sweep.sums.items() if not axes}
-        sums = {name: axes for name, axes in sweep.sums.items() if axes}
+        sums = {
+            name: axes for name, axes in sweep.sums.items() if any(sweep.shape[axis] > 1 for axis in axes)
+        }
+        unsummed = {name: FLOAT32 for name in sweep.sums if name not in sums}
         return self.run(dataclasses.replace(sweep, results={**sweep.results, **unsummed}, sums=sums))
 
     def _why_slower(self, recipe: Recipe, stage: Stage, operands: Avals) -> str | None:

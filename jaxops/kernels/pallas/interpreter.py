@@ -1,10 +1,21 @@
-"""Runs a Pallas kernel in its interpreter, which detects races and accesses out of bounds."""
+"""Runs a Pallas kernel in its interpreter, which detects races and accesses out of bounds.
+
+The interpreters have ordered effects, which `jax.checkpoint` and meshes refuse, so they hide in a callback.
+That callback hands over to a second process: a program started from it would wait for XLA's threads, and
+they can all be in such callbacks.
+"""
 
 import dataclasses
 import functools
+import importlib
+import multiprocessing
+import os
+import subprocess
+import sys
 import threading
+import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from multiprocessing.connection import Connection
 from typing import Any
 
 import jax
@@ -12,24 +23,63 @@ import jax
 from jaxops.kernels import xla
 from jaxops.kernels.stage import Arrays, Kernel, Stage
 
-Interpreting = Callable[[], AbstractContextManager[None]]
-_one_at_a_time = threading.Lock()  # The interpreters keep their simulated memory in global variables.
+_one_at_a_time = threading.Lock()
 
 
-@functools.lru_cache(maxsize=256)
-def _program(kernel: Kernel, stage: Stage) -> Callable[[Arrays], Arrays]:
-    return jax.jit(functools.partial(kernel.run, stage))
-
-
-def interpreted(kernel: Kernel, interpreting: Interpreting) -> Kernel:
-    """A callback hides the interpreters' ordered effects, which `jax.checkpoint` and meshes refuse."""
-
+def interpreted(package: Any, kernel: Kernel) -> Kernel:
     def run(stage: Stage, operands: Arrays) -> Arrays:
-        def on_host(arrays: Any) -> Arrays:
-            with _one_at_a_time, interpreting():
-                return jax.device_get(_program(kernel, stage)(jax.device_get(arrays)))
-
+        address = package.__name__, package.KERNELS[type(stage)].index(kernel), stage
         results = jax.eval_shape(functools.partial(xla.KERNELS[type(stage)][0].run, stage), operands)
-        return jax.pure_callback(on_host, results, operands)
+        return jax.pure_callback(functools.partial(_ask, address), results, operands)
 
     return dataclasses.replace(kernel, run=run)
+
+
+@functools.cache
+def _worker() -> tuple[subprocess.Popen[bytes], Connection]:
+    """It ends when this process does, since the connection closes."""
+    ours, theirs = multiprocessing.Pipe()
+    settings = {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # Compiling takes most of the time.
+    }
+    with theirs:
+        command = [sys.executable, "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]
+        return subprocess.Popen(command, env=os.environ | settings, pass_fds=[theirs.fileno()]), ours
+
+
+def _ask(address: tuple[str, int, Stage], operands: Arrays) -> Arrays:
+    request = address, jax.device_get(operands)
+    with _one_at_a_time:
+        process, connection = _worker()
+        try:
+            connection.send(request)
+            answer = connection.recv()
+            if isinstance(answer, str):
+                raise RuntimeError(f"the Pallas interpreter stopped in {address[2].name}:\n{answer}")
+        except BaseException:  # An interrupted interpreter is left in no state to go on.
+            _worker.cache_clear()
+            process.kill()
+            process.wait()
+            raise
+    return answer
+
+
+@functools.lru_cache(maxsize=64)
+def _program(name: str, index: int, stage: Stage) -> Callable[[Arrays], Arrays]:
+    package = importlib.import_module(name)
+    return package.interpreting()(jax.jit(functools.partial(package.KERNELS[type(stage)][index].run, stage)))
+
+
+def serve(descriptor: int) -> None:
+    connection = Connection(descriptor)
+    while True:
+        try:
+            address, operands = connection.recv()
+        except EOFError:
+            return
+        try:
+            connection.send(jax.device_get(_program(*address)(operands)))
+        except Exception:
+            connection.send(traceback.format_exc())

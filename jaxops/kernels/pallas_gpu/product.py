@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxops.dtypes import FLOAT32
 from jaxops.kernels.linear_stages import Layer, LinearForward
 from jaxops.kernels.pallas import linear
 from jaxops.kernels.pallas_gpu.launch import Refs, launch
@@ -60,7 +61,7 @@ def _body(layer: Layer, tiles: tuple[int, int], ragged: bool, refs: Refs, **buff
     row_tile, col_tile = plgpu.planar_snake(lax.axis_index("block"), tiles, 0, _BAND)
     product = pl.run_scoped(
         functools.partial(_multiply, layer, refs["x"], refs["w"], row_tile, col_tile, ragged),
-        plgpu.ACC((_TILE, _TILE), np.float32),
+        plgpu.ACC((_TILE, _TILE), FLOAT32),
     )
     height, width = _CHUNK
     for index, (col, row) in enumerate(itertools.product(range(0, _TILE, width), range(0, _TILE, height))):

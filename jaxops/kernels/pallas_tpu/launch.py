@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -34,9 +35,11 @@ def launch(
     def kernel(*refs: Any) -> None:
         body(dict(zip(names, refs, strict=False)), *refs[len(names) :])
 
+    # Inside shard_map, Pallas must be told the mesh axes over which its results vary.
+    varying = jax.typeof(next(iter(operands.values()))).manual_axis_type
     values = pl.pallas_call(
         kernel,
-        out_shape=list(results.values()),
+        out_shape=[result.update(manual_axis_type=varying) for result in results.values()],
         grid=grid,
         in_specs=[specs[name] for name in operands],
         out_specs=[specs[name] for name in results],

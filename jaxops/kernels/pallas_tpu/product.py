@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxops.dtypes import FLOAT32
 from jaxops.kernels.linear_stages import Layer, LinearForward
 from jaxops.kernels.pallas import linear
 from jaxops.kernels.pallas.sweep import LANES
@@ -90,7 +91,7 @@ def forward(stage: LinearForward, operands: Arrays) -> Arrays:
         bytes_accessed=x.nbytes * grid[1]
         + w.nbytes * grid[0]
         + m * n * sum(d.itemsize for d in stage.dtypes.values()),
-        scratch=(pltpu.VMEM((rows, cols), np.float32),),
+        scratch=(pltpu.VMEM((rows, cols), FLOAT32),),
     )
     return {name: result.reshape(shape) for name, result in results.items()}
 
