@@ -12,8 +12,8 @@ from jax.interpreters import partial_eval
 
 from jaxops import checks
 from jaxops.amp.fusion.scopes import Fusion, fusions
-from jaxops.dispatch.choice import Site
 from jaxops.dispatch.kernel_call import kernel_p
+from jaxops.dispatch.site import Site
 from jaxops.tracing import trace
 
 _DTYPES = ("float16", "bfloat16", "float32")
@@ -127,6 +127,7 @@ def explain(fn: Callable[..., Any], *, platform: str | None = None) -> Callable[
     """Returns a function that traces `fn` on its arguments, without running it, and reports on its ops.
 
     A scan's body counts once for each step. A while loop's body, and each branch of a cond, counts once.
+    The report's `fused` lists what `autocast(..., fuse=True)` replaced.
 
     Args:
         fn: Any JAX function. Arguments that aren't arrays or `jax.ShapeDtypeStruct`s stay static.
@@ -135,9 +136,9 @@ def explain(fn: Callable[..., Any], *, platform: str | None = None) -> Callable[
     Example:
         >>> import jax.numpy as jnp, jaxops
         >>> x = jnp.ones((8, 8), jnp.bfloat16)
-        >>> jaxops.explain(jaxops.linear, platform="tpu")(x, x)
+        >>> jaxops.explain(jaxops.linear, platform="rocm")(x, x)
         op              float16  bfloat16  float32  other  implementation  why
-        linear_forward  0        1         0        0      xla             there are no kernels for tpu
+        linear_forward  0        1         0        0      xla             there are no kernels for rocm
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function; got {fn!r}")

@@ -1,5 +1,6 @@
 """What the fusion tests share. A function's oracle is the same function in plain JAX."""
 
+import functools
 import inspect
 
 import jax
@@ -28,6 +29,8 @@ SHAPES = {
     "square": (4, 4),
 }
 
+fusing = functools.partial(jaxops.autocast, policy="c=bf16", fuse=True)
+
 
 def inputs_of(fn, dtype=F32):
     seeds = list(SHAPES)
@@ -43,8 +46,8 @@ def listed(fn, *arguments):
     )
 
 
-def fused(fn, policy="c=bf16", dtype=F32, **options):
-    return listed(jaxops.autocast(fn, policy, fuse=True, **options), *inputs_of(fn, dtype))
+def fused(fn, dtype=F32, **options):
+    return listed(fusing(fn, **options), *inputs_of(fn, dtype))
 
 
 def differentiated(fn):
@@ -58,7 +61,7 @@ def differentiated(fn):
 def assert_same_in_float32(fn, *inputs, transform=differentiated):
     """A float32 policy changes no dtype, so any difference is the fusion's."""
     inputs = inputs or inputs_of(fn)
-    results, wanted = (transform(f)(*inputs) for f in (jaxops.autocast(fn, "c=f32", fuse=True), fn))
+    results, wanted = (transform(f)(*inputs) for f in (fusing(fn, policy="c=f32"), fn))
     assert jax.tree.map(jax.typeof, results) == jax.tree.map(jax.typeof, wanted)
     for got, exact in zip(jax.tree.leaves(results), jax.tree.leaves(wanted), strict=True):
         assert_normwise(got, f64(exact))

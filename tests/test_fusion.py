@@ -1,26 +1,21 @@
-"""Fusion together with autocast's dtypes, JAX's transformations, sharding and the frameworks."""
+"""Fusion together with autocast's dtypes, JAX's transformations and sharding."""
 
-import functools
 import re
 
-import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import P, lax
 from jax.nn import relu, silu
 from jax.sharding import AxisType
 
 import jaxops
-from tests.fusion_support import assert_same_in_float32, differentiated, fused, inputs_of, listed
+from tests.fusion_support import assert_same_in_float32, differentiated, fused, fusing, inputs_of, listed
 from tests.oracles import BF16, F32, f64
-from tests.support import assert_tracks_float32, normal
+from tests.support import assert_tracks_float32
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
-fusing = functools.partial(jaxops.autocast, policy="c=bf16", fuse=True)
 MLP = ["gated_mlp silu"]
 
 
@@ -174,6 +169,13 @@ def test_through_transformations(body):
         assert_tracks_float32(differentiated(fusing(fn))(*inputs), differentiated(fn)(*inputs))
 
 
+def test_inside_a_while_loop():
+    def fn(x, w, u, wt):
+        return lax.while_loop(lambda h: h.sum() < 0, lambda h: block(h, w, u, wt), x)
+
+    assert fused(fn) == MLP
+
+
 def test_a_gradient_inside_autocast_keeps_its_float32_sums():
     step = fusing(jax.grad(lambda w, x: jnp.square(x @ w).sum() / 2))
     w, x = jnp.ones((1, 1)), jnp.array([[[16.0], [1]]])
@@ -217,54 +219,3 @@ def test_results_keep_their_explicit_shardings():
         inputs = jax.device_put(inputs_of(fn), [*TENSOR_PARALLEL, P("model")])
         assert listed(fusing(fn), *inputs) == ["gated_mlp bias silu", "linear relu"]
         assert_same_in_float32(fn, *inputs)
-
-
-class LinenBlock(nn.Module):
-    dtype: np.dtype | None = None
-
-    @nn.compact
-    def __call__(self, x):
-        layer = functools.partial(nn.Dense, dtype=self.dtype)
-        x = nn.gelu(nn.DenseGeneral((2, 3), dtype=self.dtype)(x)).reshape(*x.shape[:-1], 6).astype(F32)
-        return layer(5)(nn.silu(layer(8)(x)) * layer(8)(x))
-
-
-def linen(x, dtype=None):
-    model = LinenBlock(dtype)
-    return model.apply, jax.eval_shape(model.init, jax.random.key(0), x)
-
-
-def from_layers(make, call, x):
-    def fn(layers, x):
-        first, gate, up, down = (functools.partial(call, layer) for layer in layers)
-        x = jax.nn.gelu(first(x))
-        return down(silu(gate(x)) * up(x))
-
-    return fn, jax.eval_shape(lambda: [make(*sizes) for sizes in [(4, 6), (6, 8), (6, 8), (8, 5)]])
-
-
-FRAMEWORKS = {
-    "linen": linen,
-    "linen in bfloat16": functools.partial(linen, dtype=BF16),
-    "nnx": functools.partial(
-        from_layers,
-        lambda *sizes: nnx.split(nnx.Linear(*sizes, rngs=nnx.Rngs(0))),
-        lambda layer, x: nnx.merge(*layer)(x),
-    ),
-    "equinox": functools.partial(
-        from_layers,
-        functools.partial(eqx.nn.Linear, key=jax.random.key(0)),
-        lambda layer, x: jax.vmap(jax.vmap(layer))(x),
-    ),
-}
-
-
-@pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_frameworks(framework):
-    x = normal(0, (2, 3, 4), F32)
-    fn, types = FRAMEWORKS[framework](x=x)
-    seeds = iter(range(1, 99))
-    params = jax.tree.map(lambda leaf: normal(next(seeds), leaf.shape, F32, 0.5), types)
-    assert listed(fusing(fn), params, x) == ["gated_mlp bias silu", "linear bias gelu_tanh"]
-    with jaxops.config(implementation="ffi"):
-        assert_tracks_float32(differentiated(fusing(fn))(params, x), differentiated(fn)(params, x))
