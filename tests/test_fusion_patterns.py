@@ -196,17 +196,23 @@ NEAR_MISSES = {
     ),
     "a bias in full precision": (lambda x, w, b: in_float32(jnp.add)(x @ w, b), ["linear"]),
 }
-each_case = pytest.mark.parametrize("case", CASES | NEAR_MISSES)
 
 
-@each_case
+@pytest.mark.parametrize("case", CASES | NEAR_MISSES)
 def test_what_is_fused(case):
     fn, expected = (CASES | NEAR_MISSES)[case]
     assert fused(fn) == expected
 
 
 @pytest.mark.long
-@each_case
+@pytest.mark.parametrize("case", CASES)
 def test_values_and_gradients_are_kept(case):
     with jaxops.config(implementation="ffi"):
-        assert_same_in_float32((CASES | NEAR_MISSES)[case][0])
+        assert_same_in_float32(CASES[case][0])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", [case for case, (_, parts) in NEAR_MISSES.items() if parts])
+def test_a_partly_fused_function_keeps_its_values(case):
+    with jaxops.config(implementation="ffi"):
+        assert_same_in_float32(NEAR_MISSES[case][0], transform=jax.jit)

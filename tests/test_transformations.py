@@ -134,7 +134,9 @@ TRANSFORMATIONS = {
 }
 
 
-@each_op
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] if name == "gated_mlp" else []) for name in SUBJECTS]
+)
 @pytest.mark.parametrize("transformation", TRANSFORMATIONS)
 def test_transformation(name, transformation):
     subject, (transform, context, dtype) = SUBJECTS[name], TRANSFORMATIONS[transformation]
