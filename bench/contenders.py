@@ -73,6 +73,7 @@ def torch_entrant(case: Case, inputs: Sequence[jax.Array], dtype: str, compiled:
     torch, device = torch_module(), torch_device()
     if device == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default.
+        torch.cuda.empty_cache()  # JAX can't use what it has kept from earlier cases.
     *leaves, dout = (
         torch.from_numpy(
             np.array(array).view(f"i{array.dtype.itemsize}")

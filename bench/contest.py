@@ -11,7 +11,7 @@ from bench.case import Case
 from bench.checking import check
 from bench.contenders import Entrant
 from bench.limits import Limits
-from bench.results import OURS, PLAIN, Result, Row
+from bench.results import OURS, PLAIN, SAME_AS_DEFAULT, Result, Row
 from bench.timing import Timing, interleaved
 
 _LONGEST_HOPELESS_SIDE = 256
@@ -41,8 +41,10 @@ def _ours(row: Row, case: Case, inputs: Sequence[jax.Array], implementation: str
     if implementation is None:
         row.kernels.extend(kernels)
     elif OURS in row.results and _same_kernels(kernels, row.kernels):
-        raise _NotEnteredError("it is what the default chose")
-    return contenders.jax_entrant(case, fn, inputs, "+".join(sorted({name for _, name, _ in kernels})))
+        raise _NotEnteredError(SAME_AS_DEFAULT)
+    return contenders.jax_entrant(
+        case, fn, inputs, "+".join(sorted({name for _, name, _ in kernels})) or "xla"
+    )
 
 
 def _same_kernels(named: Sequence[tuple[str, str, str]], default: Sequence[tuple[str, str, str]]) -> bool:

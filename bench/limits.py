@@ -46,7 +46,8 @@ class Limits:
 def _best_rate(work: Callable[[], float]) -> float:
     """Noise only ever slows a machine, so its limit is the best of several tries."""
     work()
-    rates, deadline = [], time.perf_counter() + _SECONDS
+    rates: list[float] = []
+    deadline = time.perf_counter() + _SECONDS
     while (start := time.perf_counter()) < deadline or len(rates) < 3:
         rates.append(work() / (time.perf_counter() - start))
     return max(rates)

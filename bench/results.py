@@ -9,6 +9,7 @@ from typing import Any
 from bench.timing import Timing
 
 OURS, PLAIN = "jaxops", "jax"
+SAME_AS_DEFAULT = "it is what the default chose"
 _LINE = "{:<15} {:<15} {:<8} {:<10} {:>14} {:>5} {:>14} {:>7} {:>7} {:>11}  {}"
 HEADER = _LINE.format(
     "op", "size", "dtype", "ran", "jaxops", "limit", "plain JAX", "ratio", "fastest", "temp MiB", "others"
@@ -96,4 +97,5 @@ def summary(rows: Sequence[Row]) -> Iterator[str]:
             mean, (least, size) = statistics.geometric_mean(ratio for ratio, _ in pairs), min(pairs)
             yield f"{op} in {dtype}: {mean:.2f}x plain JAX (geometric mean); least {least:.2f}x, at {size}"
     for name, why in dict.fromkeys(pair for row in rows for pair in row.skipped.items()):
-        yield f"Left out of some rows: {name}: {why}"
+        if why != SAME_AS_DEFAULT:
+            yield f"Left out of some rows: {name}: {why}"

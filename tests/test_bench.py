@@ -75,20 +75,10 @@ def test_bad_options(capsys, arguments):
 @pytest.mark.long
 def test_the_benchmark_runs(tmp_path):
     path = tmp_path / "figures.json"
-    arguments = [
-        "--ops",
-        "linear+gelu",
-        "dropout",
-        "--dtypes",
-        "float16",
-        "--seconds",
-        "0",
-        "--no-torch",
-        "--malloc",
-        "both",
-        "--json",
-    ]
-    result = run_python("-m", "bench", "--shapes", "40 X 50x60", "64,128", *arguments, str(path))
+    flags = "--ops linear+gelu dropout --dtypes float16 --seconds 0 --no-torch --malloc both"
+    result = run_python(
+        "-m", "bench", "--shapes", "40 X 50x60", "64,128", *flags.split(), "--json", str(path)
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"linear\+gelu +40x50x60 +float16 +ffi .* [\d.]+x", result.stdout)
     records = json.loads(path.read_text())

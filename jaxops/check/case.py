@@ -38,7 +38,7 @@ INTERPRETED = Shapes((32, 128), (19, 128), (5, 256), 128, 128)
 @dataclasses.dataclass(frozen=True)
 class Case:
     description: str
-    fn: Callable[..., Sequence[jax.Array]]
+    fn: Callable[..., Sequence[Any]]
     arguments: Sequence[np.ndarray]
     # From the arguments in float64, to the name and bound of each of fn's results.
     bounds: Callable[..., dict[str, Bound]]

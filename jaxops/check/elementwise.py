@@ -21,7 +21,7 @@ _KEY, _RATE = (0x243F6A88, 0x85A308D3), float(np.float32(0.1))
 
 
 def _key() -> jax.Array:
-    return jax.random.wrap_key_data(np.array(_KEY, np.uint32), impl="threefry2x32")
+    return jax.random.wrap_key_data(jax.device_put(np.array(_KEY, np.uint32)), impl="threefry2x32")
 
 
 def _gated_exactly(activation: str, gate: Any, up: Any, dout: Any) -> tuple[np.ndarray, ...]:

@@ -9,9 +9,13 @@ import jax
 import numpy as np
 import pytest
 
+from jaxops.check import table
+from jaxops.check.case import Shapes
+from jaxops.kernels import cuda, ffi
 from jaxops.kernels.cuda import library
 from jaxops.kernels.cuda.linear import TARGET
 from jaxops.kernels.ffi.call import call
+from jaxops.kernels.linear_stages import LinearBackward
 
 pytestmark = pytest.mark.usefixtures("double")
 X, W, OUT = (np.ones(shape, "f2") for shape in [(2, 3), (3, 4), (2, 4)])
@@ -104,3 +108,11 @@ def test_threads_share_one_handle_and_its_plans_on_each_device(double):
         assert double.double_calls(b"cublasLtMatmul") == 64
         # On a CPU the result is aligned to 64, 128 or 256 bytes, and each has its plan.
         assert 1 <= double.double_calls(b"cublasLtMatmulAlgoGetHeuristic") <= 3
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_public_ops_pass_their_check_on_it(monkeypatch, double, dtype):
+    monkeypatch.setitem(ffi.KERNELS, LinearBackward, cuda.KERNELS[LinearBackward])
+    monkeypatch.setattr(table, "LARGE", Shapes((32, 64), (67, 16), (9, 35), 32, 7))
+    assert table.report(["ffi"], ["linear", "linear_grad"], [dtype])
+    assert double.double_calls(b"cublasLtMatmul") > 0

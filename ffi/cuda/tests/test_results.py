@@ -5,7 +5,6 @@ import functools
 import itertools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -144,6 +143,7 @@ def test_precision(precision, tf32):
 @pytest.mark.slow
 def test_more_than_2_to_the_31_elements():
     rows, n = 2**15 + 1, 2**16
-    dout = jax.jit(lambda: jnp.zeros((rows, n), BF16).at[-1].set(3))()
+    dout = np.zeros((rows, n), BF16)
+    dout[-1] = 3
     got = backward({"dbias": F32}, BF16)({"dout": dout})
     assert (got["dbias"] == 3).all()
