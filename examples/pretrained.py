@@ -27,20 +27,22 @@ _SUPPORTED = {
     "rope_type": "default",
     "quantization_config": None,
 }
+# Transformers' own, for settings that a config.json leaves out.
+_DEFAULTS: dict[str, Any] = {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "tie_word_embeddings": False}
 
 
 class CheckpointError(Exception):
-    """The model can't be found, read or run."""
+    """The model can't be found, read, run or saved."""
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _errors_name(path: Path, verb: str = "read") -> Iterator[None]:
     try:
         yield
     except KeyError as error:
         raise CheckpointError(f"{path} has no {error}") from None
     except Exception as error:  # Tokenizers raises nothing narrower.
-        raise CheckpointError(f"can't read {path}: {getattr(error, 'strerror', None) or error}") from None
+        raise CheckpointError(f"can't {verb} {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def locate(model: str) -> Path:
@@ -59,7 +61,7 @@ def locate(model: str) -> Path:
 
 
 def load_config(folder: Path) -> llama.Config:
-    with _reading(folder / "config.json"):
+    with _errors_name(folder / "config.json"):
         stored = json.loads((folder / "config.json").read_bytes())
         # Transformers 5 moved rope_theta into rope_parameters.
         rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
@@ -67,24 +69,22 @@ def load_config(folder: Path) -> llama.Config:
         for name, supported in _SUPPORTED.items():
             if stored.get(name, supported) != supported:
                 raise ValueError(f"llama.py supports only {name}={supported!r}; got {stored[name]!r}")
-        settings = {
-            "num_key_value_heads": stored["num_attention_heads"],
-            "head_dim": stored["hidden_size"] // stored["num_attention_heads"],
-            "rms_norm_eps": 1e-6,
-            "rope_theta": 10_000.0,
-            "tie_word_embeddings": False,
-        } | {name: value for name, value in stored.items() if value is not None}
-        fields = dataclasses.fields(llama.Config)
-        for field in fields:
-            kind: Any = type(field.default)
-            if not isinstance(value := settings[field.name], kind | int) or (kind is not bool and value <= 0):
+        settings = _DEFAULTS | {name: value for name, value in stored.items() if value is not None}
+        kinds: dict[str, Any] = {
+            field.name: type(field.default) for field in dataclasses.fields(llama.Config)
+        }
+        for name, kind in kinds.items():
+            value: Any = settings.get(name)
+            if name in settings and not (isinstance(value, kind | int) and (kind is bool or value > 0)):
                 wanted = "true or false" if kind is bool else f"a positive {kind.__name__}"
-                raise ValueError(f"{field.name} must be {wanted}; got {value!r}")
-        return llama.Config(*(settings[field.name] for field in fields))
+                raise ValueError(f"{name} must be {wanted}; got {value!r}")
+        settings.setdefault("num_key_value_heads", settings["num_attention_heads"])
+        settings.setdefault("head_dim", settings["hidden_size"] // settings["num_attention_heads"])
+        return llama.Config(*(settings[name] for name in kinds))
 
 
 def tokenize(folder: Path, config: llama.Config, text: str) -> np.ndarray:
-    with _reading(folder / "tokenizer.json"):
+    with _errors_name(folder / "tokenizer.json"):
         # A stored maximum length would drop the rest of the text.
         stored = json.loads((folder / "tokenizer.json").read_bytes()) | {"truncation": None, "padding": None}
         tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(stored))
@@ -110,7 +110,7 @@ def load_params(folder: Path, config: llama.Config) -> llama.Params:
     """The parameters in float32, whatever they are stored in."""
     tensors: dict[str, np.ndarray] = {}
     for file in sorted(folder.glob("model*.safetensors")) or [folder / "model.safetensors"]:
-        with _reading(file):
+        with _errors_name(file):
             tensors |= safetensors.numpy.load_file(file)
     if config.tie_word_embeddings and np.array_equal(
         tensors.get("lm_head.weight", ()), tensors.get("model.embed_tokens.weight", ())
@@ -119,7 +119,7 @@ def load_params(folder: Path, config: llama.Config) -> llama.Params:
 
     def load(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
         name = _stored_name(path)
-        with _reading(folder):
+        with _errors_name(folder):
             tensor, shape = tensors.pop(name), like.shape[::-1] if _is_transposed(name) else like.shape
             if tensor.shape != shape:
                 raise ValueError(f"by config.json, {name} has shape {shape}; got {tensor.shape}")
@@ -142,12 +142,13 @@ def stored_tensors(params: llama.Params) -> dict[str, np.ndarray]:
 
 def save(folder: Path, params: llama.Params, original: Path) -> None:
     """Writes `params`, with the configuration and tokenizer of the model that they were loaded from."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for pattern in _SETTINGS_FILES:
-        for file in original.glob(pattern):
-            shutil.copyfile(file, folder / file.name)
-    # Transformers loads in the dtype named here, and bfloat16 would round small updates away.
-    config = json.loads((original / "config.json").read_bytes())
-    config |= {name: "float32" for name in ("dtype", "torch_dtype") if name in config}
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
-    safetensors.numpy.save_file(stored_tensors(params), folder / "model.safetensors", {"format": "pt"})
+    with _errors_name(folder, "write"):
+        folder.mkdir(parents=True, exist_ok=True)
+        for pattern in _SETTINGS_FILES:
+            for file in original.glob(pattern):
+                shutil.copyfile(file, folder / file.name)
+        # Transformers loads in the dtype named here, and bfloat16 would round small updates away.
+        config = json.loads((original / "config.json").read_bytes())
+        config |= {name: "float32" for name in ("dtype", "torch_dtype") if name in config}
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
+        safetensors.numpy.save_file(stored_tensors(params), folder / "model.safetensors", {"format": "pt"})

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -73,7 +74,7 @@ def finetune(model, monkeypatch, capsys):
         try:
             example("finetune").main()
         except SystemExit as stop:
-            return f"{capsys.readouterr().err}{stop}", False
+            return "".join(capsys.readouterr()) + str(stop), False
         return capsys.readouterr().out, True
 
     return run
@@ -102,14 +103,13 @@ def test_it_learns_through_the_fused_kernels_and_saves(finetune, model):
 
 
 @pytest.mark.long
-def test_float32_goes_on_from_what_bfloat16_saved_and_divergence_is_not_saved(finetune, model):
-    first, _ = finetune("--output", "first", "--steps", "3")
-    second, _ = finetune("--model", "first", "--no-autocast", "--steps", "1")
-    assert "a step on" not in second
-    assert losses(second)[0] == pytest.approx(losses(first)[-1], rel=0.01)
-    message, _ = finetune("--no-autocast", "--steps", "4", "--learning-rate", "1e30", "--output", "diverged")
-    assert "lower --learning-rate 1e+30" in message
-    assert not (model.parent / "diverged").exists()
+def test_it_goes_on_from_what_it_saved_and_does_not_save_a_diverged_model(finetune, model):
+    first, _ = finetune("--no-autocast", "--steps", "3", "--output", "first")
+    assert "a step on" not in first
+    second, _ = finetune("--no-autocast", "--model", "first", "--learning-rate", "1e30", "--output", "second")
+    assert losses(second)[0] == losses(first)[-1]
+    assert "lower --learning-rate 1e+30" in second
+    assert not (model.parent / "second").exists()
 
 
 def test_shards_and_a_stored_copy_of_a_tied_head_load_unchanged(model):
@@ -171,7 +171,7 @@ def test_it_names_a_bad_argument(finetune, tmp_path, arguments, message):
         ({"rope_scaling": {"rope_type": "llama3"}}, "got 'llama3'"),
         ({"rope_scaling": {"type": "linear"}}, "got 'linear'"),
         ({"intermediate_size": None}, "config.json has no 'intermediate_size'"),
-        ({"num_hidden_layers": "1"}, "must be a positive int; got '1'"),
+        ({"hidden_size": "8"}, "hidden_size must be a positive int; got '8'"),
         ({"num_hidden_layers": 2}, "has no 'model.layers.1."),
         ({"intermediate_size": 10}, "down_proj.weight has shape (8, 10); got (8, 12)"),
         ({"tie_word_embeddings": True}, "doesn't use, such as lm_head.weight"),
@@ -189,3 +189,8 @@ def test_it_names_a_cut_off_or_missing_file(finetune, model, name):
     assert f"can't read {model / name}" in finetune()[0]
     (model / name).unlink()
     assert f"can't read {model / name}: No such file" in finetune()[0]
+
+
+def test_it_names_a_folder_that_it_could_not_save_to(model):
+    with pytest.raises(example("pretrained").CheckpointError, match=r"can't write text\.txt: File exists"):
+        example("pretrained").save(Path("text.txt"), {}, model)

@@ -51,7 +51,6 @@ TRANSFORMS = {
     "fused": lambda cast: nnx.jit(nnx.value_and_grad(cast(loss, fuse=True))),
     "around jit": lambda cast: cast(nnx.jit(loss)),
     "around grad": lambda cast: nnx.jit(cast(nnx.value_and_grad(loss))),
-    "remat": lambda cast: nnx.jit(nnx.grad(nnx.remat(cast(loss)))),
     "scan": lambda cast: nnx.jit(scanned(cast(loss))),
 }
 

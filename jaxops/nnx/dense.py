@@ -5,7 +5,8 @@ from types import MappingProxyType
 from typing import Any
 
 from flax import nnx
-from jax import Array, lax
+from flax.typing import PrecisionLike
+from jax import Array
 
 from jaxops import frameworks
 from jaxops.ops.gated_mlp import gated_mlp
@@ -111,7 +112,7 @@ class GatedMLP(nnx.Module):
         implementation: str | None = None,
         dtype: Any = None,
         param_dtype: Any = None,
-        precision: lax.PrecisionLike = None,
+        precision: PrecisionLike = None,
         kernel_init: nnx.Initializer = nnx.initializers.lecun_normal(),  # noqa: B008
         out_kernel_init: nnx.Initializer | None = None,
         kernel_metadata: Mapping[str, Any] = _NO_OPTIONS,
@@ -120,17 +121,17 @@ class GatedMLP(nnx.Module):
     ) -> None:
         self.activation = frameworks.checked_activation(activation, optional=False)
         self.implementation = frameworks.checked_implementation(implementation)
-        shared = _host_options(policy, {"dtype": dtype, "param_dtype": param_dtype})
-        shared |= {"use_bias": False, "precision": precision, "rngs": rngs}
-        inward = shared | {"kernel_init": kernel_init, "kernel_metadata": kernel_metadata}
-        outward = shared | {
-            "kernel_init": out_kernel_init or kernel_init,
-            "kernel_metadata": out_kernel_metadata,
-        }
-        self.gate_proj = nnx.Linear(in_features, hidden_features, **inward)
-        self.up_proj = nnx.Linear(in_features, hidden_features, **inward)
-        self.down_proj = nnx.Linear(
-            hidden_features, in_features if out_features is None else out_features, **outward
+        dtypes = _host_options(policy, {"dtype": dtype, "param_dtype": param_dtype})
+
+        def projection(inputs: int, outputs: int, init: Any, metadata: Mapping[str, Any]) -> nnx.Linear:
+            options: dict[str, Any] = dtypes | {"kernel_init": init, "kernel_metadata": metadata}
+            return nnx.Linear(inputs, outputs, use_bias=False, precision=precision, rngs=rngs, **options)
+
+        out_features = in_features if out_features is None else out_features
+        self.gate_proj = projection(in_features, hidden_features, kernel_init, kernel_metadata)
+        self.up_proj = projection(in_features, hidden_features, kernel_init, kernel_metadata)
+        self.down_proj = projection(
+            hidden_features, out_features, out_kernel_init or kernel_init, out_kernel_metadata
         )
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:

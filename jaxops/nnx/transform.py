@@ -53,7 +53,7 @@ def _slots(nodes: list[Any]) -> dict[Slot, Any]:
 
 def _watch(nodes: list[Any]) -> Callable[[], dict[Slot, Any]]:
     """Returns a function that tells which slots have been written since."""
-    flatten = functools.partial(jax.tree.flatten, is_leaf=_is_node)
+    flatten: Any = functools.partial(jax.tree.flatten, is_leaf=_is_node)
     before = {slot: flatten(value) for slot, value in _slots(nodes).items()}
 
     def is_unchanged(slot: Slot, value: Any) -> bool:
@@ -127,7 +127,7 @@ def autocast(fn: Callable[Arguments, Result], policy: Any, **options: Any) -> Ca
         others = {place: leaf for place, leaf in enumerate(leaves) if place not in roots}
 
         def rebuild(roots: dict[int, Any], others: dict[int, Any]) -> Any:
-            return structure.unflatten([leaf for _, leaf in sorted((roots | others).items())])
+            return jax.tree.unflatten(structure, [leaf for _, leaf in sorted((roots | others).items())])
 
         with nnx.set_graph_mode(True):  # One graph of all the roots keeps what they share.
             graphdef, state = nnx.split(nnx.with_vars(roots, ref=False, hijax=False))

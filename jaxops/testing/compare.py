@@ -94,6 +94,7 @@ def _flush_hint(worst: WorstElement) -> str:
 
 def compare(name: str, actual: Any, expected: Any, tolerance: Tolerance) -> Iterator[Comparison]:
     """One for each array that has elements. A wrong structure, shape or dtype fails at once."""
+    structure: Any
     leaves, structure = jax.tree.flatten_with_path(actual)
     try:
         # Stops at actual's arrays, so that a list may stand for one.

@@ -36,6 +36,7 @@ def _of_floats(fn: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any
 
 def _cotangents(output: Any, given: Any) -> list[np.ndarray]:
     """For the output's floating-point arrays, in their dtypes, so that both runs get the same values."""
+    structure: Any
     leaves, structure = jax.tree.flatten(output)
     if given is None:
         # Ones would hide a misplaced element, and their products are exact.
