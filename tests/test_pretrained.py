@@ -10,7 +10,7 @@ import pytest
 
 import jaxops
 from tests.oracles import f64
-from tests.support import example, run_python
+from tests.support import example
 
 pytestmark = pytest.mark.pretrained
 
@@ -36,7 +36,9 @@ def transformers_run(folder, dtype="float32"):
     ids = transformers.AutoTokenizer.from_pretrained(folder)(TEXT)["input_ids"]
     tokens = torch.tensor(ids[: BATCH * WINDOW]).reshape(BATCH, WINDOW)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
-    loss = model(tokens, labels=tokens).loss
+    # The model's own loss is float32 whatever its dtype.
+    logits = model(tokens[:, :-1]).logits
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
     loss.backward()
     return ids, loss.item(), {name: leaf.grad.numpy() for name, leaf in model.named_parameters()}
 
@@ -71,7 +73,7 @@ def errors(label, run, expected_run):
 def test_float32_is_within_1e_3(smollm2):
     run = jax_run(smollm2, lambda loss: jaxops.autocast(loss, "f32", fuse=True))
     assert (errors("float32", run, transformers_run(smollm2))[:2] <= 1e-3).all()
-    # Single tensors need a better oracle: in float32, PyTorch's own gradient of one norm is 1.1e-3 off.
+    # Single tensors need a better oracle: PyTorch's float32 cross-entropy puts one of its own 1.1e-3 off.
     assert (errors("float32 against float64", run, transformers_run(smollm2, "float64")) <= 1e-3).all()
 
 
@@ -87,14 +89,14 @@ def test_bfloat16_is_no_further_off_than_plain_jax(smollm2):
     assert (ours <= errors("plain bfloat16", jax_run(smollm2, cast), expected)).all()
 
 
-def test_the_example_learns_and_transformers_loads_its_result(smollm2, tmp_path):
+def test_the_example_learns_and_transformers_loads_its_result(smollm2, tmp_path, monkeypatch, capsys):
     (tmp_path / "text").write_text(TEXT * 5)
-    options = ("--steps", "12", "--learning-rate", "3e-4", "--batch", "2", "--length", "64")
-    result = run_python(
-        "examples/finetune.py", *options, "--text", tmp_path / "text", "--output", tmp_path / "out"
-    )
-    assert result.returncode == 0, result.stderr
-    assert "fused into gated_mlp: 30 a step" in result.stdout
-    first, *_, last = map(float, re.findall(r"validation loss (\S+)", result.stdout))
+    options = ["--steps", "12", "--learning-rate", "3e-4", "--batch", "2", "--length", "64"]
+    files = ["--text", str(tmp_path / "text"), "--output", str(tmp_path / "out")]
+    monkeypatch.setattr("sys.argv", ["finetune.py", *options, *files])
+    example("finetune").main()
+    printed = capsys.readouterr().out
+    assert "fused into gated_mlp: 30 a step" in printed
+    first, *_, last = map(float, re.findall(r"validation loss (\S+)", printed))
     assert last < first / 2
     assert transformers_run(tmp_path / "out")[1] < transformers_run(smollm2)[1] / 2
