@@ -33,7 +33,7 @@ def _calls(jaxpr: Any, outer: tuple[str, ...] = (), repeats: int = 1) -> Iterato
     for eqn in jaxpr.eqns:
         scopes = str(eqn.source_info.name_stack)
         stage = (*outer, *_PASS.findall(scopes))
-        if eqn.primitive.name == "jit" and (match := _SCOPE.search(scopes)):
+        if eqn.primitive.name in ("jit", "jaxops_op") and (match := _SCOPE.search(scopes)):
             yield (match[1], match[2] or None, bool(match[3])), stage, repeats
         for inner in jaxprs_in_params(eqn.params):
             yield from _calls(
