@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from bench import suites
+from examples.arguments import count
 from jaxops.settings import IMPLEMENTATIONS
 
 _DTYPES = ["bfloat16", "float16", "float32"]
@@ -18,12 +19,6 @@ def _shape(text: str) -> tuple[int, ...]:
     if len(sizes) not in (2, 3) or not all(size.isdecimal() and int(size) for size in sizes):
         raise argparse.ArgumentTypeError(f"expected MxKxN or MxN, such as 64x128x256; got {text!r}")
     return tuple(map(int, sizes))
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0; got {text!r}")
-    return int(text)
 
 
 def _seconds(text: str) -> float:
@@ -65,8 +60,8 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
         help="time these by name too (default: all, on an accelerator or in a sweep)",
     )
     add("--seconds", type=_seconds, help="least time spent timing each row")
-    add("--rounds", type=_count, help="least turns of each contender")
-    add("--calls", type=_count, help="calls queued before each wait (default: 1 on a CPU, and else 20)")
+    add("--rounds", type=count, help="least turns of each contender")
+    add("--calls", type=count, help="calls queued before each wait (default: 1 on a CPU, and else 20)")
     add(
         "--malloc",
         choices=["keep", "default", "both"],

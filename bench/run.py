@@ -16,9 +16,9 @@ from tqdm import tqdm
 
 from bench import contenders, contest, limits, results, suites
 from bench.case import Case
+from jaxops.check import implementations_here
 from jaxops.kernels.ffi import library
 
-_NAMED = {"cpu": ["xla", "ffi"], "gpu": ["xla", "ffi", "pallas_gpu"], "tpu": ["xla", "pallas_tpu"]}
 _QUEUED_CALLS = 20
 
 
@@ -33,7 +33,7 @@ def _torch_modes(options: argparse.Namespace) -> list[str]:
 
 def _rules(options: argparse.Namespace) -> contest.Rules:
     backend = jax.default_backend()
-    named = _NAMED.get(backend, ["xla"]) if options.sweep or backend != "cpu" else []
+    named = implementations_here() if options.sweep or backend != "cpu" else []
     calls = options.calls or (1 if backend == "cpu" else _QUEUED_CALLS)
     return contest.Rules(
         options.seconds, options.rounds, calls, options.implementations or named, _torch_modes(options)

@@ -31,7 +31,7 @@ _KERNELS = {"cpu": ["ffi"], "gpu": ["ffi", "pallas_gpu"], "tpu": ["pallas_tpu"]}
 _MOST_THREADS = 8  # Most of the time goes to compiling, which threads can share.
 
 
-def _implementations(interpret: bool) -> list[str]:
+def implementations_here(interpret: bool = False) -> list[str]:
     names = ["xla", *_KERNELS.get(jax.default_backend(), []), *["pallas_gpu", "pallas_tpu"] * interpret]
     return list(dict.fromkeys(names))
 
@@ -60,7 +60,7 @@ def report(
     interpret: bool = False,
 ) -> bool:
     """Whether some case passed and none failed. What is None means all."""
-    names = implementations or _implementations(interpret)
+    names = implementations or implementations_here(interpret)
     device = jax.local_devices()[0].device_kind
     print(f"JAX {jax.__version__} on {device}{', with Pallas kernels interpreted' * interpret}")
     _print_row("op", names)
