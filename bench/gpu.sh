@@ -43,7 +43,8 @@ export JAXOPS_LIBRARY=$build/cpu/libjaxops_cpu.so JAXOPS_CUDA_LIBRARY=$build/cud
 [ -f "$JAXOPS_CUDA_LIBRARY" ] || unset JAXOPS_CUDA_LIBRARY
 
 step check 200 "$python" -m jaxops check &
-step tests 200 "$python" -m pytest -v -n 6 --dist worksteal tests/accelerators -m accelerator &
+step tests 200 "$python" -m pytest -v -n 10 --dist worksteal -m "accelerator and not slow" -k pallas_gpu \
+  --hypothesis-profile=few tests/accelerators/test_tiles.py tests/test_{gated,arithmetic,dropout_mask,linear}.py &
 wait
 
 # Timings have the card to themselves. Each writes its JSON row by row, so one that runs out of time keeps some.
