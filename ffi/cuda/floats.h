@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda_runtime.h>
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
@@ -40,7 +41,7 @@ JAXOPS_INLINE float Quotient(float x, float y) {
   reciprocal = nextafterf(1 / y, 0);  // The instruction may be off by this much.
 #endif
   const float estimate = x * reciprocal;
-  return Fma(Fma(-y, estimate, x), reciprocal, estimate);
+  return Fma(Fma(-fminf(y, FLT_MAX), estimate, x), reciprocal, estimate);  // Infinity gives 0.
 }
 
 }  // namespace jaxops::gpu

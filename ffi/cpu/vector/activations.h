@@ -1,4 +1,4 @@
-// Each activation and its derivative. jaxops/activations.py has the same formulas and explains them.
+// Each activation and its derivative, as in jaxops/activations.py, which explains the tails.
 // The CUDA kernel shares these, so they may use only what cuda/floats.h has too.
 #pragma once
 
@@ -27,7 +27,9 @@ JAXOPS_INLINE Floats Polynomial(const Floats& x, float constant, Rest... rest) {
   }
 }
 
-// 2^(x * scale), for a product in [-127.4, 0]. Exactly 1 at 0, and exactly 0 below -126.5.
+// 2^(x * scale) + addend, for a product in [-127.4, 128.4]. The power is exactly 1 at 0, exactly 0 below
+// -126.5 and infinite above 127.5.
+template <int addend = 0>
 JAXOPS_INLINE Floats Exp2(const Floats& x, float scale) {
   // Adding this leaves the product's nearest integer, plus the exponent's bias, in the low bits.
   constexpr float kShift = 0x1.8p23f + 127;
@@ -35,26 +37,19 @@ JAXOPS_INLINE Floats Exp2(const Floats& x, float scale) {
   const Floats fraction = Fma(x, scale, kShift - shifted);
   const Floats power = LowBitsAsExponent(shifted);
   // A minimax fit on [-1/2, 1/2], to a relative 1e-7.
-  return power *
-         Polynomial(fraction, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151672f, 0.0013264739f);
+  const Floats rest =
+      Polynomial(fraction, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151672f, 0.0013264739f);
+  return addend ? Fma(power, rest, addend) : power * rest;
 }
 
-// x * F(x) and its derivative, from tail = F(-|x|) and the derivative at -|x|.
-JAXOPS_INLINE Activated FromTail(const Floats& x, const Floats& size, const Floats& tail,
-                                 const Floats& slope) {
-  return {Max(0.0f, x) - size * tail, IfPositive(x, 1.0f - slope, slope)};
+// x * sigmoid(u) and its derivative, where growth = x * du/dx. The sigmoid is accurate in its lower tail,
+// and what 1 - sigmoid loses in the upper one is added to 1. That takes fewer steps than going by |x|.
+JAXOPS_INLINE Activated TimesSigmoid(const Floats& x, const Floats& u, const Floats& growth) {
+  const Floats sigmoid = Quotient(1.0f, Exp2<1>(u, -kLog2E));
+  return {x * sigmoid, Fma(growth, Fma(-sigmoid, sigmoid, sigmoid), sigmoid)};
 }
 
-struct Logistic {
-  Floats head, tail;  // sigmoid(u) and sigmoid(-u)
-};
-
-JAXOPS_INLINE Logistic SplitLogistic(const Floats& u) {
-  const Floats decay = Exp2(u, -kLog2E), head = Quotient(1.0f, 1.0f + decay);
-  return {head, decay * head};
-}
-
-// Sizes are clamped to where the exponential is just 0, which gives the limits at infinity.
+// Arguments are clamped to where the exponential is just 0 or infinite, which gives the limits at infinity.
 template <Activation kind>
 JAXOPS_INLINE Activated Activate(const Floats& x) {
   if constexpr (kind == Activation::kIdentity) {
@@ -66,26 +61,26 @@ JAXOPS_INLINE Activated Activate(const Floats& x) {
     const Floats positive = Max(0.0f, x);
     return {positive * positive, positive + positive};
   } else if constexpr (kind == Activation::kSigmoid) {
-    const Logistic s = SplitLogistic(Min(88.0f, Abs(x)));
-    return {IfPositive(x, s.head, s.tail), s.head * s.tail};
+    const Floats decay = Exp2(Min(88.0f, Abs(x)), -kLog2E);
+    const Floats head = Quotient(1.0f, 1.0f + decay), tail = decay * head;
+    return {IfPositive(x, head, tail), head * tail};
   } else if constexpr (kind == Activation::kSilu) {
-    const Floats size = Min(88.0f, Abs(x));
-    const Logistic s = SplitLogistic(size);
-    return FromTail(x, size, s.tail, s.tail * (1.0f - size * s.head));
+    const Floats floored = Max(-88.5f, x), u = Min(88.0f, floored);
+    return TimesSigmoid(floored, u, u);
   } else if constexpr (kind == Activation::kGelu) {
     const Floats size = Min(13.27f, Abs(x));
     const Floats bell = Exp2(size * size, -0.5f * kLog2E);
     const Floats ratio =
         Quotient(Polynomial(size, 0.5f, 0.349782646f, 0.112521566f, 0.0153830834f),
                  Polynomial(size, 1.0f, 1.49744391f, 0.919893503f, 0.281740516f, 0.0385684147f));
-    return FromTail(x, size, bell * ratio, bell * Fma(size, -0.39894228f, ratio));
+    const Floats slope = bell * Fma(size, -0.39894228f, ratio);  // At -|x|.
+    return {Fma(-size, bell * ratio, Max(0.0f, x)), IfPositive(x, 1.0f - slope, slope)};
   } else {
     static_assert(kind == Activation::kGeluTanh);
     constexpr float kLinear = 1.59576912f, kCubic = 0.0713548163f;
-    const Floats size = Min(10.025f, Abs(x)), square = size * size;
-    const Logistic s = SplitLogistic(size * Fma(square, kCubic, kLinear));
-    const Floats growth = size * Fma(square, 3 * kCubic, kLinear);
-    return FromTail(x, size, s.tail, s.tail * (1.0f - growth * s.head));
+    const Floats floored = Max(-10.05f, x), clamped = Min(10.025f, floored), square = clamped * clamped;
+    return TimesSigmoid(floored, clamped * Fma(square, kCubic, kLinear),
+                        clamped * Fma(square, 3 * kCubic, kLinear));
   }
 }
 

@@ -22,7 +22,7 @@ JAXOPS_INLINE void Threefry(const std::uint32_t (&key)[2], U32 (&a)[kParts], U32
       const int bits = kRotations[injection % 2 * 4 + round];
       JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) {
         a[i] += b[i];
-        b[i] = (b[i] << bits | b[i] >> (32 - bits)) ^ a[i];
+        b[i] = RotateLeft(b[i], bits) ^ a[i];
       }
     }
   }

@@ -42,7 +42,7 @@ JAXOPS_BINARY(operator+, a + b)
 JAXOPS_BINARY(operator-, a - b)
 JAXOPS_BINARY(operator*, (a * b))
 JAXOPS_BINARY(operator/, a / b)
-JAXOPS_BINARY(Quotient, a / b)  // For a divisor well inside float32's range, which is cheaper on a GPU.
+JAXOPS_BINARY(Quotient, a / b)  // For a divisor of 1 or more, which is cheaper on a GPU.
 JAXOPS_BINARY(Min, Min(a, b))
 JAXOPS_BINARY(Max, Max(a, b))
 #undef JAXOPS_BINARY

@@ -8,19 +8,12 @@ namespace jaxops::JAXOPS_ISA {
 
 JAXOPS_INLINE Index ItemSize(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
 
-// Rounds to nearest even, leaving the bfloat16 in the upper half of each lane.
-JAXOPS_INLINE U32 RoundToBF16(F32 x) {
-  const U32 bits = (U32)x;
-  // All ones is a NaN. Rounding a NaN's own bits could turn it into inf or zero.
-  return (bits + 0x7FFF + (bits >> 16 & 1)) | (U32)(x != x);
-}
-
 JAXOPS_INLINE Floats Load(Input from, Index at) {
   if (from.dtype == DType::kF32) return Load(static_cast<const float*>(from.data) + at);
   const Half* p = static_cast<const Half*>(from.data) + at;
   Floats x;
   if (from.dtype == DType::kBF16) {
-    JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) x.part[i] = (F32)(LoadU16(p + i * kLanes) << 16);
+    JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) x.part[i] = LoadBF16(p + i * kLanes);
   } else {
     JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) x.part[i] = LoadF16(p + i * kLanes);
   }
@@ -31,9 +24,7 @@ JAXOPS_INLINE void Store(Output to, Index at, const Floats& x) {
   if (to.dtype == DType::kF32) return Store(static_cast<float*>(to.data) + at, x);
   Half* p = static_cast<Half*>(to.data) + at;
   if (to.dtype == DType::kBF16) {
-    JAXOPS_UNROLL for (int i = 0; i < kParts; i += 2) {
-      StoreHighHalves(p + i * kLanes, RoundToBF16(x.part[i]), RoundToBF16(x.part[i + 1]));
-    }
+    JAXOPS_UNROLL for (int i = 0; i < kParts; i += 2) { StoreBF16(p + i * kLanes, x.part[i], x.part[i + 1]); }
   } else {
     JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) StoreF16(p + i * kLanes, x.part[i]);
   }
@@ -43,7 +34,7 @@ JAXOPS_INLINE void Store(Output to, Index at, const Floats& x) {
 JAXOPS_INLINE Floats Round(const Floats& x, DType dtype) {
   if (dtype == DType::kF32) return x;
   if (dtype == DType::kBF16) {
-    return Map([](F32 a) JAXOPS_LAMBDA { return (F32)(RoundToBF16(a) & 0xFFFF0000); }, x);
+    return Map([](F32 a) JAXOPS_LAMBDA { return (F32)(RoundToBF16<U32>(a) & 0xFFFF0000); }, x);
   }
   Half halves[kWidth];
   Store(Output{halves, dtype}, 0, x);

@@ -19,12 +19,36 @@ JAXOPS_INLINE F32 LoadF16(const Half* p) { return _mm256_cvtph_ps(_mm_loadu_si12
 JAXOPS_INLINE void StoreF16(Half* p, F32 x) {
   _mm_storeu_si128((__m128i*)p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
-JAXOPS_INLINE U32 LoadU16(const Half* p) {
-  return (U32)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p));
+
+// The broadcast is part of the load, which leaves one shuffle to do.
+JAXOPS_INLINE F32 LoadBF16(const Half* p) {
+  const U32 order = {0x0100FFFF, 0x0302FFFF, 0x0504FFFF, 0x0706FFFF,
+                     0x0908FFFF, 0x0B0AFFFF, 0x0D0CFFFF, 0x0F0EFFFF};
+  return (F32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)p)),
+                                  (__m256i)order);
 }
-JAXOPS_INLINE void StoreHighHalves(Half* p, U32 a, U32 b) {
-  const __m256i packed = _mm256_packus_epi32((__m256i)(a >> 16), (__m256i)(b >> 16));
-  _mm256_storeu_si256((__m256i*)p, _mm256_permute4x64_epi64(packed, 0xD8));
+
+// Rounds in 16-bit lanes, both registers at once.
+JAXOPS_INLINE void StoreBF16(Half* p, F32 a, F32 b) {
+  const U32 order = {0x05040100, 0x0D0C0908, 0x07060302, 0x0F0E0B0A,
+                     0x05040100, 0x0D0C0908, 0x07060302, 0x0F0E0B0A};
+  const __m256i first = _mm256_shuffle_epi8((__m256i)a, (__m256i)order);
+  const __m256i second = _mm256_shuffle_epi8((__m256i)b, (__m256i)order);
+  const __m256i low = _mm256_unpacklo_epi64(first, second), high = _mm256_unpackhi_epi64(first, second);
+  // The carry of low + 0x7FFF + (high & 1). The average adds the missing 1, and keeps the 17th bit.
+  const __m256i bias = (high & _mm256_set1_epi16(1)) | _mm256_set1_epi16(0x7FFE);
+  __m256i rounded = _mm256_add_epi16(high, _mm256_srli_epi16(_mm256_avg_epu16(low, bias), 15));
+  if (__builtin_expect(_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)), 0)) {
+    rounded |= _mm256_packs_epi32((__m256i)(a != a), (__m256i)(b != b));
+  }
+  _mm256_storeu_si256((__m256i*)p, _mm256_permute4x64_epi64(rounded, 0xD8));
+}
+
+JAXOPS_INLINE U32 RotateLeft(U32 x, int bits) {
+  if (bits % 8) return x << bits | x >> (32 - bits);
+  const U32 identity = {0x03020100, 0x07060504, 0x0B0A0908, 0x0F0E0D0C,
+                        0x03020100, 0x07060504, 0x0B0A0908, 0x0F0E0D0C};
+  return (U32)_mm256_shuffle_epi8((__m256i)x, (__m256i)(identity << bits | identity >> (32 - bits)));
 }
 
 JAXOPS_INLINE F32 LoadQuads(const float* p, Index step) {

@@ -42,3 +42,5 @@ JAXOPS_INLINE F32 ZipLow(F32 a, F32 b) { return _mm512_unpacklo_ps(a, b); }
 JAXOPS_INLINE F32 ZipHigh(F32 a, F32 b) { return _mm512_unpackhi_ps(a, b); }
 
 }  // namespace jaxops::JAXOPS_ISA
+
+#include "cpu/vector/isa/generic.h"

@@ -5,8 +5,9 @@
 //   F32, U32                      one register
 //   Splat, Fma
 //   Min(a, b), Max(a, b)          NaN if b is
-//   LoadF16, StoreF16, LoadU16    conversions of one register
-//   StoreHighHalves(p, a, b)      the upper 16 bits of each lane of two registers
+//   LoadF16, StoreF16, LoadBF16   conversions of one register
+//   StoreBF16(p, a, b)            two registers, rounded as by RoundToBF16
+//   RotateLeft(x, bits)
 //   LoadQuads(p, step)            four floats from each of p, p + step, ...
 //   ZipLow, ZipHigh               interleave two registers, within each four lanes
 //
@@ -22,5 +23,13 @@
 namespace jaxops::JAXOPS_ISA {
 
 using Half = std::uint16_t;
+
+// Rounds to nearest even, leaving the bfloat16 in the upper half of each lane.
+template <typename Bits, typename Register>
+JAXOPS_INLINE Bits RoundToBF16(Register x) {
+  const Bits bits = (Bits)x;
+  // All ones is a NaN. Rounding a NaN's own bits could turn it into inf or zero.
+  return (bits + 0x7FFF + (bits >> 16 & 1)) | (Bits)(x != x);
+}
 
 }  // namespace jaxops::JAXOPS_ISA

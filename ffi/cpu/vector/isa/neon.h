@@ -27,3 +27,5 @@ JAXOPS_INLINE F32 ZipLow(F32 a, F32 b) { return vzip1q_f32(a, b); }
 JAXOPS_INLINE F32 ZipHigh(F32 a, F32 b) { return vzip2q_f32(a, b); }
 
 }  // namespace jaxops::JAXOPS_ISA
+
+#include "cpu/vector/isa/generic.h"

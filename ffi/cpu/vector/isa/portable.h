@@ -78,3 +78,5 @@ JAXOPS_INLINE F32 ZipLow(F32 a, F32 b) { return Zip(a, b, 0); }
 JAXOPS_INLINE F32 ZipHigh(F32 a, F32 b) { return Zip(a, b, 2); }
 
 }  // namespace jaxops::JAXOPS_ISA
+
+#include "cpu/vector/isa/generic.h"
