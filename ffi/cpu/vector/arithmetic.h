@@ -1,7 +1,7 @@
 // Both gradients of x + y, x - y, x * y or x / y along a row, each stored or summed unrounded.
 #pragma once
 
-#include "cpu/vector/formats.h"
+#include "cpu/vector/rows.h"
 
 namespace jaxops::JAXOPS_ISA {
 
@@ -15,23 +15,25 @@ class RowCursor {
   }
 
   JAXOPS_INLINE bool wanted() const { return operand_.gradient.data || operand_.sums; }
+  JAXOPS_INLINE Input streamed() const { return operand_.broadcast ? Input{} : operand_.values; }
 
   template <typename Lanes>
   JAXOPS_INLINE Floats Read(Index at, Lanes lanes) const {
     if (operand_.broadcast) return shared_;
-    PrefetchStream(operand_.values, at);
+    PrefetchStream(operand_.values, at, lanes);
     return Load(operand_.values, at, lanes);
   }
 
   template <typename Lanes>
   JAXOPS_INLINE void Write(Index at, Lanes lanes, const Floats& gradient) {
     if (operand_.gradient.data) {
-      PrefetchStream(operand_.gradient, at);
+      PrefetchStream(operand_.gradient, at, lanes);
       Store(operand_.gradient, at, lanes, gradient);
     } else if (operand_.broadcast) {
-      total_ = total_ + InBounds(gradient, lanes);
+      total_ = total_ + InBounds(gradient, Untyped(lanes));
     } else {
-      Store(Output{operand_.sums}, at, lanes, Load(Input{operand_.sums}, at, lanes) + gradient);
+      Store(Output{operand_.sums}, at, Untyped(lanes),
+            Load(Input{operand_.sums}, at, Untyped(lanes)) + gradient);
     }
   }
 
@@ -62,8 +64,8 @@ template <Arithmetic op>
 void ArithmeticBackwardWith(Input dout, const RowOperand& x_operand, const RowOperand& y_operand,
                             Index count) {
   RowCursor x(x_operand), y(y_operand);
-  ForEachGroup(count, [&](Index at, auto lanes) JAXOPS_LAMBDA {
-    PrefetchStream(dout, at);
+  const auto group = [&](Index at, auto lanes) JAXOPS_LAMBDA {
+    PrefetchStream(dout, at, lanes);
     const Floats g = Load(dout, at, lanes);
     if constexpr (op == Arithmetic::kMultiply) {
       if (x.wanted()) x.Write(at, lanes, g * y.Read(at, lanes));
@@ -77,7 +79,8 @@ void ArithmeticBackwardWith(Input dout, const RowOperand& x_operand, const RowOp
       if (x.wanted()) x.Write(at, lanes, g);
       if (y.wanted()) y.Write(at, lanes, op == Arithmetic::kAdd ? g : -g);
     }
-  });
+  };
+  ForEachGroupOf(count, group, dout, x.streamed(), y.streamed(), x_operand.gradient, y_operand.gradient);
   x.Finish();
   y.Finish();
 }

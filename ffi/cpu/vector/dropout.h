@@ -1,7 +1,7 @@
 // Dropout. docs/dropout.md defines the mask, which must never change.
 #pragma once
 
-#include "cpu/vector/formats.h"
+#include "cpu/vector/rows.h"
 
 namespace jaxops::JAXOPS_ISA {
 
@@ -62,14 +62,15 @@ inline void DropRow(const DropoutRow& parameters, Input x, Output out, Index cou
     const Index column = row.broadcast ? 0 : row.first_column + done, skipped = column % kMaskGroup;
     const Index width = Least(kMaskGroup - skipped, count - done);
     if (!row.broadcast) FillMask(row, column / kMaskGroup, mask);
-    ForEachGroup(width, [&](Index offset, auto lanes) JAXOPS_LAMBDA {
+    const auto group = [&](Index offset, auto lanes) JAXOPS_LAMBDA {
       const Index at = done + offset;
-      PrefetchStream(x, at);
-      PrefetchStream(out, at);
+      PrefetchStream(x, at, lanes);
+      PrefetchStream(out, at, lanes);
       // Masking the bits, unlike multiplying by zero, drops an infinity too.
       const auto select = [](F32 value, F32 keep) JAXOPS_LAMBDA { return (F32)((U32)value & (U32)keep); };
       Store(out, at, lanes, Map(select, Load(x, at, lanes) * row.scale, Load(mask + skipped + offset)));
-    });
+    };
+    ForEachGroupOf(width, group, x, out);
     done += width;
   }
 }

@@ -2,38 +2,40 @@
 #pragma once
 
 #include "cpu/vector/activations.h"
-#include "cpu/vector/formats.h"
+#include "cpu/vector/rows.h"
 
 namespace jaxops::JAXOPS_ISA {
 
 template <Activation kind>
 void GatedForward(const Gated a, Index count) {
-  ForEachGroup(count, [&](Index at, auto lanes) JAXOPS_LAMBDA {
-    PrefetchStream(a.gate, at);
-    PrefetchStream(a.up, at);
-    PrefetchStream(a.out, at);
+  const auto group = [&](Index at, auto lanes) JAXOPS_LAMBDA {
+    PrefetchStream(a.gate, at, lanes);
+    PrefetchStream(a.up, at, lanes);
+    PrefetchStream(a.out, at, lanes);
     const Floats value = Activate<kind>(Load(a.gate, at, lanes)).value;
     Store(a.out, at, lanes, value * Load(a.up, at, lanes));
-  });
+  };
+  ForEachGroupOf(count, group, a.gate, a.up, a.out);
 }
 
 template <Activation kind>
 void GatedBackward(const Gated a, Index count) {
-  ForEachGroup(count, [&](Index at, auto lanes) JAXOPS_LAMBDA {
-    PrefetchStream(a.gate, at);
-    PrefetchStream(a.dout, at);
+  const auto group = [&](Index at, auto lanes) JAXOPS_LAMBDA {
+    PrefetchStream(a.gate, at, lanes);
+    PrefetchStream(a.dout, at, lanes);
     const Activated gate = Activate<kind>(Load(a.gate, at, lanes));
     const Floats dout = Load(a.dout, at, lanes);
     if (a.dup.data) {
-      PrefetchStream(a.dup, at);
+      PrefetchStream(a.dup, at, lanes);
       Store(a.dup, at, lanes, dout * gate.value);
     }
     if (a.dgate.data) {
-      PrefetchStream(a.up, at);
-      PrefetchStream(a.dgate, at);
+      PrefetchStream(a.up, at, lanes);
+      PrefetchStream(a.dgate, at, lanes);
       Store(a.dgate, at, lanes, dout * Load(a.up, at, lanes) * gate.slope);
     }
-  });
+  };
+  ForEachGroupOf(count, group, a.gate, a.up, a.dout, a.dgate, a.dup);
 }
 
 inline void GatedRow(const Gated& arrays, Index count) {

@@ -1,7 +1,7 @@
 // The innermost product: a few rows of the left operand, in L1, times a packed block, in L2.
 #pragma once
 
-#include "cpu/vector/formats.h"
+#include "cpu/vector/rows.h"
 
 namespace jaxops::JAXOPS_ISA {
 

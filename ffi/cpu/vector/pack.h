@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/vector/activations.h"
-#include "cpu/vector/formats.h"
+#include "cpu/vector/rows.h"
 
 namespace jaxops::JAXOPS_ISA {
 
@@ -15,14 +15,14 @@ void PackWith(const Source from, const Block block, const Packed to, float* colu
   for (Index row = 0; row < block.rows; ++row) {
     const Index start = (block.row + row) * from.stride + block.col;
     float* group = to.data + row * to.row_step;
-    ForEachGroup(block.cols, [&](Index col, auto lanes) JAXOPS_LAMBDA {
+    const auto pack = [&](Index col, auto lanes) JAXOPS_LAMBDA {
       const Index at = start + col, ahead = at + kPrefetchRows * from.stride;
-      Prefetch(from.values, ahead);
+      Prefetch(Typed(from.values, lanes), ahead);
       Floats x = Load(from.values, at, lanes);
       if constexpr (kind == Activation::kIdentity) {
         x = Round(x, round_to);
       } else {
-        Prefetch(from.preactivation, ahead);
+        Prefetch(Typed(from.preactivation, lanes), ahead);
         x = x * Activate<kind>(Load(from.preactivation, at, lanes)).slope;
       }
       if (column_sums) Store(column_sums + col, Load(column_sums + col) + x);
@@ -30,7 +30,8 @@ void PackWith(const Source from, const Block block, const Packed to, float* colu
         StoreRegister(group + i / kTileParts * to.group_step + i % kTileParts * kLanes, x.part[i]);
       }
       group += kParts / kTileParts * to.group_step;
-    });
+    };
+    ForEachGroupOf(block.cols, pack, from.values, from.preactivation);
   }
 }
 

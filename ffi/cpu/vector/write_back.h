@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/vector/activations.h"
-#include "cpu/vector/formats.h"
+#include "cpu/vector/rows.h"
 
 namespace jaxops::JAXOPS_ISA {
 
@@ -10,19 +10,20 @@ template <Activation kind>
 void WriteBackWith(const float* sums, Index stride, const Block block, const Sink to) {
   for (Index row = 0; row < block.rows; ++row) {
     const Index start = (block.row + row) * to.stride + block.col;
-    ForEachGroup(block.cols, [&](Index col, auto lanes) JAXOPS_LAMBDA {
+    const auto finish = [&](Index col, auto lanes) JAXOPS_LAMBDA {
       // The next call writes the rows just below these.
       const Index at = start + col, ahead = at + block.rows * to.stride;
       Floats z = Load(sums + row * stride + col);
-      if (to.bias.data) z = z + Load(to.bias, block.col + col, lanes);
-      if (to.addend.data) z = z + Load(to.addend, at, lanes);
+      if (to.bias.data) z = z + Load(to.bias, block.col + col, Untyped(lanes));
+      if (to.addend.data) z = z + Load(to.addend, at, Untyped(lanes));
       if (to.preactivation.data) {
-        Prefetch(to.preactivation, ahead);
+        Prefetch(Typed(to.preactivation, lanes), ahead);
         Store(to.preactivation, at, lanes, z);
       }
-      Prefetch(to.result, ahead);
+      Prefetch(Typed(to.result, lanes), ahead);
       Store(to.result, at, lanes, Activate<kind>(z).value);
-    });
+    };
+    ForEachGroupOf(block.cols, finish, to.result, to.preactivation);
   }
 }
 

@@ -1,0 +1,102 @@
+// Walking along a row, one Floats at a time, to its last element.
+#pragma once
+
+#include "cpu/vector/formats.h"
+
+namespace jaxops::JAXOPS_ISA {
+
+// How many lanes of a Floats are in bounds: all of them, or those left at the end of a row.
+struct Whole {};
+struct Partial {
+  Index count;
+};
+// All of them, in arrays that are all of this dtype. That folds the branches, which are half of a short loop.
+template <DType dtype>
+struct Uniform {};
+
+template <typename Array, typename Lanes>
+JAXOPS_INLINE Array Typed(Array array, Lanes) {
+  return array;
+}
+template <typename Array, DType dtype>
+JAXOPS_INLINE Array Typed(Array array, Uniform<dtype>) {
+  return {array.data, dtype};
+}
+
+// For an array of another dtype among them.
+JAXOPS_INLINE Whole Untyped(Whole) { return {}; }
+JAXOPS_INLINE Partial Untyped(Partial lanes) { return lanes; }
+template <DType dtype>
+JAXOPS_INLINE Whole Untyped(Uniform<dtype>) {
+  return {};
+}
+
+template <typename Lanes>
+JAXOPS_INLINE Floats Load(Input from, Index at, Lanes lanes) {
+  return Load(Typed(from, lanes), at);
+}
+template <typename Lanes>
+JAXOPS_INLINE void Store(Output to, Index at, Lanes lanes, const Floats& x) {
+  Store(Typed(to, lanes), at, x);
+}
+
+// Lanes out of bounds read as zero.
+__attribute__((noinline)) inline Floats Load(Input from, Index at, Partial lanes) {
+  float floats[kWidth] = {};
+  Half halves[kWidth] = {};
+  void* padded = from.dtype == DType::kF32 ? static_cast<void*>(floats) : halves;
+  const Index size = ItemSize(from.dtype);
+  __builtin_memcpy(padded, static_cast<const char*>(from.data) + at * size, lanes.count * size);
+  return Load(Input{padded, from.dtype}, 0);
+}
+
+__attribute__((noinline)) inline void Store(Output to, Index at, Partial lanes, Floats x) {
+  float floats[kWidth];
+  Half halves[kWidth];
+  void* stored = to.dtype == DType::kF32 ? static_cast<void*>(floats) : halves;
+  Store(Output{stored, to.dtype}, 0, x);
+  const Index size = ItemSize(to.dtype);
+  __builtin_memcpy(static_cast<char*>(to.data) + at * size, stored, lanes.count * size);
+}
+
+// Calls body(offset, lanes) for each Floats in a row of `count` elements.
+template <typename Body>
+JAXOPS_INLINE void ForEachGroup(Index count, Body body, Index offset = 0) {
+  for (; offset + kWidth <= count; offset += kWidth) body(offset, Whole{});
+  if (offset < count) body(offset, Partial{count - offset});
+}
+
+// The same for a body that loads and stores these arrays, and any others as Untyped.
+template <typename Body, typename... Arrays>
+JAXOPS_INLINE void ForEachGroupOf(Index count, Body body, Arrays... arrays) {
+  Index offset = 0;
+  if constexpr (kWidth < 16) {
+    // The baseline would gain too little for the time that its two more copies take to compile.
+  } else if (((!arrays.data || arrays.dtype == DType::kBF16) && ...)) {
+    for (; offset + kWidth <= count; offset += kWidth) body(offset, Uniform<DType::kBF16>{});
+  } else if (((!arrays.data || arrays.dtype == DType::kF16) && ...)) {
+    for (; offset + kWidth <= count; offset += kWidth) body(offset, Uniform<DType::kF16>{});
+  }
+  ForEachGroup(count, body, offset);
+}
+
+// Starts fetching the cache line of an element, which may lie outside its array.
+JAXOPS_INLINE void PrefetchLine(const void* data, Index item_size, Index at) {
+  const auto address = reinterpret_cast<std::uintptr_t>(data) + static_cast<std::uintptr_t>(at * item_size);
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
+// The same for a whole Floats, of an Input or Output.
+template <typename Array>
+JAXOPS_INLINE void Prefetch(Array array, Index at) {
+  PrefetchLine(array.data, ItemSize(array.dtype), at);
+  if (kWidth > 16 && array.dtype == DType::kF32) PrefetchLine(array.data, 4, at + 16);
+}
+
+// Keeps memory busy while a long formula runs, and across page boundaries, where the hardware stops.
+template <typename Array, typename Lanes>
+JAXOPS_INLINE void PrefetchStream(Array array, Index at, Lanes lanes) {
+  Prefetch(Typed(array, lanes), at + 1024);
+}
+
+}  // namespace jaxops::JAXOPS_ISA
