@@ -18,7 +18,7 @@ import numpy as np
 from bench.case import Case
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_SECONDS, _STEPS = 0.7, 5_000_000
+_SECONDS, _STEPS = 2, 5_000_000
 # Several times any cache.
 _CPU_COPY_BYTES, _ACCELERATOR_COPY_BYTES = 2**28, 2**30
 _MATRIX_SIDE, _QUEUED_CALLS = 8192, 10

@@ -36,8 +36,8 @@ include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 find_package(Threads REQUIRED)
 
 add_library(jaxops_core STATIC
-  cpu/arithmetic.cc cpu/elementwise.cc cpu/epilogue.cc cpu/isa.cc cpu/linear.cc cpu/parallel.cc
-  cpu/product.cc cpu/tiling.cc)
+  cpu/arithmetic.cc cpu/elementwise.cc cpu/epilogue.cc cpu/isa.cc cpu/linear.cc cpu/narrow_rows.cc
+  cpu/parallel.cc cpu/product.cc cpu/tiling.cc)
 target_link_libraries(jaxops_core PUBLIC Threads::Threads)
 
 # Compiles the vector code once more, into the namespace jaxops::<name>.

@@ -9,6 +9,7 @@
 #include <memory>
 #include <numeric>
 
+#include "cpu/narrow_rows.h"
 #include "cpu/slices.h"
 
 namespace jaxops {
@@ -37,10 +38,10 @@ Index Dot(const Shape& a, const Shape& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), Index{0});
 }
 
-// Steps to the next row of a box. Returns false after the last.
-bool NextRow(Shape& index, const Shape& extents) {
-  for (std::size_t axis = index.size() - 1; axis--;) {
-    if (++index[axis] < extents[axis]) return true;
+// Steps over that many rows of a box. Returns false after the last.
+bool NextRow(Shape& index, const Shape& extents, Index step = 1) {
+  for (std::size_t axis = index.size() - 1; axis--; step = 1) {
+    if ((index[axis] += step) < extents[axis]) return true;
     index[axis] = 0;
   }
   return false;
@@ -98,6 +99,8 @@ class Side {
 
   void BeginBox(float* sums) const { std::fill_n(sums, summed_ ? Size(box_sums_) + kMaxWidth : 0, 0.0f); }
 
+  bool VariesByRow() const { return operand_.shape.end()[-2] > 1; }
+
   RowOperand Row(const Shape& origin, const Shape& index, float* sums) const {
     RowOperand row;
     row.values = From(operand_.values, At(origin, index));
@@ -118,6 +121,8 @@ class Side {
     Sink sink;
     sink.result = operand_.gradient;
     if (partials_) sink.result = {partials_.get() + Dot(position, slice_strides_) * Size(operand_.shape)};
+    // A column of sums is contiguous, and goes as one row.
+    if (operand_.shape.back() == 1 && extents.size() > 1) std::swap(extents.end()[-2], extents.back());
     Shape index(extents.size());
     do {
       kernels.write_back(sums + Dot(index, sum_strides_), 0, {0, At(origin, index), 1, extents.back()}, sink);
@@ -168,6 +173,8 @@ void ArithmeticBackward(const Context& context, Arithmetic op, Input dout, const
   std::transform(shape.begin(), shape.end(), box.begin(), grid.begin(), CeilDiv);
 
   const Index threads = UsefulThreads(context, kCostPerElement * static_cast<double>(Size(shape)));
+  const Index step =
+      rank > 1 && shape.back() > 1 && IsNarrow(shape.back()) ? kMaxNarrowElements / shape.back() : 1;
   const Index boxes = Size(grid), tasks = std::min(boxes, 8 * threads);
   ParallelFor(context, threads, tasks, [&](Index task) {
     float* x_sums = static_cast<float*>(ThreadScratch());
@@ -183,10 +190,20 @@ void ArithmeticBackward(const Context& context, Arithmetic op, Input dout, const
       x.BeginBox(x_sums);
       y.BeginBox(y_sums);
       do {
-        context.kernels.arithmetic_backward(op, From(dout, Dot(origin, strides) + Dot(index, strides)),
-                                            x.Row(origin, index, x_sums), y.Row(origin, index, y_sums),
-                                            extents.back());
-      } while (NextRow(index, extents));
+        const Input from = From(dout, Dot(origin, strides) + Dot(index, strides));
+        const RowOperand x_row = x.Row(origin, index, x_sums), y_row = y.Row(origin, index, y_sums);
+        const Index cols = extents.back(),
+                    rows = step == 1 ? 1 : std::min(step, extents[rank - 2] - index[rank - 2]);
+        if (rows == 1) {
+          context.kernels.arithmetic_backward(op, from, x_row, y_row, cols);
+          continue;
+        }
+        NarrowRows x_rows(context.kernels, x_row, x.VariesByRow(), rows, cols);
+        NarrowRows y_rows(context.kernels, y_row, y.VariesByRow(), rows, cols);
+        context.kernels.arithmetic_backward(op, from, x_rows.AsOneRow(), y_rows.AsOneRow(), rows * cols);
+        x_rows.AddUpTerms();
+        y_rows.AddUpTerms();
+      } while (NextRow(index, extents, step));
       x.EndBox(context.kernels, position, origin, extents, x_sums);
       y.EndBox(context.kernels, position, origin, extents, y_sums);
     }

@@ -3,25 +3,11 @@
 import itertools
 import math
 
-from jaxops.kernels.elementwise_stages import ArithmeticBackward
+from jaxops.kernels.elementwise_stages import ArithmeticBackward, why_nothing_to_fuse
 from jaxops.kernels.ffi.call import call, why_not_dtypes, why_too_small
 from jaxops.kernels.stage import Arrays, Avals, Kernel
 
 Shapes = dict[str, tuple[int, ...]]
-
-
-def _shapes(stage: ArithmeticBackward, operands: Avals) -> Shapes:
-    """Of the operands and the results."""
-    full = operands["dout"].shape
-
-    def summed(result: str) -> tuple[int, ...]:
-        return tuple(
-            1 if axis in stage.summed_axes(result) else size for axis, size in enumerate(full, -len(full))
-        )
-
-    return {name: operand.shape for name, operand in operands.items()} | {
-        name: summed(name) for name in stage.results
-    }
 
 
 def _merged(shapes: Shapes) -> Shapes:
@@ -36,7 +22,7 @@ def _merged(shapes: Shapes) -> Shapes:
 
 
 def _backward(stage: ArithmeticBackward, operands: Arrays) -> Arrays:
-    shapes = _shapes(stage, operands)
+    shapes = stage.shapes(operands)
     merged = _merged(shapes)
     results = call(
         "jaxops_arithmetic_backward",
@@ -48,10 +34,7 @@ def _backward(stage: ArithmeticBackward, operands: Arrays) -> Arrays:
 
 
 def _why_slower(stage: ArithmeticBackward, operands: Avals) -> str | None:
-    if len(stage.results) == 1 and not stage.summed_axes(*stage.results):
-        return "XLA can fuse one gradient with no sum into its neighbours"
-    shape = _merged(_shapes(stage, operands))["dout"]
-    return why_too_small(math.prod(shape), shape[-1])
+    return why_nothing_to_fuse(stage, operands) or why_too_small(math.prod(operands["dout"].shape))
 
 
 BACKWARD = Kernel(_backward, why_not_dtypes, _why_slower)

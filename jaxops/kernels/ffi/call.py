@@ -10,7 +10,7 @@ from jaxops.dtypes import FLOAT64
 from jaxops.kernels.ffi import library
 from jaxops.kernels.stage import Arrays, Avals, Stage
 
-# From `python -m bench --shapes` on small and narrow arrays.
+# From `python -m bench --sweep`.
 _SMALLEST_ARRAY, _VECTOR = 2048, 32
 
 
@@ -37,11 +37,10 @@ def call(
 
 
 def why_not_dtypes(stage: Stage, operands: Avals, device: str = "CPU") -> str | None:
-    dtypes = [stage.compute_dtype, *stage.dtypes.values(), *(operand.dtype for operand in operands.values())]
-    return f"the {device} kernels have no float64" if FLOAT64 in dtypes else None
+    return f"the {device} kernels have no float64" if FLOAT64 in stage.all_dtypes(operands) else None
 
 
-def why_too_small(size: int, run: int) -> str | None:
+def why_too_small(size: int, run: int = _VECTOR) -> str | None:
     """For elementwise kernels over `size` elements, of which `run` at a time are contiguous."""
     if size < _SMALLEST_ARRAY:
         return f"under {_SMALLEST_ARRAY} elements, a call costs more than it saves"

@@ -20,8 +20,7 @@ def _gated(stage: GatedForward | GatedBackward, operands: Arrays) -> Arrays:
 
 
 def _why_gated_is_slower(stage: GatedForward | GatedBackward, operands: Avals) -> str | None:
-    size = math.prod(operands["gate"].shape)
-    return why_too_small(size, size)
+    return why_too_small(math.prod(operands["gate"].shape))
 
 
 def _matrix(shape: tuple[int, ...], axis: int) -> tuple[int, int]:

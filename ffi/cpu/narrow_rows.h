@@ -1,0 +1,32 @@
+// Rows too short to fill a vector are run together, as one long row. An operand that they share is spelt
+// out for it first, and the terms of its gradient are added up afterwards.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace jaxops {
+
+inline constexpr Index kMaxNarrowElements = 1024;
+
+inline bool IsNarrow(Index cols) { return cols < 2 * kMaxWidth && cols % kMaxWidth != 0; }
+
+// One operand, over `rows` neighbouring rows of `cols`.
+class NarrowRows {
+ public:
+  // `first` is the operand along the first of them.
+  NarrowRows(const Kernels& kernels, const RowOperand& first, bool varies_by_row, Index rows, Index cols);
+
+  RowOperand AsOneRow();
+  // After the kernel has run.
+  void AddUpTerms() const;
+
+ private:
+  bool shared() const { return first_.broadcast || !varies_by_row_; }
+
+  const RowOperand first_;
+  const bool varies_by_row_;
+  const Index rows_, cols_;
+  float values_[kMaxNarrowElements + kMaxWidth], terms_[kMaxNarrowElements];
+};
+
+}  // namespace jaxops
