@@ -5,9 +5,7 @@ import dataclasses
 import functools
 import importlib
 import itertools
-import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -71,9 +69,6 @@ def _measure(
 
 
 def report(seconds: float, compilations: int) -> dict[str, Any]:
-    sys.path.append(
-        str(Path(__file__).parents[1] / "examples")
-    )  # Its scripts import each other by bare names.
     with jax.set_mesh(jax.make_mesh((1,), ("data",))):
         timings, memory = _measure(importlib.import_module("train_lm"), seconds, compilations)
     print(_LINE.format(f"demo, {_POLICY}", "jaxops", "plain JAX", "ratio"))

@@ -1,6 +1,5 @@
 """Times whole models under `autocast(..., fuse=True)` against the same models cast to bfloat16."""
 
-import argparse
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import llama
 import numpy as np
 import optax
 from jax import Array
@@ -15,7 +15,6 @@ from jax import Array
 import jaxops
 from bench.contenders import Contender
 from bench.timing import interleaved
-from examples import llama
 
 Loss = Callable[[Any, Array], Array]
 
@@ -130,7 +129,7 @@ def _check(model: Model, name: str, ours: Sequence[Any], theirs: Sequence[Any]) 
             raise SystemExit(f"{model.name}: the {what} of {name!r} differs from ours by {error:.1e}")
 
 
-def measure(model: Model, seconds: float) -> None:
+def measure(model: Model, seconds: float) -> dict[str, Any]:
     """Prints a row for each variant. Its ratios are to ours, so more than 1 means that we do better."""
     steps, memory = {}, {}
     for name, loss, params, batch in _variants(model):
@@ -140,32 +139,19 @@ def measure(model: Model, seconds: float) -> None:
     for name in others:
         _check(model, name, first, steps[name]())
 
-    times = interleaved(steps, seconds)
+    times = interleaved(steps, seconds, rounds=5)
     for name, time in times.items():
         speed, size = time.median / times[ours].median, memory[name] / memory[ours]
         cells = (
-            f"{time.median:.2f} s ±{time.spread / 2:.0%}",
+            str(time),
             f"{speed:.2f}x",
             f"{memory[name] / 2**20:.0f} MiB",
             f"{size:.2f}x",
         )
         print(_ROW.format(model.name, name, *cells), flush=True)
+    return {name: dataclasses.asdict(times[name]) | {"temporary_bytes": memory[name]} for name in steps}
 
 
-def report(names: Sequence[str], seconds: float) -> None:
+def report(names: Sequence[str], seconds: float) -> dict[str, Any]:
     print(_ROW.format("model", "variant", "step", "ratio", "temporary", "ratio"))
-    for name in names:
-        measure(MODELS[name](), seconds)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.models", description=__doc__)
-    parser.add_argument("--models", nargs="+", type=str.lower, choices=list(MODELS), default=list(MODELS))
-    parser.add_argument("--seconds", type=float, default=10, help="least time spent timing each model")
-    options = parser.parse_args()
-    print(f"JAX {jax.__version__} on {jax.default_backend()}. Medians, with half the interquartile range.")
-    report(options.models, options.seconds)
-
-
-if __name__ == "__main__":
-    main()
+    return {name: measure(MODELS[name](), seconds) for name in names}

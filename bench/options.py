@@ -6,8 +6,9 @@ import math
 import re
 from pathlib import Path
 
+from arguments import count
+
 from bench import suites
-from examples.arguments import count
 from jaxops.settings import IMPLEMENTATIONS
 
 _DTYPES = ["bfloat16", "float16", "float32"]

@@ -1,11 +1,9 @@
 """One run of the benchmark, in a process whose allocator is already set up."""
 
 import argparse
-import contextlib
 import dataclasses
 import importlib.metadata
 import importlib.util
-import io
 import json
 import platform
 from collections.abc import Callable
@@ -73,15 +71,6 @@ def _time_ops(options: argparse.Namespace, record: dict[str, Any], save: Callabl
     print(*results.summary(rows), sep="\n", flush=True)
 
 
-def _time_models(names: list[str], seconds: float) -> list[str]:
-    from bench import models
-
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        models.report(names, seconds)
-    print(printed.getvalue(), end="", flush=True)
-    return printed.getvalue().splitlines()
-
-
 def run(options: argparse.Namespace, malloc: str, earlier: list[dict[str, Any]]) -> dict[str, Any]:
     """The JSON file is rewritten after each row, so that a run that is cut short keeps what it had."""
     record: dict[str, Any] = {
@@ -104,6 +93,8 @@ def run(options: argparse.Namespace, malloc: str, earlier: list[dict[str, Any]])
         record["demo"] = demo.report(2 * options.seconds, compilations=min(options.rounds, 3))
         save()
     if names := [part for part in options.parts if part not in ("ops", "demo")]:
-        record["models"] = _time_models(names, options.seconds)
+        from bench import models
+
+        record["models"] = models.report(names, options.seconds)
         save()
     return record

@@ -136,10 +136,12 @@ def test_other_platforms_lower_to_plain_xla(platform):
     ("m", "k", "n", "dtype", "why"),
     [
         (8, 4, 128, BF16, ""),
-        (4096, 512, 1, BF16, "under 32"),
-        (4096, 48, 512, BF16, ""),
-        (4096, 48, 512, F32, "under 64"),
-        (1, 512, 512, F32, "fewer than 4"),
+        (4096, 512, 1, BF16, "under 8"),
+        (4096, 512, 10, BF16, ""),
+        (4096, 8, 10, BF16, "under 32"),
+        (4096, 3, 64, F32, ""),
+        (4096, 512, 48, F32, "under 64"),
+        (1, 512, 512, F32, "fewer than 8"),
     ],
 )
 def test_explain_agrees_with_the_compiled_program(m, k, n, dtype, why):

@@ -172,3 +172,15 @@ def test_small_arrays_stay_with_xla():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=re.escape(message)):
         call()
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3000, 6), -1), ((500, 2, 5), 1)], ids=str)
+def test_the_default_takes_narrow_halves_apart_for_the_kernel(shape, axis):
+    x = normal(0, shape, BF16)
+    up, gate = jnp.split(x, 2, axis)
+    dout = normal(1, up.shape, BF16)
+    step = jitted_with_gradients(jaxops.glu, axis=axis)
+    assert custom_calls(step, x, dout) == ["gated_forward", "gated_backward"]
+    out, dx = step(x, dout)
+    dup, dgate = jnp.split(dx, 2, axis)
+    check_gated((out, dgate, dup), gate, up, dout, "sigmoid")

@@ -1,7 +1,6 @@
 #include "cpu/narrow_rows.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace jaxops {
 
@@ -30,16 +29,20 @@ RowOperand NarrowRows::AsOneRow() {
   return row;
 }
 
-void NarrowRows::AddUpTerms() const {
+void NarrowRows::AddUpTerms() {
   if (!shared() || !first_.sums) return;
-  for (Index row = 0; row < rows_; ++row) {
-    const float* terms = terms_ + row * cols_;
-    if (first_.broadcast) {
-      first_.sums[varies_by_row_ ? row : 0] += std::accumulate(terms, terms + cols_, 0.0f);
-    } else {
-      for (Index col = 0; col < cols_; ++col) first_.sums[col] += terms[col];
+  if (varies_by_row_) {
+    for (Index col = 0; col < cols_; ++col) {
+      for (Index row = 0; row < rows_; ++row) first_.sums[row] += terms_[row * cols_ + col];
     }
+    return;
   }
+  // Folding the rows in half, again and again, keeps the loops long.
+  for (Index rows = rows_; rows > 1; rows -= rows / 2) {
+    const float* upper = terms_ + (rows - rows / 2) * cols_;
+    for (Index i = 0; i < rows / 2 * cols_; ++i) terms_[i] += upper[i];
+  }
+  for (Index col = 0; col < cols_; ++col) first_.sums[first_.broadcast ? 0 : col] += terms_[col];
 }
 
 }  // namespace jaxops

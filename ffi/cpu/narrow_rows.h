@@ -18,7 +18,7 @@ class NarrowRows {
 
   RowOperand AsOneRow();
   // After the kernel has run.
-  void AddUpTerms() const;
+  void AddUpTerms();
 
  private:
   bool shared() const { return first_.broadcast || !varies_by_row_; }

@@ -54,16 +54,17 @@ def _why_unsupported(stage: LinearForward | LinearBackward, operands: Avals) -> 
 
 
 def _why_shape_is_slower(layer: Layer, operands: Avals) -> str | None:
-    """The limits are where `python -m bench --shapes` shows XLA catching up."""
+    """The limits are where `python -m bench --sweep` shows XLA catching up."""
     rows, k, n = matrix_sizes(layer, operands)
     m, is_float32 = math.prod(rows), layer.compute_dtype == FLOAT32
     if max(m * k, m * n, k * n) < 16384:
         return None  # One call costs less than XLA's several, whatever the shape.
-    narrowest = 64 if is_float32 else 32
-    if min(k or n, n) < narrowest:
-        return f"K or N is under {narrowest}, which leaves most of each vector empty"
-    if is_float32 and m < 4:
-        return "fewer than 4 float32 rows don't repay packing the weights"
+    # A deep product repays a narrow result's partly empty vectors, if it saves XLA's conversions too.
+    narrowest = 64 if is_float32 else 8 if k >= 64 else 32
+    if n < narrowest:
+        return f"N is under {narrowest}, which leaves most of each vector empty"
+    if is_float32 and m < 8:
+        return "fewer than 8 float32 rows don't repay packing the weights"
     return None
 
 

@@ -24,7 +24,8 @@ _BAND = 8  # Neighbouring blocks go down this many tiles, and so share x and w i
 
 
 def _swizzled(width: int, dtype: np.dtype) -> tuple[Any, ...]:
-    return plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width * dtype.itemsize)
+    tiling = plgpu.TilingTransform((8, width))  # type: ignore[abstract, unused-ignore]
+    return tiling, plgpu.SwizzleTransform(width * dtype.itemsize)  # type: ignore[abstract, unused-ignore]
 
 
 def _multiply(
