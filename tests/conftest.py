@@ -23,7 +23,17 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],
 )
 # For the Pallas interpreters, which take seconds over each example.
-hypothesis.settings.register_profile("few", hypothesis.settings.get_profile("seeded"), max_examples=10)
+hypothesis.settings.register_profile(
+    "few",
+    hypothesis.settings.get_profile("seeded"),
+    max_examples=10,
+    # Most drawn mixes of dtypes have a float16, which the TPU kernels refuse.
+    suppress_health_check=[
+        hypothesis.HealthCheck.function_scoped_fixture,
+        hypothesis.HealthCheck.filter_too_much,
+        hypothesis.HealthCheck.too_slow,
+    ],
+)
 hypothesis.settings.load_profile("seeded")
 
 
