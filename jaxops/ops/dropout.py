@@ -93,7 +93,8 @@ def dropout(
         broadcast_dims: The axes along which the mask is shared, as in Flax.
         axis_name: Gives each position along this `shard_map` or `vmap` axis, or these axes, a mask of its
             own. Without it, those that share a key share the mask.
-        implementation: "xla", "ffi", or None for the best. A named one raises if it can't run.
+        implementation: "xla", "ffi", "pallas_gpu", "pallas_tpu", or None for the best. A named one raises if
+            it can't run.
 
     Returns:
         An array of `x`'s shape and dtype.

@@ -45,7 +45,8 @@ def gated(
         gate: The activation's input.
         up: Broadcasts with `gate`, and promotes with it as in `jax.numpy`.
         activation: "relu", "squared_relu", "sigmoid", "silu", "gelu" (exact) or "gelu_tanh".
-        implementation: "xla", "ffi", or None for the best. A named one raises if it can't run.
+        implementation: "xla", "ffi", "pallas_gpu", "pallas_tpu", or None for the best. A named one raises if
+            it can't run.
 
     Returns:
         The product, in the promoted dtype.

@@ -44,7 +44,8 @@ def glu(
         x: An array whose size along `axis` is even.
         axis: The axis to halve.
         activation: "relu", "squared_relu", "sigmoid", "silu", "gelu" (exact) or "gelu_tanh".
-        implementation: "xla", "ffi", or None for the best. A named one raises if it can't run.
+        implementation: "xla", "ffi", "pallas_gpu", "pallas_tpu", or None for the best. A named one raises if
+            it can't run.
 
     Returns:
         An array of `x`'s dtype, half as long along `axis`.

@@ -123,7 +123,8 @@ def linear(
         axis_name: The `shard_map` axis, or axes, over which K is sharded. The parts are summed in float32
             before the bias and activation.
         return_preactivation: Also return `x @ w + bias`, for `linear_grad`.
-        implementation: "xla", "ffi", or None for the best. A named one raises if it can't run.
+        implementation: "xla", "ffi", "pallas_gpu", "pallas_tpu", or None for the best. A named one raises if
+            it can't run.
 
     Returns:
         The `[..., N]` array, or the pair `(result, preactivation)`.
