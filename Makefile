@@ -28,7 +28,7 @@ test-accelerators: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'accelerator and not slow' --hypothesis-profile=few $(ARGS)
 
 compile-accelerators: $(VENV)/installed
-	bash .ci/accelerators $(BIN)/python '$(JAX)'
+	bash .ci/accelerators $(BIN)/python
 	bash .ci/cuda $(BIN)/python
 
 bench: $(VENV)/installed

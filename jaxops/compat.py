@@ -74,3 +74,13 @@ def inspectable_calls() -> Iterator[None]:
             if (flag := getattr(private_config, name, None)) is not None and flag.value:
                 stack.enter_context(flag(False))
         yield
+
+
+def store_in_any_layout(ref: Any, value: Array) -> None:
+    """In a Mosaic GPU kernel. From 0.12, an assignment refuses a layout that might have bank conflicts."""
+    from jax.experimental.pallas import mosaic_gpu
+
+    if store := getattr(mosaic_gpu, "store", None):
+        store(ref, value, optimized=False)
+    else:
+        ref[...] = value

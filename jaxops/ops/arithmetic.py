@@ -100,8 +100,8 @@ def add(
         y: Likewise. The two broadcast as in NumPy.
         out_dtype: The result's dtype. By default the arrays promote as in `jax.numpy`, and a Python scalar
             doesn't widen them. `a += b` is `add(a, b, out_dtype=a.dtype)`.
-        implementation: For the backward, as in `linear`. The forward is always XLA's,
-            so that it can fuse with its neighbours.
+        implementation: For the backward, as in `linear`. The forward is always XLA's, so that it can fuse
+            with its neighbours.
 
     Returns:
         The sum, with the broadcast shape.

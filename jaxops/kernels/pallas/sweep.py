@@ -59,8 +59,8 @@ class Sweep:
         sizes = zip(self.full_shape(name), self.full_shape(name, multiples), strict=True)
         return jnp.pad(self.operands[name], [(0, after - before) for before, after in sizes])
 
-    def trimmed(self, name: str, result: Array) -> Array:
-        return result[tuple(map(slice, self.full_shape(name)))]
+    def trimmed(self, name: str, multiples: tuple[int, int], result: Array) -> Array:
+        return result.reshape(self.full_shape(name, multiples))[tuple(map(slice, self.full_shape(name)))]
 
     def spans(self, name: str) -> tuple[bool, bool]:
         """Whether an operand varies along the rows, and along the columns."""

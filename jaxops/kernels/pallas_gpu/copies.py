@@ -25,6 +25,8 @@ def arrivals(folded: bool) -> int:
 
 
 def _window(place: Place, name: str, gmem: Any, half: int, rows: Any, cols: Any) -> Any:
+    if gmem.ndim == 1:
+        return gmem.at[cols]
     index = [place.batch_of(gmem), rows, cols]
     if name in place.sweep.paired:
         index.insert(place.sweep.pair_axis, half)

@@ -28,6 +28,10 @@ class Grid:
     def chunks(self) -> int:
         return pl.cdiv(self.row_tiles, self.steps)
 
+    def view(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """An unpadded row goes as a 1-D array, since the strides of other axes need multiples of 16 bytes."""
+        return shape[-1:] if self.multiples == (1, 1) else shape
+
 
 def flattened(sweep: Sweep) -> Sweep:
     """As one long row, if nothing tells rows from columns. That fills every tile, whatever the width."""

@@ -8,6 +8,7 @@ import jax
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxops import compat
 from jaxops.kernels.stage import Arrays
 
 Refs = dict[str, Any]
@@ -49,4 +50,4 @@ def store(ref: Any, value: Array) -> None:
     if _interpreted.value:
         ref[...] = value.reshape(ref.shape)
     else:
-        plgpu.store(ref if ref.shape == value.shape else ref.reshape(value.shape), value, optimized=False)
+        compat.store_in_any_layout(ref if ref.shape == value.shape else ref.reshape(value.shape), value)

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxops.dtypes import FLOAT32
 from jaxops.kernels.linear_stages import Layer, LinearForward
 from jaxops.kernels.pallas import linear
-from jaxops.kernels.pallas_gpu.launch import Refs, launch
+from jaxops.kernels.pallas_gpu.launch import Refs, launch, store
 from jaxops.kernels.stage import Arrays, Avals
 
 # Two such blocks fit on a multiprocessor, so one's epilogue overlaps the other's products.
@@ -74,7 +74,10 @@ def _body(layer: Layer, tiles: tuple[int, int], ragged: bool, refs: Refs, **buff
         values = linear.epilogue(layer.activation, product[row : row + height, col : col + width], bias)
         plgpu.wait_smem_to_gmem(_SLOTS - 1, wait_read_only=True)
         for name, smem in buffers.items():
-            plgpu.store(smem.at[index % _SLOTS], values[name].astype(smem.dtype), optimized=not ragged)
+            if ragged:
+                store(smem.at[index % _SLOTS], values[name].astype(smem.dtype))
+            else:
+                smem[index % _SLOTS] = values[name].astype(smem.dtype)
         plgpu.commit_smem()
         for name, smem in buffers.items():
             plgpu.copy_smem_to_gmem(smem.at[index % _SLOTS], refs[name].at[rows, cols], commit_group=False)

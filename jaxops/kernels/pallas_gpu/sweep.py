@@ -79,7 +79,8 @@ def _body(sweep: Sweep, grid: Grid, refs: Refs, *, inputs: Refs, outputs: Refs, 
 
 
 def _operands(sweep: Sweep, grid: Grid) -> Arrays:
-    operands = {name: sweep.padded(name, grid.multiples) for name in sweep.streamed}
+    padded = {name: sweep.padded(name, grid.multiples) for name in sweep.streamed}
+    operands = {name: array.reshape(grid.view(array.shape)) for name, array in padded.items()}
     for name, array in sweep.operands.items():
         if name not in operands:  # Read straight from global memory, in whole tiles.
             vectors = array.reshape(len(array), -1).astype(np.float32)
@@ -95,7 +96,7 @@ def run(original: Sweep) -> Arrays:
     sweep = flattened(original)
     grid, batch = grid_of(sweep), sweep.shape[0]
     results = {
-        name: jax.ShapeDtypeStruct(sweep.full_shape(name, grid.multiples), dtype)
+        name: jax.ShapeDtypeStruct(grid.view(sweep.full_shape(name, grid.multiples)), dtype)
         for name, dtype in sweep.results.items()
     }
     down, across = (grid.chunks, grid.col_tiles * TILE[1]), (grid.col_tiles, grid.row_tiles * TILE[0])
@@ -124,7 +125,8 @@ def run(original: Sweep) -> Arrays:
         scratch_types={"inputs": inputs, "outputs": buffers(results), "arrived": arrived},
     )
     return {
-        name: sweep.trimmed(name, values[name]).reshape(original.full_shape(name)) for name in results
+        name: sweep.trimmed(name, grid.multiples, values[name]).reshape(original.full_shape(name))
+        for name in results
     } | {
         name: sweep.finish(name, values[name] if ROWS in axes else values[name].mT)
         for name, axes in sweep.sums.items()
