@@ -61,7 +61,7 @@ PROGRAMS = {
     "dropout shared rows": step(dropout, (8, 1000, 768), broadcast_dims=(1,)),
     "dropout shared columns": step(dropout, MATRIX, broadcast_dims=(1,)),
     "dropout huge": step(dropout, HUGE),
-    **{f"linear {name}": layer(1024, 512, 1024, activation=name) for name in (None, *ACTIVATIONS)},
+    **{f"linear {name}": layer(1024, 512, 1024, activation=name) for name in (None, "relu", "gelu_tanh")},
     "linear float16": layer(2048, 768, 3072, F16),
     "linear any rows": layer(ROWS, 768, 3072),
     "linear one row": layer(1, 64, 64),

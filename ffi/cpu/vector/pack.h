@@ -31,7 +31,7 @@ void PackWith(const Source from, const Block block, const Packed to, float* colu
       }
       group += kParts / kTileParts * to.group_step;
     };
-    ForEachGroupOf(block.cols, pack, from.values, from.preactivation);
+    ForEachGroupOf<kind == Activation::kIdentity>(block.cols, pack, from.values, from.preactivation);
   }
 }
 

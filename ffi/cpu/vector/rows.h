@@ -66,16 +66,17 @@ JAXOPS_INLINE void ForEachGroup(Index count, Body body, Index offset = 0) {
   if (offset < count) body(offset, Partial{count - offset});
 }
 
-// The same for a body that loads and stores these arrays, and any others as Untyped.
-template <typename Body, typename... Arrays>
-JAXOPS_INLINE void ForEachGroupOf(Index count, Body body, Arrays... arrays) {
+// The same for a body that loads and stores these arrays, and any others as Untyped. Two more copies of
+// a body are slow to compile, so a caller that gains little turns them off.
+template <bool specialise = true, typename Body, typename... Arrays>
+JAXOPS_INLINE void ForEachGroupOf(Index count, Body body, [[maybe_unused]] Arrays... arrays) {
   Index offset = 0;
-  if constexpr (kWidth < 16) {
-    // The baseline would gain too little for the time that its two more copies take to compile.
-  } else if (((!arrays.data || arrays.dtype == DType::kBF16) && ...)) {
-    for (; offset + kWidth <= count; offset += kWidth) body(offset, Uniform<DType::kBF16>{});
-  } else if (((!arrays.data || arrays.dtype == DType::kF16) && ...)) {
-    for (; offset + kWidth <= count; offset += kWidth) body(offset, Uniform<DType::kF16>{});
+  if constexpr (specialise && !kIsPortable) {
+    if (((!arrays.data || arrays.dtype == DType::kBF16) && ...)) {
+      for (; offset + kWidth <= count; offset += kWidth) body(offset, Uniform<DType::kBF16>{});
+    } else if (((!arrays.data || arrays.dtype == DType::kF16) && ...)) {
+      for (; offset + kWidth <= count; offset += kWidth) body(offset, Uniform<DType::kF16>{});
+    }
   }
   ForEachGroup(count, body, offset);
 }

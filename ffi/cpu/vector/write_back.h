@@ -23,7 +23,7 @@ void WriteBackWith(const float* sums, Index stride, const Block block, const Sin
       Prefetch(Typed(to.result, lanes), ahead);
       Store(to.result, at, lanes, Activate<kind>(z).value);
     };
-    ForEachGroupOf(block.cols, finish, to.result, to.preactivation);
+    ForEachGroupOf<kind == Activation::kIdentity>(block.cols, finish, to.result, to.preactivation);
   }
 }
 

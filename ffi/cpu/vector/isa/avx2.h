@@ -7,6 +7,7 @@
 namespace jaxops::JAXOPS_ISA {
 
 inline constexpr int kLanes = 8, kParts = 4, kTileRows = 6, kTileParts = 2;
+inline constexpr bool kIsPortable = false;
 typedef float F32 __attribute__((vector_size(32)));
 typedef std::uint32_t U32 __attribute__((vector_size(32)));
 

@@ -12,6 +12,7 @@
 namespace jaxops::JAXOPS_ISA {
 
 inline constexpr int kLanes = 16, kParts = 2, kTileRows = 12, kTileParts = 2;
+inline constexpr bool kIsPortable = false;
 typedef float F32 __attribute__((vector_size(64)));
 typedef std::uint32_t U32 __attribute__((vector_size(64)));
 

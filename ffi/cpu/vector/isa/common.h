@@ -2,6 +2,7 @@
 //
 //   kLanes, kParts                lanes in a register, and registers in a Floats
 //   kTileRows, kTileParts         a register tile is kTileRows x kTileParts registers
+//   kIsPortable                   whether it is the fallback, whose speed matters little
 //   F32, U32                      one register
 //   Splat, Fma
 //   Min(a, b), Max(a, b)          NaN if b is

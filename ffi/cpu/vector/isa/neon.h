@@ -7,6 +7,7 @@
 namespace jaxops::JAXOPS_ISA {
 
 inline constexpr int kLanes = 4, kParts = 4, kTileRows = 6, kTileParts = 4;
+inline constexpr bool kIsPortable = false;
 using F32 = float32x4_t;
 using U32 = uint32x4_t;
 

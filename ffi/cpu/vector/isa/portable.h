@@ -11,6 +11,7 @@
 namespace jaxops::JAXOPS_ISA {
 
 inline constexpr int kLanes = JAXOPS_LANES, kParts = 2, kTileRows = JAXOPS_TILE_ROWS, kTileParts = 2;
+inline constexpr bool kIsPortable = true;
 typedef float F32 __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t U32 __attribute__((vector_size(4 * kLanes)));
 using I32 = decltype(F32{} < F32{});
