@@ -76,6 +76,12 @@ def inspectable_calls() -> Iterator[None]:
         yield
 
 
+def why_no_mosaic_gpu() -> str | None:
+    if jax.__version_info__ < (0, 11, 2):
+        return f"the GPU kernels need JAX 0.11.2 or newer, and this is {jax.__version__}"
+    return None
+
+
 def store_in_any_layout(ref: Any, value: Array) -> None:
     """In a Mosaic GPU kernel. From 0.12, an assignment refuses a layout that might have bank conflicts."""
     from jax.experimental.pallas import mosaic_gpu

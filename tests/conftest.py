@@ -7,6 +7,7 @@ import jax
 import pytest
 
 import jaxops
+from jaxops import compat
 from jaxops.kernels.ffi import library
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -45,8 +46,8 @@ NO_FLOAT16 = "the TPU kernels have no float16"
 def implementation(request):
     """Every implementation, and every instruction set that this CPU has. Pallas is interpreted on a CPU."""
     name, _, instruction_set = request.param.partition("-")
-    if name == "pallas_gpu" and jax.__version_info__ < (0, 11, 2):
-        pytest.skip("the GPU kernels need JAX 0.11.2")
+    if name == "pallas_gpu" and (why := compat.why_no_mosaic_gpu()):
+        pytest.skip(why)
     before = library.instruction_set()
     library.use_instruction_set(instruction_set or before)
     with jaxops.config(interpret=name.startswith("pallas") and jax.default_backend() == "cpu"):

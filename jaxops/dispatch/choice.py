@@ -7,8 +7,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-
+from jaxops import compat
 from jaxops.dispatch.site import Site
 from jaxops.kernels import xla
 from jaxops.kernels.linear_stages import LinearForward
@@ -24,7 +23,6 @@ _PACKAGES = {
     "tpu": {"pallas_tpu": "pallas_tpu"},
 }
 _PALLAS = ("pallas_gpu", "pallas_tpu")
-_OLDEST_JAX_FOR_MOSAIC_GPU = (0, 11, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +48,8 @@ def _why_not_here(implementation: str, operands: Avals, settings: Settings, site
             return f"it runs on {platforms}, and this program is for {site.platform}"
         if implementation in _PALLAS and (why := site.why_not_this_device):
             return why
-    if implementation == "pallas_gpu" and jax.__version_info__ < _OLDEST_JAX_FOR_MOSAIC_GPU:
-        oldest = ".".join(map(str, _OLDEST_JAX_FOR_MOSAIC_GPU))
-        return f"the GPU kernels need JAX {oldest} or newer, and this is {jax.__version__}"
+    if implementation == "pallas_gpu" and (why := compat.why_no_mosaic_gpu()):
+        return why
     if site.partitioned:
         return "XLA can't partition a kernel on an Auto mesh; use an Explicit mesh or shard_map"
     if not all(isinstance(size, int) for operand in operands.values() for size in operand.shape):
