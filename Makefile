@@ -3,29 +3,40 @@ PYTHON ?= python3
 VENV ?= .venv
 JAX ?= jax
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest
+EXTRA := test
+NNX_TESTS := tests/nnx jaxops/nnx docs/layers.md
+# Flax NNX can hold JAX back from its newest release. NNX=no leaves it and its tests out.
+ifeq ($(NNX),no)
+  EXTRA := test-without-nnx
+  PYTEST += $(addprefix --ignore=,$(NNX_TESTS))
+endif
 CXX_SOURCES := $(shell find ffi -name '*.cc' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: demo test test-long test-slow test-pretrained test-accelerators compile-accelerators bench lint format \
-	test-native test-install clean
+.PHONY: demo test test-long test-nnx test-slow test-pretrained test-accelerators compile-accelerators bench \
+	lint format test-native test-install clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/train_lm.py $(ARGS)
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -q -n 2 --dist worksteal $(ARGS)
 
 test-long: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m long $(ARGS)
+	$(PYTEST) -q -n 2 --dist worksteal -m long $(ARGS)
+
+test-nnx: $(VENV)/installed
+	$(PYTEST) -q -n 2 --dist worksteal -m 'not accelerator' $(NNX_TESTS) $(ARGS)
 
 test-slow: $(VENV)/installed
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-pretrained: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet torch transformers
-	$(BIN)/python -m pytest -m pretrained $(ARGS)
+	$(PYTEST) -m pretrained $(ARGS)
 
 test-accelerators: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'accelerator and not slow' --hypothesis-profile=few $(ARGS)
+	$(PYTEST) -q -n 2 --dist worksteal -m 'accelerator and not slow' --hypothesis-profile=few $(ARGS)
 
 compile-accelerators: $(VENV)/installed
 	bash .ci/accelerators $(BIN)/python
@@ -59,7 +70,7 @@ $(BIN)/python:
 
 $(VENV)/installed: pyproject.toml ffi/CMakeLists.txt $(CXX_SOURCES) | $(BIN)/python
 	@echo "Installing jaxops and building its kernels, which takes a minute or two"
-	$(BIN)/python -m pip install --quiet --editable '.[test]' '$(JAX)'
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRA)]' '$(JAX)'
 	@touch $@
 
 # Pinned, since each release formats and warns a little differently.

@@ -1,9 +1,11 @@
 """What the layers of `jaxops.nnx` and `jaxops.eqx` share."""
 
+import importlib
 import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,11 +15,19 @@ from jaxops.policy import Policy, get_policy
 from jaxops.settings import current_settings
 
 
-def require(package: str, extra: str) -> None:
+def require(module: str, extra: str) -> None:
+    package, remedy = module.partition(".")[0], f"pip install 'jaxops[{extra}]'"
     if importlib.util.find_spec(package) is None:
-        raise ModuleNotFoundError(
-            f"jaxops.{extra} needs {package}; install it with: pip install 'jaxops[{extra}]'", name=package
-        )
+        raise ModuleNotFoundError(f"jaxops.{extra} needs {package}; install it with: {remedy}", name=package)
+    try:
+        importlib.import_module(module)
+    except (ImportError, AttributeError) as error:
+        # The frameworks use JAX's private names, so a new JAX can break them until their next release.
+        raise ImportError(
+            f"jaxops.{extra} needs {module}, which fails to import with JAX {jax.__version__}: {error}. "
+            f"Upgrade {package}, or install a JAX that it works with: {remedy}",
+            name=module,
+        ) from error
 
 
 def checked_activation(activation: Any, *, optional: bool) -> Any:

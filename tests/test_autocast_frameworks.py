@@ -1,62 +1,18 @@
-"""Unmodified Flax NNX, Flax Linen and Equinox models. Each builder gives a loss and its parameters."""
+"""Unmodified Flax Linen and Equinox models. Each builder gives a loss and its parameters."""
 
 import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 import pytest
-from flax import nnx
 
 import jaxops
-from tests.oracles import F32
-from tests.support import assert_tracks_float32, normal, product_dtypes
+from tests.framework_support import CAUSAL, IMAGES, TOKENS, assert_products_run_in_half, cross_entropy
+from tests.support import assert_tracks_float32
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 KEY = jax.random.key(0)
-TOKENS = jnp.arange(24).reshape(3, 8) * 7 % 20
-IMAGES = normal(0, (4, 8, 8, 3), F32)
-CAUSAL = jnp.tri(8, dtype=bool)
-
-
-def cross_entropy(logits):
-    return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.zeros(logits.shape[:-1], int)).mean()
-
-
-class NnxTransformer(nnx.Module):
-    def __init__(self, rngs):
-        self.embed, self.positions = nnx.Embed(20, 16, rngs=rngs), nnx.Param(normal(1, (8, 16), F32))
-        self.attention = nnx.MultiHeadAttention(2, 16, decode=False, rngs=rngs)
-        self.norm, self.rms, self.drop = (
-            nnx.LayerNorm(16, rngs=rngs),
-            nnx.RMSNorm(16, rngs=rngs),
-            nnx.Dropout(0.1, rngs=rngs),
-        )
-        self.up, self.down = nnx.Linear(16, 32, rngs=rngs), nnx.Linear(32, 16, rngs=rngs)
-
-    def __call__(self, tokens):
-        x = self.embed(tokens) + self.positions[...]
-        x += self.attention(self.norm(x), mask=CAUSAL)
-        return self.embed.attend(x + self.drop(self.down(nnx.gelu(self.up(self.rms(x))))))
-
-
-class NnxConvNet(nnx.Module):
-    def __init__(self, rngs):
-        self.first, self.second = (
-            nnx.Conv(3, 4, (3, 3), rngs=rngs),
-            nnx.Conv(4, 4, (3, 3), 2, feature_group_count=2, rngs=rngs),
-        )
-        self.norm, self.head = nnx.BatchNorm(4, rngs=rngs), nnx.Linear(4, 5, rngs=rngs)
-
-    def __call__(self, x):
-        x = nnx.avg_pool(nnx.silu(self.norm(self.first(x))), (2, 2), (2, 2))
-        return self.head(self.second(x).mean((1, 2)))
-
-
-def nnx_loss(cls, inputs):
-    graph, params, rest = nnx.split(cls(nnx.Rngs(0)), nnx.Param, ...)
-    return lambda params: cross_entropy(nnx.merge(graph, params, rest, copy=True)(inputs)), params
 
 
 class LinenTransformer(nn.Module):
@@ -130,8 +86,6 @@ def equinox_loss(cls, inputs):
 
 
 MODELS = {
-    "nnx transformer": lambda: nnx_loss(NnxTransformer, TOKENS),
-    "nnx convolutions": lambda: nnx_loss(NnxConvNet, IMAGES),
     "linen transformer": lambda: linen_loss(LinenTransformer(), TOKENS),
     "linen convolutions": lambda: linen_loss(LinenConvNet(), IMAGES),
     "equinox transformer": lambda: equinox_loss(EquinoxTransformer, TOKENS),
@@ -142,13 +96,7 @@ MODELS = {
 @pytest.mark.long
 @pytest.mark.parametrize("model", MODELS)
 def test_every_product_runs_in_half_precision(model):
-    loss, params = MODELS[model]()
-    expected = jax.jit(jax.value_and_grad(loss))(params)
-    products = len(product_dtypes(jax.value_and_grad(loss), params))
-    for dtype, level in [("bf16", "O1"), ("f16", "O1"), ("f16", "O2")]:
-        step = jax.jit(jax.value_and_grad(jaxops.autocast(loss, f"c={dtype}", level=level)))
-        assert product_dtypes(step, params) == [dtype] * products
-        assert_tracks_float32(step(params), expected)
+    assert_products_run_in_half(*MODELS[model]())
 
 
 def test_an_equinox_module_is_a_function_and_an_argument():

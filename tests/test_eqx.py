@@ -1,6 +1,7 @@
 """jaxops.eqx's layers, against Equinox's own and float64."""
 
 import re
+import sys
 
 import equinox as eqx
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops import frameworks
 from jaxops.eqx import Dropout, GatedMLP, Linear
 from jaxops.testing import assert_within_ulps
 from tests import oracles
@@ -149,3 +151,14 @@ for name in ("nnx", "eqx"):
         "jaxops.nnx needs flax; install it with: pip install 'jaxops[nnx]'",
         "jaxops.eqx needs equinox; install it with: pip install 'jaxops[eqx]'",
     ]
+
+
+@pytest.mark.parametrize("fault", ["from jax import gone", "import jax; jax.gone"])
+def test_a_framework_that_fails_with_this_jax_is_named_as_the_cause(fault, tmp_path, monkeypatch):
+    (tmp_path / "outdated").mkdir()
+    (tmp_path / "outdated" / "layers.py").write_text(fault)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "outdated", raising=False)
+    message = rf"outdated.layers, which fails to import with JAX {jax.__version__}: .*'gone'.*jaxops\[nnx\]"
+    with pytest.raises(ImportError, match=message):
+        frameworks.require("outdated.layers", extra="nnx")

@@ -1,4 +1,4 @@
-"""Fusion in unmodified Flax Linen, Flax NNX and Equinox layers."""
+"""Fusion in unmodified Flax Linen and Equinox layers."""
 
 import functools
 
@@ -7,13 +7,9 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from flax import nnx
-from jax.nn import silu
 
-import jaxops
-from tests.fusion_support import differentiated, fusing, listed
+from tests.framework_support import assert_block_is_fused, assert_fusion_keeps_results, from_layers
 from tests.oracles import BF16, F32
-from tests.support import assert_tracks_float32, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -33,23 +29,9 @@ def linen(x, dtype=None):
     return model.apply, jax.eval_shape(model.init, jax.random.key(0), x)
 
 
-def from_layers(make, call, x):
-    def fn(layers, x):
-        first, gate, up, down = (functools.partial(call, layer) for layer in layers)
-        x = jax.nn.gelu(first(x))
-        return down(silu(gate(x)) * up(x))
-
-    return fn, jax.eval_shape(lambda: [make(*sizes) for sizes in [(4, 6), (6, 8), (6, 8), (8, 5)]])
-
-
 FRAMEWORKS = {
     "linen": linen,
     "linen in bfloat16": functools.partial(linen, dtype=BF16),
-    "nnx": functools.partial(
-        from_layers,
-        lambda *sizes: nnx.split(nnx.Linear(*sizes, rngs=nnx.Rngs(0))),
-        lambda layer, x: nnx.merge(*layer)(x),
-    ),
     "equinox": functools.partial(
         from_layers,
         functools.partial(eqx.nn.Linear, key=jax.random.key(0)),
@@ -63,17 +45,10 @@ each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
 
 @each_framework
 def test_what_is_fused(framework):
-    x = jax.ShapeDtypeStruct((2, 3, 4), F32)
-    fn, types = FRAMEWORKS[framework](x=x)
-    assert listed(fusing(fn), types, x) == ["gated_mlp bias silu", "linear bias gelu_tanh"]
+    assert_block_is_fused(FRAMEWORKS[framework])
 
 
 @pytest.mark.long
 @each_framework
 def test_values_and_gradients_are_kept(framework):
-    x = normal(0, (2, 3, 4), F32)
-    fn, types = FRAMEWORKS[framework](x=x)
-    seeds = iter(range(1, 99))
-    params = jax.tree.map(lambda leaf: normal(next(seeds), leaf.shape, F32, 0.5), types)
-    with jaxops.config(implementation="ffi"):
-        assert_tracks_float32(differentiated(fusing(fn))(params, x), differentiated(fn)(params, x))
+    assert_fusion_keeps_results(FRAMEWORKS[framework])

@@ -2,7 +2,7 @@
 
 from jaxops import frameworks
 
-frameworks.require("flax", extra="nnx")
+frameworks.require("flax.nnx", extra="nnx")
 
 from jaxops.nnx.dense import GatedMLP, Linear  # noqa: E402
 from jaxops.nnx.dropout import Dropout  # noqa: E402
