@@ -12,8 +12,9 @@ from tests.accelerators.programs import PROGRAMS, dropout, step
 
 pytestmark = [
     pytest.mark.accelerator,
+    # TPU_SKIP_MDS_QUERY would prove nothing: JAX sets it on any machine without a TPU.
     pytest.mark.skipif(
-        not os.environ.get("TPU_SKIP_MDS_QUERY"), reason="libtpu would call a metadata server"
+        not os.environ.get("JAXOPS_TEST_OFFLINE"), reason="with a network, libtpu may call a metadata server"
     ),
 ]
 each_chip = pytest.mark.parametrize("target", [targets.V5E, targets.V6E], ids=["v5e", "v6e"])
