@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax._src import cloud_tpu_init
 from jax._src import config as private_config
 from jax._src import core as private_core
 from jax.extend.core import JaxprEqn, Primitive
@@ -90,3 +91,13 @@ def store_in_any_layout(ref: Any, value: Array) -> None:
         store(ref, value, optimized=False)
     else:
         ref[...] = value
+
+
+@contextlib.contextmanager
+def lowering_for_installed_libtpu() -> Iterator[None]:
+    """For compiling with no TPU attached. JAX then assumes a libtpu newer than the one that it requires."""
+    before, cloud_tpu_init.running_in_cloud_tpu_vm = cloud_tpu_init.running_in_cloud_tpu_vm, True
+    try:
+        yield
+    finally:
+        cloud_tpu_init.running_in_cloud_tpu_vm = before

@@ -7,6 +7,7 @@ import jax
 import pytest
 
 import jaxops
+from jaxops import compat
 from tests.accelerators import targets
 from tests.accelerators.programs import PROGRAMS, dropout, step
 
@@ -18,6 +19,12 @@ pytestmark = [
     ),
 ]
 each_chip = pytest.mark.parametrize("target", [targets.V5E, targets.V6E], ids=["v5e", "v6e"])
+
+
+@pytest.fixture(autouse=True)
+def installed_libtpu():
+    with compat.lowering_for_installed_libtpu():
+        yield
 
 
 @each_chip
