@@ -38,7 +38,7 @@ def plain_kernel(stage: Stage) -> Kernel:
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    warnings.warn(f"jaxops is using XLA, which is slower, because {message}", RuntimeWarning, stacklevel=1)
+    warnings.warn(f"jaxops is using slower kernels because {message}", RuntimeWarning, stacklevel=1)
 
 
 def _why_not_here(implementation: str, operands: Avals, settings: Settings, site: Site) -> str | None:

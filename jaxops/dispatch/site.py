@@ -1,6 +1,7 @@
 """Where a program is going to run, and whether our accelerator kernels were written for that device."""
 
 import dataclasses
+import functools
 import re
 
 import jax
@@ -19,7 +20,7 @@ class Site:
     exported: bool = False
     lowering: bool = False  # As opposed to `explain`, which may ask about a device that isn't here.
 
-    @property
+    @functools.cached_property
     def device_kind(self) -> str | None:
         """That of the mesh in use, or else of this process's devices."""
         device = jax.sharding.get_abstract_mesh().abstract_device

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jaxops.kernels.stage import Stage
+from jaxops.kernels.stage import Avals, Stage
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,3 +63,21 @@ class LinearBackward(_LinearStage):
             return self.layer.activation is not None
         user = {"x": "dw", "w": "dx", "w_sum": "dw", "bias_sum": "dbias"}.get(operand)
         return user is None or user in self.results
+
+
+def matrix_sizes(layer: Layer, operands: Avals) -> tuple[tuple[int, ...], int, int]:
+    """The shape of the rows, K and N, from whichever operands a stage has. Without x and w, K is 0."""
+    rows: tuple[int, ...] = ()
+    k = n = 0
+    if "x" in operands:
+        shape = operands["x"].shape
+        rows, k = (shape[1:], shape[0]) if layer.transpose_x else (shape[:-1], shape[-1])
+    if "w" in operands:
+        k, n = operands["w"].shape[:: -1 if layer.transpose_w else 1]
+    if "dout" in operands:
+        rows, n = operands["dout"].shape[:-1], operands["dout"].shape[-1]
+    return rows, k, n
+
+
+def why_no_epilogue(stage: LinearForward | LinearBackward, operands: Avals) -> str | None:
+    return None if stage.layer.activation or "dbias" in stage.results else "there is no epilogue to fuse"

@@ -10,8 +10,8 @@ from jax import lax
 from jaxops.dtypes import FLOAT32
 from jaxops.kernels.cuda import library
 from jaxops.kernels.ffi.call import call, why_not_dtypes
-from jaxops.kernels.ffi.matrices import call_on_matrices, matrix_sizes
-from jaxops.kernels.linear_stages import LinearBackward
+from jaxops.kernels.ffi.matrices import call_on_matrices
+from jaxops.kernels.linear_stages import LinearBackward, matrix_sizes, why_no_epilogue
 from jaxops.kernels.stage import Arrays, Avals, Kernel
 
 TARGET = "jaxops_cuda_linear_backward"
@@ -75,8 +75,8 @@ def _why_unsupported(stage: LinearBackward, operands: Avals) -> str | None:
 
 
 def _why_slower(stage: LinearBackward, operands: Avals) -> str | None:
-    if not stage.layer.activation and "dbias" not in stage.results:
-        return "there is no epilogue to fuse"
+    if why := why_no_epilogue(stage, operands):
+        return why
     if math.prod(operands["dout"].shape) < _SMALLEST_OUTPUT:
         return f"under {_SMALLEST_OUTPUT} elements, launches take longer than the epilogue"
     return None

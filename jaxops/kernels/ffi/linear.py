@@ -7,8 +7,8 @@ from jax import lax
 from jaxops.dtypes import BFLOAT16, FLOAT32
 from jaxops.kernels.ffi import library
 from jaxops.kernels.ffi.call import why_not_dtypes
-from jaxops.kernels.ffi.matrices import call_on_matrices, matrix_sizes
-from jaxops.kernels.linear_stages import Layer, LinearBackward, LinearForward
+from jaxops.kernels.ffi.matrices import call_on_matrices
+from jaxops.kernels.linear_stages import Layer, LinearBackward, LinearForward, matrix_sizes, why_no_epilogue
 from jaxops.kernels.stage import Arrays, Avals, Kernel
 from jaxops.kernels.xla import linear as xla
 
@@ -77,9 +77,7 @@ def _why_fused_is_slower(stage: LinearForward | LinearBackward, operands: Avals)
 
 
 def _why_epilogue_is_slower(stage: LinearForward | LinearBackward, operands: Avals) -> str | None:
-    if why := _why_shape_is_slower(stage.layer, operands):
-        return why
-    return None if stage.layer.activation or "dbias" in stage.results else "there is no epilogue to fuse"
+    return _why_shape_is_slower(stage.layer, operands) or why_no_epilogue(stage, operands)
 
 
 _FUSED = Kernel(_fused, _why_unsupported, _why_fused_is_slower)

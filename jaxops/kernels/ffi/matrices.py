@@ -6,25 +6,11 @@ from typing import Any
 
 from jaxops.kernels.ffi.call import call
 from jaxops.kernels.linear_stages import Layer
-from jaxops.kernels.stage import Arrays, Avals
+from jaxops.kernels.stage import Arrays
 
 Shape = tuple[int, ...]
 
 _ACCUMULATORS = {"w_sum": "dw", "bias_sum": "dbias"}
-
-
-def matrix_sizes(layer: Layer, operands: Avals) -> tuple[Shape, int, int]:
-    """The shape of the rows, K and N, from whichever operands a stage has. Without x and w, K is 0."""
-    rows: Shape = ()
-    k = n = 0
-    if "x" in operands:
-        shape = operands["x"].shape
-        rows, k = (shape[1:], shape[0]) if layer.transpose_x else (shape[:-1], shape[-1])
-    if "w" in operands:
-        k, n = operands["w"].shape[:: -1 if layer.transpose_w else 1]
-    if "dout" in operands:
-        rows, n = operands["dout"].shape[:-1], operands["dout"].shape[-1]
-    return rows, k, n
 
 
 def call_on_matrices(

@@ -5,8 +5,7 @@ import math
 from jax import Array
 
 from jaxops.activations import ACTIVATIONS
-from jaxops.kernels.ffi.matrices import matrix_sizes
-from jaxops.kernels.linear_stages import Layer, LinearBackward, LinearForward
+from jaxops.kernels.linear_stages import Layer, LinearBackward, LinearForward, matrix_sizes, why_no_epilogue
 from jaxops.kernels.pallas.backend import Run
 from jaxops.kernels.pallas.sweep import ROWS, Sweep, matrix
 from jaxops.kernels.stage import Arrays, Avals
@@ -77,10 +76,6 @@ def backward(run: Run, stage: LinearBackward, operands: Arrays) -> Arrays:
             stage.dtypes["dbias"]
         )
     return results
-
-
-def why_no_epilogue(stage: LinearBackward, operands: Avals) -> str | None:
-    return None if stage.layer.activation or "dbias" in stage.results else "there is no epilogue to fuse"
 
 
 def why_forward_is_slower(stage: LinearForward, operands: Avals) -> str:

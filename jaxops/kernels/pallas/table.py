@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from jaxops.kernels import elementwise_stages as stages
-from jaxops.kernels.linear_stages import LinearBackward, LinearForward
+from jaxops.kernels.linear_stages import LinearBackward, LinearForward, why_no_epilogue
 from jaxops.kernels.pallas import arithmetic, dropout, gated, linear
 from jaxops.kernels.pallas.backend import Backend, in_32_bits
 from jaxops.kernels.stage import Arrays, Avals, Kernel, Reason, Stage
@@ -20,7 +20,7 @@ def kernels(
     product = Kernel(in_32_bits(multiply), why_unsupported, linear.why_forward_is_slower)
     return {
         LinearForward: (product, backend.kernel(linear.forward, linear.why_forward_is_slower)),
-        LinearBackward: (backend.kernel(linear.backward, linear.why_no_epilogue),),
+        LinearBackward: (backend.kernel(linear.backward, why_no_epilogue),),
         stages.GatedForward: (backend.kernel(gated.gated),),
         stages.GatedBackward: (backend.kernel(gated.gated),),
         stages.GluForward: (backend.kernel(gated.glu),),
