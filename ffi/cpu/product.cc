@@ -48,20 +48,27 @@ class Job {
     double* right_sums = product_.right.sums.result.data && row == 0 ? sums + col : nullptr;
     Scratch& scratch = *static_cast<Scratch*>(ThreadScratch());
 
+    // Unless it has to be transposed, each strip of the left operand is packed just before its first use,
+    // so that it is read from L1. It is kept only if a later block of columns needs it.
+    const bool by_strips = !product_.left.depth_major;
+    const Index left_stride = by_strips && tile.cols <= kBlockCols ? 0 : kLeftStride;
+
     // An empty contraction takes one pass too, and writes zeros through the sink.
     Index at = begin;
     do {
       const Index depth = std::min(tiling_.block_depth, end - at);
       const bool first = at == begin, last = at + depth == end;
-      PackLeft(scratch, {tile.row, at, tile.rows, depth}, left_sums);
+      if (!by_strips) PackLeft(scratch, {tile.row, at, tile.rows, depth}, scratch.left, left_sums);
       for (Index offset = 0; offset < tile.cols; offset += kBlockCols) {
         const Index cols = std::min(kBlockCols, tile.cols - offset);
         const Index width = RoundUp(cols, kernels_.tile_cols);
         PackRight(scratch, {at, tile.col + offset, depth, cols}, right_sums ? right_sums + offset : nullptr);
         for (Index r = 0; r < tile.rows; r += kernels_.tile_rows) {
           const Index rows = std::min(kernels_.tile_rows, tile.rows - r);
+          float* left = scratch.left + r * left_stride;
+          if (by_strips && offset == 0) PackLeft(scratch, {tile.row + r, at, rows, depth}, left, nullptr);
           float* running = first && last ? nullptr : scratch.running + offset * tile.rows + r * width;
-          kernels_.multiply(scratch.left + r * kLeftStride, scratch.right, rows, width, depth,
+          kernels_.multiply(left, scratch.right, rows, width, depth,
                             first ? nullptr : running, last ? scratch.strip : running);
           if (last)
             kernels_.write_back(scratch.strip, width, {tile.row + r, tile.col + offset, rows, cols}, sink);
@@ -99,8 +106,8 @@ class Job {
     return sink;
   }
 
-  void PackLeft(Scratch& scratch, Block block, double* sums) const {
-    const Packed to{scratch.left, kLeftStride, kernels_.tile_cols};
+  void PackLeft(Scratch& scratch, Block block, float* left, double* sums) const {
+    const Packed to{left, kLeftStride, kernels_.tile_cols};
     Pack(scratch, product_.left.source, product_.left.depth_major, block, to, sums);
   }
 
