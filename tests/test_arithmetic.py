@@ -88,6 +88,8 @@ def test_any_broadcast(implementation, op, axes, dropped, dtypes):
         ((5001, 3), (3,)),
         ((30001, 3), (30001, 1)),
         ((700, 1), (1, 33)),
+        ((301, 64), (64,)),
+        ((103, 1), (1, 130)),
         ((7, 400, 5), (7, 1, 5)),
         ((300, 1, 7), (1, 200, 1)),
     ],
@@ -180,6 +182,30 @@ def test_both_gradients_take_one_pass_and_nothing_is_widened_in_memory():
         ("xla", ""),
         ("ffi", ""),
     ]
+
+
+@pytest.mark.parametrize(
+    ("op", "cols", "dtype", "why"),
+    [
+        ("add", 1024, F32, "no conversions to save"),
+        ("add", 1024, BF16, ""),
+        ("add", 3, F32, ""),
+        ("multiply", 40, F32, "rows of under 512"),
+        ("multiply", 512, F32, ""),
+        ("divide", 40, F32, ""),
+    ],
+)
+def test_float32_goes_to_xla_where_the_kernel_saves_nothing(op, cols, dtype, why):
+    inputs = operands((1000, cols), (cols,), (F32, F32, dtype))
+    step = functools.partial(with_gradients, functools.partial(getattr(jaxops, op), out_dtype=dtype))
+    (row,) = (row for row in jaxops.explain(step)(*inputs).kernels if row.op == f"{op}_backward")
+    assert (row.implementation, why in row.why) == ("xla" if why else "ffi", True)
+
+
+def test_a_short_row_keeps_the_next_rows_infinity_out_of_its_sum(implementation):
+    dout = jnp.ones((7, 3), BF16).at[1::2, 0].set(np.inf)
+    dy = run("add", dout, jnp.zeros((7, 1), BF16), dout, implementation=implementation)[2]
+    assert dy.ravel().tolist() == [3, np.inf] * 3 + [3]
 
 
 def test_a_plain_add_calls_no_kernel_and_saves_nothing():

@@ -52,6 +52,24 @@ def test_any_shape_and_shared_axes(implementation, shape, dtype, rate, mode, run
         assert_rounded_once(got, np.asarray(f64(source) * keep / (1 - rate if mode == MODES[0] else 1)))
 
 
+@pytest.mark.parametrize(
+    ("shape", "dims"),
+    [((30001, 1), ()), ((9001, 3), ()), ((7, 301, 12), (0,)), ((301, 63), ()), ((901, 12), (1,))],
+)
+def test_the_default_runs_narrow_rows_in_the_kernel(shape, dims):
+    drop = jax.vmap(lambda x, key: jaxops.dropout(x, 0.5, key=key, broadcast_dims=dims))
+    x, keys = normal(0, (2, *shape), BF16), jnp.stack([KEY, jax.random.key(8)])
+    assert custom_calls(drop, x, keys) == ["dropout"]
+    keep = np.stack([oracles.mask(words, shape, 0.5, dims) for words in (WORDS, (0, 8))])
+    np.testing.assert_array_equal(f64(drop(x, keys)), 2 * f64(x) * keep)
+
+
+def test_short_examples_with_their_own_keys_stay_with_xla():
+    drop = jax.vmap(lambda x, key: jaxops.dropout(x, 0.5, key=key))
+    (row,) = jaxops.explain(drop)(jnp.ones((1000, 12)), jax.random.split(KEY, 1000)).kernels
+    assert row.implementation == "xla" and "examples of 12 elements" in row.why
+
+
 def test_the_scale_is_not_rounded(implementation):
     out = jaxops.dropout(jnp.full(100, 1.0078125, BF16), 0.1, key=KEY, implementation=implementation)
     assert set(out.tolist()) == {0, 1.1171875}

@@ -174,13 +174,17 @@ def test_bad_arguments(call, error, message):
         call()
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((3000, 6), -1), ((500, 2, 5), 1)], ids=str)
-def test_the_default_takes_narrow_halves_apart_for_the_kernel(shape, axis):
-    x = normal(0, shape, BF16)
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [((30001, 2), -1, BF16), ((3000, 6), -1, F32), ((500, 2, 5), 1, BF16), ((101, 132), -1, F32)],
+    ids=str,
+)
+def test_the_default_runs_narrow_halves_in_the_kernel(shape, axis, dtype):
+    x = normal(0, shape, dtype)
     up, gate = jnp.split(x, 2, axis)
-    dout = normal(1, up.shape, BF16)
+    dout = normal(1, up.shape, dtype)
     step = jitted_with_gradients(jaxops.glu, axis=axis)
-    assert custom_calls(step, x, dout) == ["gated_forward", "gated_backward"]
+    assert custom_calls(step, x, dout) == ["glu_forward", "glu_backward"]
     out, dx = step(x, dout)
     dup, dgate = jnp.split(dx, 2, axis)
     check_gated((out, dgate, dup), gate, up, dout, "sigmoid")

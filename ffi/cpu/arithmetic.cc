@@ -173,8 +173,10 @@ void ArithmeticBackward(const Context& context, Arithmetic op, Input dout, const
   std::transform(shape.begin(), shape.end(), box.begin(), grid.begin(), CeilDiv);
 
   const Index threads = UsefulThreads(context, kCostPerElement * static_cast<double>(Size(shape)));
-  const Index step =
-      rank > 1 && shape.back() > 1 && IsNarrow(shape.back()) ? kMaxNarrowElements / shape.back() : 1;
+  // Stepping to the next row costs more than a few whole vectors, too.
+  const bool narrow =
+      rank > 1 && shape.back() > 1 && (IsNarrow(shape.back()) || shape.back() < 4 * kMaxWidth);
+  const Index step = narrow ? kMaxNarrowElements / shape.back() : 1;
   const Index boxes = Size(grid), tasks = std::min(boxes, 8 * threads);
   ParallelFor(context, threads, tasks, [&](Index task) {
     float* x_sums = static_cast<float*>(ThreadScratch());

@@ -5,9 +5,18 @@
 
 namespace jaxops {
 
-// out and dout are [rows, cols]. The rows of gate, up and their gradients are `stride` apart, so
-// that they can be the two halves of one array.
-void RunGated(const Context& context, const Gated& arrays, Index rows, Index cols, Index stride);
+void RunGated(const Context& context, const Gated& arrays, Index size);
+
+// x and dx are [rows, 2, cols]: up, then gate. out and dout are [rows, cols]. It is forward if out is
+// present.
+struct Glu {
+  Activation activation = Activation::kIdentity;
+  Index rows = 0, cols = 0;
+  Input x, dout;
+  Output out, dx;
+};
+
+void RunGlu(const Context& context, const Glu& glu);
 
 // x and out are [examples, rows, cols]. Each example has its own key and rate.
 struct Dropout {

@@ -43,6 +43,9 @@ struct Kernels {
   void (*arithmetic_backward)(Arithmetic op, Input dout, const RowOperand& x, const RowOperand& y,
                               Index count);
   void (*dropout)(const DropoutRow& row, Input x, Output out, Index count);
+  // Each element has a row and a column of its own. Both arrays need room up to a multiple of kMaxWidth.
+  void (*dropout_anywhere)(const DropoutRow& settings, const std::uint32_t* rows,
+                           const std::uint32_t* columns, Input x, Output out, Index count);
 };
 
 }  // namespace jaxops

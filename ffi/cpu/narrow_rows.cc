@@ -1,8 +1,81 @@
 #include "cpu/narrow_rows.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace jaxops {
+namespace {
+
+// Copies up to kSpareBytes - 1 too many, which is much faster than an exact copy of a few bytes.
+void CopyRoughly(char* to, const char* from, Index bytes) {
+  for (Index done = 0; done < bytes; done += kSpareBytes) std::memcpy(to + done, from + done, kSpareBytes);
+}
+
+// How many of `rows` pairs end far enough from the last one's end to be copied roughly.
+Index RoughRows(Index rows, Index bytes) {
+  return std::max<Index>(rows - (kSpareBytes / (2 * bytes) + 1), 0);
+}
+
+typedef float Quad __attribute__((vector_size(16)));
+typedef std::int32_t QuadBits __attribute__((vector_size(16)));
+
+Quad LoadQuad(const float* p) {
+  Quad quad;
+  std::memcpy(&quad, p, sizeof quad);
+  return quad;
+}
+
+// Reads up to 3 floats after the last row.
+void AddRowSums(const float* terms, Index rows, Index cols, float* sums) {
+  const Index last = (cols - 1) / 4 * 4;
+  const QuadBits in_row = QuadBits{0, 1, 2, 3} < static_cast<std::int32_t>(cols - last);
+  const auto lanes_of = [&](Index row) {
+    Quad sum = (Quad)((QuadBits)LoadQuad(terms + row * cols + last) & in_row);
+    for (Index col = 0; col < last; col += 4) sum += LoadQuad(terms + row * cols + col);
+    return sum;
+  };
+  const auto pairwise = [](Quad a, Quad b) {
+    return Quad{a[0], a[2], b[0], b[2]} + Quad{a[1], a[3], b[1], b[3]};
+  };
+  Index row = 0;
+  for (; row + 4 <= rows; row += 4) {
+    const Quad low = pairwise(lanes_of(row), lanes_of(row + 1));
+    const Quad total = LoadQuad(sums + row) + pairwise(low, pairwise(lanes_of(row + 2), lanes_of(row + 3)));
+    std::memcpy(sums + row, &total, sizeof total);
+  }
+  for (; row < rows; ++row) {
+    const Quad lanes = lanes_of(row);
+    sums[row] += (lanes[0] + lanes[1]) + (lanes[2] + lanes[3]);
+  }
+}
+
+}  // namespace
+
+void SplitPairs(const void* pairs, Index rows, Index bytes, char* firsts, char* seconds) {
+  const char* from = static_cast<const char*>(pairs);
+  Index at = 0;
+  for (const Index end = RoughRows(rows, bytes) * bytes; at < end; at += bytes) {
+    CopyRoughly(firsts + at, from + 2 * at, bytes);
+    CopyRoughly(seconds + at, from + 2 * at + bytes, bytes);
+  }
+  for (; at < rows * bytes; at += bytes) {
+    std::memcpy(firsts + at, from + 2 * at, bytes);
+    std::memcpy(seconds + at, from + 2 * at + bytes, bytes);
+  }
+}
+
+void JoinPairs(void* pairs, Index rows, Index bytes, const char* firsts, const char* seconds) {
+  char* to = static_cast<char*>(pairs);
+  Index at = 0;
+  for (const Index end = RoughRows(rows, bytes) * bytes; at < end; at += bytes) {
+    CopyRoughly(to + 2 * at, firsts + at, bytes);
+    CopyRoughly(to + 2 * at + bytes, seconds + at, bytes);
+  }
+  for (; at < rows * bytes; at += bytes) {
+    std::memcpy(to + 2 * at, firsts + at, bytes);
+    std::memcpy(to + 2 * at + bytes, seconds + at, bytes);
+  }
+}
 
 NarrowRows::NarrowRows(const Kernels& kernels, const RowOperand& first, bool varies_by_row, Index rows,
                        Index cols)
@@ -11,13 +84,12 @@ NarrowRows::NarrowRows(const Kernels& kernels, const RowOperand& first, bool var
   Source source;
   source.values = first.values;
   const Index count = varies_by_row ? rows : first.broadcast ? 1 : cols;
-  kernels.pack(source, {0, 0, 1, count}, {values_, 0, kernels.tile_cols}, nullptr);
+  float* widened = varies_by_row ? terms_ : values_;  // The terms come later.
+  kernels.pack(source, {0, 0, 1, count}, {widened, 0, kernels.tile_cols}, nullptr);
   if (varies_by_row) {
-    // From the end, so that no value is overwritten before it is spread.
-    for (Index row = rows; row--;) std::fill_n(values_ + row * cols, cols, float{values_[row]});
+    RepeatEach(widened, rows, cols, values_);
   } else {
-    for (Index done = count; done < rows * cols; done *= 2)
-      std::copy_n(values_, std::min(done, rows * cols - done), values_ + done);
+    RepeatAll(values_, count, rows * cols);
   }
 }
 
@@ -31,12 +103,7 @@ RowOperand NarrowRows::AsOneRow() {
 
 void NarrowRows::AddUpTerms() {
   if (!shared() || !first_.sums) return;
-  if (varies_by_row_) {
-    for (Index col = 0; col < cols_; ++col) {
-      for (Index row = 0; row < rows_; ++row) first_.sums[row] += terms_[row * cols_ + col];
-    }
-    return;
-  }
+  if (varies_by_row_) return AddRowSums(terms_, rows_, cols_, first_.sums);
   // Folding the rows in half, again and again, keeps the loops long.
   for (Index rows = rows_; rows > 1; rows -= rows / 2) {
     const float* upper = terms_ + (rows - rows / 2) * cols_;

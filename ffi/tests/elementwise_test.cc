@@ -11,7 +11,7 @@ std::mt19937 random;
 
 DType AnyDType() { return kDTypes[random() % 3]; }
 
-void TestGated(const Kernels& kernels, Index rows, Index cols) {
+void TestGlu(const Kernels& kernels, Index rows, Index cols) {
   const Activation activation = kActivations[1 + random() % 6];
   Array x(2 * rows * cols, AnyDType(), random), dout(rows * cols, AnyDType(), random);
   std::vector<double> out(dout.size()), dx(x.size());
@@ -21,16 +21,13 @@ void TestGated(const Kernels& kernels, Index rows, Index cols) {
     out[i] = exact.value * x[up], dx[up] = dout[i] * exact.value, dx[gate] = dout[i] * x[up] * exact.slope;
   }
   const DType dtype = AnyDType();
-  CheckAtAnyThreadCount(
-      kernels, "gated " + std::to_string(rows) + "x" + std::to_string(cols), {out, dx},
-      [&](const Context& context) {
-        std::vector<Array> r{{dout.size(), dtype}, {x.size(), dtype}};
-        const Input gate = From(x.in(), cols);
-        RunGated(context, {activation, gate, x.in(), {}, r[0].out(), {}, {}}, rows, cols, 2 * cols);
-        RunGated(context, {activation, gate, x.in(), dout.in(), {}, From(r[1].out(), cols), r[1].out()}, rows,
-                 cols, 2 * cols);
-        return r;
-      });
+  CheckAtAnyThreadCount(kernels, "glu " + std::to_string(rows) + "x" + std::to_string(cols), {out, dx},
+                        [&](const Context& context) {
+                          std::vector<Array> r{{dout.size(), dtype}, {x.size(), dtype}};
+                          RunGlu(context, {activation, rows, cols, x.in(), {}, r[0].out(), {}});
+                          RunGlu(context, {activation, rows, cols, x.in(), dout.in(), {}, r[1].out()});
+                          return r;
+                        });
 }
 
 void TestArithmetic(const Kernels& kernels, const Shape& shape) {
@@ -105,8 +102,8 @@ void TestElementwise(const Kernels& kernels) {
         "the oracle's known answer");
   random.seed(0);
   for (Index rows : {1, 3, 601}) {
-    for (Index cols : {0, 1, 15, 32, 33, 127, 129, 300}) {
-      TestGated(kernels, rows, cols);
+    for (Index cols : {0, 1, 2, 3, 8, 15, 32, 33, 63, 127, 129, 300}) {
+      TestGlu(kernels, rows, cols);
       TestDropout(kernels, rows, cols, false);
       TestDropout(kernels, rows, cols, true);
     }
@@ -117,7 +114,8 @@ void TestElementwise(const Kernels& kernels) {
     for (Index& size : shape) size = edges[random() % 6];
     TestArithmetic(kernels, shape);
   }
-  for (const Shape& shape : {Shape{150001}, {3000, 50}, {30, 5000}, {20, 21, 400}, {300, 2, 9, 33}}) {
+  for (const Shape& shape :
+       {Shape{150001}, {3000, 50}, {9000, 3}, {2000, 12}, {30, 5000}, {20, 21, 400}, {300, 2, 9, 33}}) {
     for (int repeat = 0; repeat < 6; ++repeat) TestArithmetic(kernels, shape);
   }
 }

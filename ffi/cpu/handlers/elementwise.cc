@@ -16,20 +16,16 @@ void GatedHandler(const Context& context, const Call& call) {
                      call.Result("out", {size}, kOptional),
                      call.Result("dgate", {size}, kOptional),
                      call.Result("dup", {size}, kOptional)};
-  RunGated(context, arrays, 1, size, size);
+  RunGated(context, arrays, size);
 }
 
-// Each row of x is up, then gate.
 void GluHandler(const Context& context, const Call& call) {
   const Index rows = call.SizeAttribute("rows"), cols = call.SizeAttribute("cols");
   const Shape whole{rows, 2, cols}, half{rows, cols};
   const bool forward = call.HasResult("out");
-  const Input x = call.Operand("x", whole);
-  const Output dx = call.Result("dx", whole, !forward);
-  const Gated arrays{
-      call.ActivationAttribute(),          From(x, rows ? cols : 0),  x, call.Operand("dout", half, !forward),
-      call.Result("out", half, kOptional), From(dx, rows ? cols : 0), dx};
-  RunGated(context, arrays, rows, cols, 2 * cols);
+  RunGlu(context, {call.ActivationAttribute(), rows, cols, call.Operand("x", whole),
+                   call.Operand("dout", half, !forward), call.Result("out", half, kOptional),
+                   call.Result("dx", whole, !forward)});
 }
 
 BroadcastOperand ReadOperand(const Call& call, const Shape& result, const std::string& name, bool needed) {

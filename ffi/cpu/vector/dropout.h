@@ -6,7 +6,7 @@
 namespace jaxops::JAXOPS_ISA {
 
 // A group of 128 columns takes 32 hashes. Each gives 16 bits to four columns that are 32 apart.
-inline constexpr Index kMaskGroup = 128, kHashesPerGroup = 32;
+inline constexpr int kMaskGroup = 128, kHashesPerGroup = 32;
 
 // Threefry-2x32 with 20 rounds (Salmon et al., 2011), on kParts registers at once.
 JAXOPS_INLINE void Threefry(const std::uint32_t (&key)[2], U32 (&a)[kParts], U32 (&b)[kParts]) {
@@ -50,6 +50,11 @@ JAXOPS_INLINE void FillMask(const DropoutRow& row, Index group, float* mask) {
   }
 }
 
+// Masking the bits, unlike multiplying by zero, drops an infinity too.
+JAXOPS_INLINE Floats Masked(const Floats& values, const Floats& mask) {
+  return Map([](F32 value, F32 keep) JAXOPS_LAMBDA { return (F32)((U32)value & (U32)keep); }, values, mask);
+}
+
 inline void DropRow(const DropoutRow& parameters, Input x, Output out, Index count) {
   const DropoutRow row = parameters;
   alignas(64) float mask[kMaskGroup + kWidth] = {};
@@ -66,13 +71,34 @@ inline void DropRow(const DropoutRow& parameters, Input x, Output out, Index cou
       const Index at = done + offset;
       PrefetchStream(x, at, lanes);
       PrefetchStream(out, at, lanes);
-      // Masking the bits, unlike multiplying by zero, drops an infinity too.
-      const auto select = [](F32 value, F32 keep) JAXOPS_LAMBDA { return (F32)((U32)value & (U32)keep); };
-      Store(out, at, lanes, Map(select, Load(x, at, lanes) * row.scale, Load(mask + skipped + offset)));
+      Store(out, at, lanes, Masked(Load(x, at, lanes) * row.scale, Load(mask + skipped + offset)));
     };
     ForEachGroupOf(width, group, x, out);
     done += width;
   }
+}
+
+// One hash for each element, which is no waste on rows too narrow to share a hash.
+inline void DropAnywhere(const DropoutRow& parameters, const std::uint32_t* rows,
+                         const std::uint32_t* columns, Input x, Output out, Index count) {
+  const DropoutRow settings = parameters;
+  const int highest_dropped = static_cast<int>(settings.threshold) - 1;
+  ForEachGroup(count, [&](Index at, auto lanes) JAXOPS_LAMBDA {
+    U32 column[kParts], a[kParts], b[kParts];
+    JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) {
+      __builtin_memcpy(&column[i], columns + at + i * kLanes, sizeof(U32));
+      __builtin_memcpy(&b[i], rows + at + i * kLanes, sizeof(U32));
+      a[i] = column[i] / kMaskGroup * kHashesPerGroup + column[i] % kHashesPerGroup;
+    }
+    Threefry(settings.key, a, b);
+    Floats mask;
+    JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) {
+      const U32 word = (column[i] & 2 * kHashesPerGroup) == 0 ? a[i] : b[i];
+      const U32 field = (column[i] & kHashesPerGroup) == 0 ? word & 0xFFFF : word >> 16;
+      mask.part[i] = (F32)((I32)field > highest_dropped);
+    }
+    Store(out, at, lanes, Masked(Load(x, at, lanes) * settings.scale, mask));
+  });
 }
 
 }  // namespace jaxops::JAXOPS_ISA

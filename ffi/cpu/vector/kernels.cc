@@ -11,8 +11,8 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA), kTileRows,  kTileCols, Pack,
-                                 PackTransposed,          Multiply<>, WriteBack, GatedRow,
-                                 ArithmeticBackwardRow,   DropRow};
+extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA), kTileRows,  kTileCols,   Pack,
+                                 PackTransposed,          Multiply<>, WriteBack,   GatedRow,
+                                 ArithmeticBackwardRow,   DropRow,    DropAnywhere};
 
 }  // namespace jaxops::JAXOPS_ISA

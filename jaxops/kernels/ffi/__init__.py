@@ -12,8 +12,8 @@ KERNELS = {
     LinearBackward: linear.BACKWARD,
     stages.GatedForward: (gated.GATED,),
     stages.GatedBackward: (gated.GATED,),
-    stages.GluForward: (gated.GLU, gated.GLU_ON_COPIES),
-    stages.GluBackward: (gated.GLU, gated.GLU_ON_COPIES),
+    stages.GluForward: (gated.GLU,),
+    stages.GluBackward: (gated.GLU,),
     stages.ArithmeticBackward: (arithmetic.BACKWARD,),
     stages.Dropout: (dropout.DROPOUT,),
 }

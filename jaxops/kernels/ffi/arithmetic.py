@@ -3,11 +3,14 @@
 import itertools
 import math
 
+from jaxops.dtypes import FLOAT32
 from jaxops.kernels.elementwise_stages import ArithmeticBackward, why_nothing_to_fuse
 from jaxops.kernels.ffi.call import call, why_not_dtypes, why_too_small
 from jaxops.kernels.stage import Arrays, Avals, Kernel
 
 Shapes = dict[str, tuple[int, ...]]
+# From `python -m bench --sweep`. XLA's float32 sums are slow on rows shorter than a vector.
+_XLA_VECTOR, _LONG_ROW = 8, 512
 
 
 def _merged(shapes: Shapes) -> Shapes:
@@ -33,8 +36,23 @@ def _backward(stage: ArithmeticBackward, operands: Arrays) -> Arrays:
     return {name: result.reshape(shapes[name]) for name, result in results.items()}
 
 
+def _why_float32_is_slower(stage: ArithmeticBackward, operands: Avals) -> str | None:
+    cols = _merged(stage.shapes(operands))["dout"][-1]
+    if stage.all_dtypes(operands) != {FLOAT32} or cols < _XLA_VECTOR:
+        return None
+    if stage.op in ("add", "subtract"):
+        return "a float32 sum has no conversions to save"
+    if stage.op == "multiply" and cols < _LONG_ROW:
+        return f"float32 rows of under {_LONG_ROW} elements don't repay taking one pass"
+    return None
+
+
 def _why_slower(stage: ArithmeticBackward, operands: Avals) -> str | None:
-    return why_nothing_to_fuse(stage, operands) or why_too_small(math.prod(operands["dout"].shape))
+    return (
+        why_nothing_to_fuse(stage, operands)
+        or why_too_small(math.prod(operands["dout"].shape))
+        or _why_float32_is_slower(stage, operands)
+    )
 
 
 BACKWARD = Kernel(_backward, why_not_dtypes, _why_slower)

@@ -11,7 +11,7 @@ from jaxops.kernels.ffi import library
 from jaxops.kernels.stage import Arrays, Avals, Stage
 
 # From `python -m bench --sweep`.
-_SMALLEST_ARRAY, _VECTOR = 2048, 32
+_SMALLEST_ARRAY = 2048
 
 
 def call(
@@ -40,10 +40,8 @@ def why_not_dtypes(stage: Stage, operands: Avals, device: str = "CPU") -> str | 
     return f"the {device} kernels have no float64" if FLOAT64 in stage.all_dtypes(operands) else None
 
 
-def why_too_small(size: int, run: int = _VECTOR) -> str | None:
-    """For elementwise kernels over `size` elements, of which `run` at a time are contiguous."""
+def why_too_small(size: int) -> str | None:
+    """For elementwise kernels."""
     if size < _SMALLEST_ARRAY:
         return f"under {_SMALLEST_ARRAY} elements, a call costs more than it saves"
-    if run < 2 * _VECTOR and run % _VECTOR:
-        return f"rows of {run} elements leave much of a vector empty"
     return None

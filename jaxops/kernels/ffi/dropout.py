@@ -11,6 +11,8 @@ from jaxops.kernels.elementwise_stages import Dropout
 from jaxops.kernels.ffi.call import call, why_not_dtypes, why_too_small
 from jaxops.kernels.stage import Arrays, Avals, Kernel
 
+_SMALLEST_EXAMPLE = 64
+
 
 def _dropout(stage: Dropout, operands: Arrays) -> Arrays:
     x, key, origin, rank = operands["x"], operands["key"], operands["origin"], len(stage.mask_shape)
@@ -35,7 +37,11 @@ def _dropout(stage: Dropout, operands: Arrays) -> Arrays:
 
 def _why_slower(stage: Dropout, operands: Avals) -> str | None:
     shape = operands["x"].shape
-    return why_too_small(math.prod(shape), shape[-1])
+    if why := why_too_small(math.prod(shape)):
+        return why
+    if (size := math.prod(shape[-len(stage.mask_shape) :])) < _SMALLEST_EXAMPLE:
+        return f"examples of {size} elements, each with a key of its own, leave much of a vector empty"
+    return None
 
 
 DROPOUT = Kernel(_dropout, why_not_dtypes, _why_slower)

@@ -2,8 +2,6 @@
 
 import math
 
-import jax.numpy as jnp
-
 from jaxops.kernels.elementwise_stages import GatedBackward, GatedForward, GluBackward, GluForward
 from jaxops.kernels.ffi.call import call, why_not_dtypes, why_too_small
 from jaxops.kernels.stage import Arrays, Avals, Kernel
@@ -47,27 +45,9 @@ def _glu(stage: GluForward | GluBackward, operands: Arrays) -> Arrays:
     return {name: result.reshape(shape) for name, result in results.items()}
 
 
-def _glu_on_copies(stage: GluForward | GluBackward, operands: Arrays) -> Arrays:
-    """For halves with short rows: XLA takes them apart, which makes each one long row."""
-    halves = dict(zip(("up", "gate"), jnp.split(operands["x"], 2, stage.axis), strict=True))
-    if isinstance(stage, GluForward):
-        return _gated(GatedForward(activation=stage.activation, result_dtypes=stage.result_dtypes), halves)
-    dtypes = tuple((name, stage.dtypes["dx"]) for name in ("dup", "dgate"))
-    backward = GatedBackward(activation=stage.activation, result_dtypes=dtypes)
-    return {
-        "dx": jnp.concatenate(
-            list(_gated(backward, halves | {"dout": operands["dout"]}).values()), stage.axis
-        )
-    }
-
-
 def _why_glu_is_slower(stage: GluForward | GluBackward, operands: Avals) -> str | None:
-    rows, cols = _matrix(operands["x"].shape, stage.axis)
-    return why_too_small(rows * cols, cols)
+    return why_too_small(math.prod(operands["x"].shape) // 2)
 
 
 GATED = Kernel(_gated, why_not_dtypes, _why_gated_is_slower)
 GLU = Kernel(_glu, why_not_dtypes, _why_glu_is_slower)
-GLU_ON_COPIES = Kernel(
-    _glu_on_copies, why_not_dtypes, lambda _, operands: why_too_small(math.prod(operands["x"].shape) // 2)
-)
