@@ -68,8 +68,8 @@ class Job {
           float* left = scratch.left + r * left_stride;
           if (by_strips && offset == 0) PackLeft(scratch, {tile.row + r, at, rows, depth}, left, nullptr);
           float* running = first && last ? nullptr : scratch.running + offset * tile.rows + r * width;
-          kernels_.multiply(left, scratch.right, rows, width, depth,
-                            first ? nullptr : running, last ? scratch.strip : running);
+          kernels_.multiply(left, scratch.right, rows, width, depth, first ? nullptr : running,
+                            last ? scratch.strip : running);
           if (last)
             kernels_.write_back(scratch.strip, width, {tile.row + r, tile.col + offset, rows, cols}, sink);
         }
