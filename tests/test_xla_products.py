@@ -1,6 +1,7 @@
 """On a CPU with bfloat16 matrix units, the default is our epilogues around XLA's products."""
 
 import functools
+from pathlib import Path
 
 import jax
 import pytest
@@ -54,3 +55,12 @@ def test_explain_says_so_and_other_calls_stay_fused():
     assert "products go to XLA" in jaxops.explain(layer)(x, w).kernels[0].why
     assert custom_calls(functools.partial(layer, implementation="ffi"), x, w) == ["linear_forward"]
     assert custom_calls(layer, x.astype(F16), w.astype(F16)) == ["linear_forward"]
+
+
+def test_intels_avx512_bf16_does_not_count_as_matrix_units(monkeypatch):
+    cpu = set(Path("/proc/cpuinfo").read_text().split())
+    if not {"GenuineIntel", "avx512_bf16"} <= cpu or "amx_bf16" in cpu:
+        pytest.skip("needs an Intel CPU with AVX-512 BF16 and without AMX")
+    monkeypatch.delenv("JAXOPS_CPU_BF16_PRODUCTS")
+    x, w, _, _ = layer_inputs((200,), 100, 100, BF16)
+    assert custom_calls(jaxops.linear, x, w) == ["linear_forward"]

@@ -73,8 +73,9 @@ bool SelectKernels(std::string_view name) {
 bool HasBFloat16MatrixUnits() {
 #if defined(JAXOPS_X86)
   constexpr unsigned kAmxBf16 = 1u << 22, kAvx512Bf16 = 1u << 5;
-  return __builtin_cpu_supports("avx512f") &&
-         ((Cpuid(7, 0).edx & kAmxBf16) || (Cpuid(7, 1).eax & kAvx512Bf16));
+  // AVX-512 BF16 doubles AMD's multiply-add rate. On Intel's cores our float32 products beat it.
+  const bool fast_pairs = __builtin_cpu_is("amd") && (Cpuid(7, 1).eax & kAvx512Bf16);
+  return __builtin_cpu_supports("avx512f") && ((Cpuid(7, 0).edx & kAmxBf16) || fast_pairs);
 #elif defined(JAXOPS_ARM) && defined(__linux__)
   constexpr unsigned long kBf16 = 1ul << 14;
   return getauxval(AT_HWCAP2) & kBf16;
