@@ -58,17 +58,24 @@ def _on_every_core(work: Callable[[int], float]) -> float:
         return _best_rate(lambda: sum(pool.map(work, range(CORES))))
 
 
-def _cpu_peak() -> float | None:
+def _loop_rate(loop: Any) -> float:
+    loop.argtypes, loop.restype = [ctypes.c_long], ctypes.c_double
+    return _on_every_core(lambda core: loop(_STEPS))
+
+
+def _cpu_peaks(dtypes: Sequence[str]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("peak.c"), Path(folder, "peak.so")
         flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
         try:
             subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
         except (OSError, subprocess.CalledProcessError):
-            return None
-        multiply_add = ctypes.CDLL(str(library)).multiply_add
-    multiply_add.argtypes, multiply_add.restype = [ctypes.c_long], ctypes.c_double
-    return _on_every_core(lambda core: multiply_add(_STEPS))
+            return {}
+        loops = ctypes.CDLL(str(library))
+    peaks = dict.fromkeys(dtypes, _loop_rate(loops.multiply_add))  # Any dtype can be widened to float32.
+    if "bfloat16" in peaks and hasattr(loops, "multiply_add_pairs"):
+        peaks["bfloat16"] = max(peaks["bfloat16"], _loop_rate(loops.multiply_add_pairs))
+    return peaks
 
 
 def _cpu_bandwidth() -> float:
@@ -103,5 +110,4 @@ def through_xla(
 def measure(dtypes: Sequence[str]) -> Limits:
     if jax.default_backend() != "cpu":
         return through_xla(dtypes)
-    peak = _cpu_peak()  # In float32, which our kernels widen everything to.
-    return Limits(dict.fromkeys(dtypes, peak) if peak else {}, _cpu_bandwidth())
+    return Limits(_cpu_peaks(dtypes), _cpu_bandwidth())

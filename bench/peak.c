@@ -26,3 +26,23 @@ double multiply_add(long steps) {
   for (int i = 0; i < kChains; ++i) unknown = chains[i];
   return 2.0 * kLanes * kChains * steps;
 }
+
+#if defined(__AVX512BF16__)
+#include <immintrin.h>
+
+// The same on pairs of bfloat16.
+double multiply_add_pairs(long steps) {
+  volatile Vector unknown = (Vector){0} + 0.5f;
+  const __m512bh factor = (__m512bh)unknown;
+  Vector chains[kChains];
+#pragma GCC unroll 24
+  for (int i = 0; i < kChains; ++i) chains[i] = unknown;
+  for (long step = 0; step < steps; ++step) {
+#pragma GCC unroll 24
+    for (int i = 0; i < kChains; ++i) chains[i] = _mm512_dpbf16_ps(chains[i], factor, factor);
+  }
+#pragma GCC unroll 24
+  for (int i = 0; i < kChains; ++i) unknown = chains[i];
+  return 4.0 * kLanes * kChains * steps;
+}
+#endif

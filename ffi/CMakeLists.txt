@@ -40,19 +40,30 @@ add_library(jaxops_core STATIC
   cpu/parallel.cc cpu/product.cc cpu/tiling.cc)
 target_link_libraries(jaxops_core PUBLIC Threads::Threads)
 
-# Compiles the vector code once more, into the namespace jaxops::<name>.
-function(add_instruction_set target name header)
-  add_library(jaxops_${name} OBJECT cpu/vector/kernels.cc)
+# Compiles vector code once more, into the namespace jaxops::<name>.
+function(add_vector_code target source name header)
+  add_library(jaxops_${name} OBJECT cpu/vector/${source})
   target_compile_definitions(jaxops_${name} PRIVATE
-    JAXOPS_ISA=${name} JAXOPS_ISA_HEADER="cpu/vector/isa/${header}.h")
+    JAXOPS_ISA=${name} JAXOPS_ISA_HEADER="${header}")
   target_compile_options(jaxops_${name} PRIVATE -Wno-psabi ${ARGN})
   target_sources(${target} PRIVATE $<TARGET_OBJECTS:jaxops_${name}>)
+endfunction()
+
+function(add_instruction_set target name header)
+  add_vector_code(${target} kernels.cc ${name} cpu/vector/isa/${header}.h ${ARGN})
 endfunction()
 
 add_instruction_set(jaxops_core baseline portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   add_instruction_set(jaxops_core avx2 avx2 -mavx2 -mfma -mf16c)
-  add_instruction_set(jaxops_core avx512 avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  add_instruction_set(jaxops_core avx512 avx512 ${avx512})
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavx512bf16 compiles_avx512_bf16)  # From GCC 10 and Clang 9.
+  if(compiles_avx512_bf16)
+    add_vector_code(jaxops_core pairs.cc avx512_bf16 cpu/vector/isa/avx512_bf16.h ${avx512} -mavx512bf16)
+    target_compile_definitions(jaxops_core PRIVATE JAXOPS_AVX512_BF16)
+  endif()
   target_compile_definitions(jaxops_core PRIVATE JAXOPS_X86)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_instruction_set(jaxops_core neon neon)
@@ -93,8 +104,10 @@ endif()
 
 if(JAXOPS_SELFTEST)
   add_executable(selftest tests/main.cc tests/elementwise_test.cc tests/linear_test.cc tests/vector_test.cc)
-  # AVX-512's tile shape in portable code, so that any CPU can test it.
-  add_instruction_set(selftest wide portable -DJAXOPS_LANES=16 -DJAXOPS_TILE_ROWS=12)
+  # AVX-512's tile shape and pairs in portable code, so that any CPU can test them.
+  set(wide -DJAXOPS_LANES=16 -DJAXOPS_TILE_ROWS=12)
+  add_instruction_set(selftest wide portable ${wide})
+  add_vector_code(selftest pairs.cc wide_pairs tests/portable_pairs.h ${wide})
   target_link_libraries(selftest PRIVATE jaxops_core)
   target_link_options(selftest PRIVATE -Wl,--wrap=aligned_alloc)
 endif()

@@ -57,10 +57,10 @@ def test_explain_says_so_and_other_calls_stay_fused():
     assert custom_calls(layer, x.astype(F16), w.astype(F16)) == ["linear_forward"]
 
 
-def test_intels_avx512_bf16_does_not_count_as_matrix_units(monkeypatch):
+def test_avx512_bf16_alone_keeps_the_products_native(monkeypatch):
     cpu = set(Path("/proc/cpuinfo").read_text().split())
-    if not {"GenuineIntel", "avx512_bf16"} <= cpu or "amx_bf16" in cpu:
-        pytest.skip("needs an Intel CPU with AVX-512 BF16 and without AMX")
+    if "avx512_bf16" not in cpu or "amx_bf16" in cpu:
+        pytest.skip("needs a CPU with AVX-512 BF16 and without AMX")
     monkeypatch.delenv("JAXOPS_CPU_BF16_PRODUCTS")
     x, w, _, _ = layer_inputs((200,), 100, 100, BF16)
     assert custom_calls(jaxops.linear, x, w) == ["linear_forward"]

@@ -29,7 +29,8 @@ void Epilogue(const Context& context, Index rows, Index cols, const Source& from
       alignas(64) float block_sums[kStripCols] = {};
       for (Index row = first; row < std::min(end, first + kRowsPerSum); row += kStripRows) {
         const Block block{row, col, std::min(kStripRows, end - row), width};
-        kernels.pack(from, block, {strip, kStripCols, kernels.tile_cols}, summing ? block_sums : nullptr);
+        kernels.pack.plain(from, block, {strip, kStripCols, kernels.tile_cols},
+                           summing ? block_sums : nullptr);
         if (to.result.data) kernels.write_back(strip, kStripCols, block, to);
       }
       for (Index i = 0; summing && i < width; ++i) slice_sums[slice * cols + col + i] += block_sums[i];

@@ -18,6 +18,9 @@ JAXOPS_DECLARE_KERNELS(baseline)
 JAXOPS_DECLARE_KERNELS(avx2)
 JAXOPS_DECLARE_KERNELS(avx512)
 JAXOPS_DECLARE_KERNELS(neon)
+namespace avx512_bf16 {
+extern const PairKernels kPairs;
+}
 
 namespace {
 
@@ -26,6 +29,12 @@ struct Cpuid {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   Cpuid(unsigned leaf, unsigned subleaf) { __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx); }
 };
+
+// AVX-512 BF16 doubles AMD's multiply-add rate. On Intel's cores our float32 products beat it.
+bool HasFastPairs() {
+  constexpr unsigned kAvx512Bf16 = 1u << 5;
+  return __builtin_cpu_is("amd") && (Cpuid(7, 1).eax & kAvx512Bf16);
+}
 #endif
 
 std::vector<const Kernels*> Detect() {
@@ -34,7 +43,11 @@ std::vector<const Kernels*> Detect() {
   // Unlike cpuid, __builtin_cpu_supports also checks that the system saves the registers.
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    found.push_back(&avx512::kKernels);
+    static Kernels widest = avx512::kKernels;
+#if defined(JAXOPS_AVX512_BF16)
+    if (HasFastPairs()) widest.pairs = &avx512_bf16::kPairs;
+#endif
+    found.push_back(&widest);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (Cpuid(1, 0).ecx & bit_F16C)) {
     found.push_back(&avx2::kKernels);
@@ -72,10 +85,9 @@ bool SelectKernels(std::string_view name) {
 
 bool HasBFloat16MatrixUnits() {
 #if defined(JAXOPS_X86)
-  constexpr unsigned kAmxBf16 = 1u << 22, kAvx512Bf16 = 1u << 5;
-  // AVX-512 BF16 doubles AMD's multiply-add rate. On Intel's cores our float32 products beat it.
-  const bool fast_pairs = __builtin_cpu_is("amd") && (Cpuid(7, 1).eax & kAvx512Bf16);
-  return __builtin_cpu_supports("avx512f") && ((Cpuid(7, 0).edx & kAmxBf16) || fast_pairs);
+  constexpr unsigned kAmxBf16 = 1u << 22;
+  const bool unused_pairs = HasFastPairs() && !AvailableKernels().front()->pairs;
+  return __builtin_cpu_supports("avx512f") && ((Cpuid(7, 0).edx & kAmxBf16) || unused_pairs);
 #elif defined(JAXOPS_ARM) && defined(__linux__)
   constexpr unsigned long kBf16 = 1ul << 14;
   return getauxval(AT_HWCAP2) & kBf16;

@@ -17,7 +17,7 @@ const Kernels& ActiveKernels();
 // Returns false, and changes nothing, if `name` is not available.
 bool SelectKernels(std::string_view name);
 
-// Whether the CPU has instructions that multiply bfloat16 matrices faster than float32 ones.
+// Whether the CPU has instructions that multiply bfloat16 matrices faster than our kernels do.
 bool HasBFloat16MatrixUnits();
 
 }  // namespace jaxops

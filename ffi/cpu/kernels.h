@@ -22,19 +22,35 @@ struct Packed {
   Index row_step, group_step;
 };
 
+using PackFunction = void (*)(const Source& from, Block block, Packed to, float* column_sums);
+
+struct Packers {
+  // Widens a block into `to`. Adds each column's sum to `column_sums`, unless that is null.
+  PackFunction plain;
+  // The same, with `to` receiving the transposed block. Rows of `to` are filled up to a multiple of 4.
+  PackFunction transposed;
+};
+
+// out = left @ right + carry, for at most tile_rows rows. `left` has stride kLeftStride, `right` is
+// in groups of (depth, rounded up to 4) x tile_cols, and `cols`, a multiple of tile_cols, is the stride of
+// the others. `carry` may be null, or `out`.
+using MultiplyFunction = void (*)(const float* left, const float* right, Index rows, Index cols, Index depth,
+                                  const float* carry, float* out);
+
+// For a CPU that multiplies pairs of bfloat16 as fast as floats. Each packed float holds two neighbours along
+// the depth, and the packed depth counts pairs. Only pairs of rows take sums, of the unrounded values.
+struct PairKernels {
+  Packers of_rows, of_columns;
+  MultiplyFunction multiply;
+};
+
 struct Kernels {
   const char* name;
   Index tile_rows, tile_cols;
 
-  // Widens a block into `to`. Adds each column's sum to `column_sums`, unless that is null.
-  void (*pack)(const Source& from, Block block, Packed to, float* column_sums);
-  // The same, with `to` receiving the transposed block. Rows of `to` are filled up to a multiple of 4.
-  void (*pack_transposed)(const Source& from, Block block, Packed to, float* column_sums);
-  // out = left @ right + carry, for at most tile_rows rows. `left` has stride kLeftStride, `right` is
-  // in groups of (depth, rounded up to 4) x tile_cols, and `cols`, a multiple of tile_cols, is the stride of
-  // the others. `carry` may be null, or `out`.
-  void (*multiply)(const float* left, const float* right, Index rows, Index cols, Index depth,
-                   const float* carry, float* out);
+  Packers pack;
+  MultiplyFunction multiply;
+  const PairKernels* pairs;  // May be null.
   // Finishes a block from float32 sums.
   void (*write_back)(const float* sums, Index stride, Block block, const Sink& to);
 

@@ -39,13 +39,19 @@ Product Stored(Product product, bool transposed) {
   return product;
 }
 
+void Run(const Context& context, const Linear& linear, std::vector<Product> products) {
+  for (Product& product : products)
+    product.in_pairs = linear.compute == DType::kBF16 && context.kernels.pairs;
+  Multiply(context, products);
+}
+
 }  // namespace
 
 void LinearForward(const Context& context, const Linear& linear, Input bias, Output out,
                    Output preactivation) {
   const Operand x{X(linear), linear.transpose_x, {}}, w{W(linear), !linear.transpose_w, {}};
   const Sink sink{out, linear.n, bias, {}, linear.activation, preactivation};
-  Multiply(context, {{linear.m, linear.n, linear.k, x, w, sink}});
+  Run(context, linear, {{linear.m, linear.n, linear.k, x, w, sink}});
 }
 
 void LinearBackward(const Context& context, const Linear& linear, Input dout, Input preactivation,
@@ -65,7 +71,7 @@ void LinearBackward(const Context& context, const Linear& linear, Input dout, In
     products.push_back(Stored({rows, linear.n, linear.m, left, right, Into(gradients.w, gradients.w_sum)},
                               gradients.w.data && linear.transpose_w));
   }
-  Multiply(context, products);
+  Run(context, linear, std::move(products));
 }
 
 }  // namespace jaxops

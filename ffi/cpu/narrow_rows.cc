@@ -85,7 +85,7 @@ NarrowRows::NarrowRows(const Kernels& kernels, const RowOperand& first, bool var
   source.values = first.values;
   const Index count = varies_by_row ? rows : first.broadcast ? 1 : cols;
   float* widened = varies_by_row ? terms_ : values_;  // The terms come later.
-  kernels.pack(source, {0, 0, 1, count}, {widened, 0, kernels.tile_cols}, nullptr);
+  kernels.pack.plain(source, {0, 0, 1, count}, {widened, 0, kernels.tile_cols}, nullptr);
   if (varies_by_row) {
     RepeatEach(widened, rows, cols, values_);
   } else {

@@ -23,7 +23,10 @@ static_assert(kMaxRowsPerTask <= kMaxColsPerTask);
 class Job {
  public:
   Job(const Product& product, const Kernels& kernels, Index threads)
-      : product_(product), kernels_(kernels), tiling_(PlanTiling(product, kernels, threads)) {
+      : product_(product),
+        kernels_(kernels),
+        multiply_(product.in_pairs ? kernels.pairs->multiply : kernels.multiply),
+        tiling_(PlanTiling(product, kernels, threads)) {
     if (tiling_.slices > 1) partials_.reset(new float[tiling_.slices * product.rows * product.cols]);
     if (product.left.sums.result.data) summed_ = product.rows;
     if (product.right.sums.result.data) summed_ = product.cols;
@@ -68,8 +71,8 @@ class Job {
           float* left = scratch.left + r * left_stride;
           if (by_strips && offset == 0) PackLeft(scratch, {tile.row + r, at, rows, depth}, left, nullptr);
           float* running = first && last ? nullptr : scratch.running + offset * tile.rows + r * width;
-          kernels_.multiply(left, scratch.right, rows, width, depth, first ? nullptr : running,
-                            last ? scratch.strip : running);
+          multiply_(left, scratch.right, rows, width, PackedDepth(depth), first ? nullptr : running,
+                    last ? scratch.strip : running);
           if (last)
             kernels_.write_back(scratch.strip, width, {tile.row + r, tile.col + offset, rows, cols}, sink);
         }
@@ -106,28 +109,35 @@ class Job {
     return sink;
   }
 
+  Index PackedDepth(Index depth) const { return product_.in_pairs ? CeilDiv(depth, 2) : depth; }
+
   void PackLeft(Scratch& scratch, Block block, float* left, double* sums) const {
     const Packed to{left, kLeftStride, kernels_.tile_cols};
-    Pack(scratch, product_.left.source, product_.left.depth_major, block, to, sums);
+    Pack(scratch, product_.left, product_.left.depth_major, block, to, sums);
   }
 
   void PackRight(Scratch& scratch, Block block, double* sums) const {
     // Groups are spaced for the depth rounded up, which transposing writes.
-    const Packed to{scratch.right, kernels_.tile_cols, RoundUp(block.rows, 4) * kernels_.tile_cols};
-    Pack(scratch, product_.right.source, !product_.right.depth_major, block, to, sums);
+    const Packed to{scratch.right, kernels_.tile_cols,
+                    RoundUp(PackedDepth(block.rows), 4) * kernels_.tile_cols};
+    Pack(scratch, product_.right, !product_.right.depth_major, block, to, sums);
   }
 
-  void Pack(Scratch& scratch, const Source& source, bool transposed, Block block, Packed to,
+  void Pack(Scratch& scratch, const Operand& operand, bool transposed, Block block, Packed to,
             double* sums) const {
     if (transposed) block = {block.col, block.row, block.cols, block.rows};
     if (sums) std::fill_n(scratch.block_sums, RoundUp(block.cols, kMaxWidth), 0.0f);
-    (transposed ? kernels_.pack_transposed : kernels_.pack)(source, block, to,
-                                                            sums ? scratch.block_sums : nullptr);
+    const Packers& pack = !product_.in_pairs    ? kernels_.pack
+                          : operand.depth_major ? kernels_.pairs->of_rows
+                                                : kernels_.pairs->of_columns;
+    (transposed ? pack.transposed : pack.plain)(operand.source, block, to,
+                                                sums ? scratch.block_sums : nullptr);
     for (Index i = 0; sums && i < block.cols; ++i) sums[i] += scratch.block_sums[i];
   }
 
   const Product& product_;
   const Kernels& kernels_;
+  const MultiplyFunction multiply_;
   const Tiling tiling_;
   std::unique_ptr<float[]> partials_;
   Index summed_ = 0;

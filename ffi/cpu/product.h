@@ -21,6 +21,7 @@ struct Product {
   Index rows = 0, cols = 0, depth = 0;
   Operand left, right;
   Sink sink;
+  bool in_pairs = false;  // Whether it runs on Kernels::pairs, which round both operands to bfloat16.
 };
 
 // Computes the products, from one queue of tasks. Throws std::bad_alloc.

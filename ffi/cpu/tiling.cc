@@ -37,7 +37,7 @@ Tiling PlanTiling(const Product& product, const Kernels& kernels, Index threads)
   const Index depth = std::max<Index>(product.depth, 1);
 
   Tiling tiling{};
-  const Index blocks = CeilDiv(depth, kBlockDepth);
+  const Index blocks = CeilDiv(depth, product.in_pairs ? 2 * kBlockDepth : kBlockDepth);
   const Index slices = std::clamp<Index>(
       std::min(kMaxPartialSums / (rows * cols), blocks / kMinBlocksPerSlice), 1, kMaxSlices);
   tiling.block_depth = RoundUp(CeilDiv(depth, blocks), kMaxWidth);

@@ -50,7 +50,18 @@ struct Problem {
     return r;
   }
 
-  std::vector<std::vector<double>> Oracle() const {
+  double Dz(Index at) const { return dout[at] * Activate(linear.activation, saved[at]).slope; }
+
+  // Zeroes each dout whose dz could round either way in bfloat16, given float32's error in the slope.
+  void AvoidNearTies() {
+    for (Index at = 0; at < dout.size() && linear.activation != Activation::kIdentity; ++at) {
+      if (Rounded(Dz(at) - 2e-6, DType::kBF16) == Rounded(Dz(at) + 2e-6, DType::kBF16)) continue;
+      if (dout.dtype == DType::kF32) dout.floats[at] = 0;
+      if (dout.dtype != DType::kF32) dout.halves[at] = 0;
+    }
+  }
+
+  std::vector<std::vector<double>> Oracle(bool rounds_dz) const {
     const auto doubles = [](const Array& array, DType dtype, bool zeros = false) {
       std::vector<double> values(array.size());
       for (Index i = 0; i < array.size() && !zeros; ++i) values[i] = Rounded(array[i], dtype);
@@ -62,12 +73,12 @@ struct Problem {
     for (Index i = 0; i < s.m; ++i) {
       for (Index c = 0; c < s.n; ++c) {
         const Index at = i * s.n + c;
-        const double dz = dout[at] * Activate(linear.activation, saved[at]).slope;
+        const double dz = Dz(at), factor = rounds_dz ? Rounded(dz, DType::kBF16) : dz;
         z[at] = has_bias ? bias[c] : 0;
         for (Index j = 0; j < s.k; ++j) {
           z[at] += xs[XAt(i, j)] * ws[WAt(j, c)];
-          dx[XAt(i, j)] += dz * ws[WAt(j, c)];
-          dw[WAt(j, c)] += dz * xs[XAt(i, j)];
+          dx[XAt(i, j)] += factor * ws[WAt(j, c)];
+          dw[WAt(j, c)] += factor * xs[XAt(i, j)];
         }
         out[at] = Activate(linear.activation, z[at]).value;
         dbias[c] += dz;
@@ -77,9 +88,12 @@ struct Problem {
   }
 };
 
-void TestProblem(const Kernels& kernels, unsigned seed, Sizes sizes) {
+void TestProblem(const Kernels& kernels, unsigned seed, Sizes sizes, bool only_bfloat16 = false) {
   Problem problem{std::mt19937(seed), sizes};
-  auto exact = problem.Oracle();
+  if (only_bfloat16) problem.linear.compute = DType::kBF16;
+  const bool in_pairs = kernels.pairs && problem.linear.compute == DType::kBF16;
+  if (in_pairs) problem.AvoidNearTies();
+  auto exact = problem.Oracle(in_pairs);
   for (int i = 2; i < 5; ++i) {
     if (!(problem.wanted >> (i - 2) & 1)) exact[i].clear();
   }
@@ -87,19 +101,33 @@ void TestProblem(const Kernels& kernels, unsigned seed, Sizes sizes) {
                         [&](const Context& context) { return problem.Run(context); });
 }
 
+Sizes SmallSizes(std::mt19937& random) {
+  const Index edges[] = {0, 1, 2, 3, 5, 6, 7, 12, 13, 15, 16, 17, 31, 32, 33, 70};
+  const auto edge = [&] { return edges[random() % std::size(edges)]; };
+  return {edge(), edge(), edge()};
+}
+
 }  // namespace
 
 void TestLinear(const Kernels& kernels) {
   std::mt19937 random(0);
-  const Index edges[] = {0, 1, 2, 3, 5, 6, 7, 12, 13, 15, 16, 17, 31, 32, 33, 70};
-  const auto edge = [&] { return edges[random() % std::size(edges)]; };
   unsigned seed = 0;
-  for (; seed < 300; ++seed) TestProblem(kernels, seed, {edge(), edge(), edge()});
+  for (; seed < 300; ++seed) TestProblem(kernels, seed, SmallSizes(random));
   // Several blocks, tiles and slices along each axis.
   for (Sizes sizes : {Sizes{2600, 9, 35}, {9, 2600, 35}, {35, 9, 4200}, {259, 70, 290}, {70, 290, 259}}) {
     for (int repeat = 0; repeat < 3; ++repeat) TestProblem(kernels, seed++, sizes);
   }
   TestProblem(kernels, seed, {1160, 258, 530});  // The largest tile that scratch memory holds.
+}
+
+void TestPairs(const Kernels& kernels) {
+  std::mt19937 random(1);
+  unsigned seed = 1000;
+  for (; seed < 1200; ++seed) TestProblem(kernels, seed, SmallSizes(random), true);
+  // Each axis is some product's depth: odd, and over several blocks and slices.
+  for (Sizes sizes : {Sizes{4201, 9, 35}, {9, 4201, 35}, {35, 9, 4201}, {515, 65, 63}, {63, 513, 290}}) {
+    for (int repeat = 0; repeat < 4; ++repeat) TestProblem(kernels, seed++, sizes, true);
+  }
 }
 
 void TestScheduling(const Kernels& kernels) {

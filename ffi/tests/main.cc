@@ -9,6 +9,9 @@
 namespace jaxops::wide {
 extern const Kernels kKernels;
 }
+namespace jaxops::wide_pairs {
+extern const PairKernels kPairs;
+}
 
 namespace jaxops::test {
 
@@ -57,17 +60,21 @@ void CheckAtAnyThreadCount(const Kernels& kernels, const std::string& what,
 int main(int argc, char** argv) {
   using namespace jaxops;
   std::vector<const Kernels*> all = AvailableKernels();
-  all.push_back(&wide::kKernels);
+  Kernels paired = wide::kKernels;
+  paired.name = "wide_pairs", paired.pairs = &wide_pairs::kPairs;
+  all.insert(all.end(), {&wide::kKernels, &paired});
   const std::vector<std::string> names(argv + 1, argv + argc);
   std::size_t tested = 0;
   for (const Kernels* kernels : all) {
     if (!names.empty() && std::find(names.begin(), names.end(), kernels->name) == names.end()) continue;
     std::printf("testing %s\n", kernels->name);
+    ++tested;
+    if (kernels->pairs) test::TestPairs(*kernels);
+    if (kernels == &paired) continue;  // The rest of it is `wide`.
     test::TestVectorCode(*kernels);
     test::TestElementwise(*kernels);
     test::TestLinear(*kernels);
     test::TestScheduling(*kernels);
-    ++tested;
   }
   test::Check(tested >= names.size(), "a named instruction set is not available");
   std::printf("%d passed, %d failed\n", test::passes, test::failures);

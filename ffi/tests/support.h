@@ -23,6 +23,7 @@ void WithThreads(const Kernels& kernels, Index threads, const std::function<void
 
 void TestElementwise(const Kernels& kernels);
 void TestLinear(const Kernels& kernels);
+void TestPairs(const Kernels& kernels);
 void TestScheduling(const Kernels& kernels);
 void TestVectorCode(const Kernels& kernels);
 

@@ -11,8 +11,9 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA), kTileRows,  kTileCols,   Pack,
-                                 PackTransposed,          Multiply<>, WriteBack,   GatedRow,
-                                 ArithmeticBackwardRow,   DropRow,    DropAnywhere};
+extern const Kernels kKernels = {
+    JAXOPS_NAME(JAXOPS_ISA), kTileRows, kTileCols,   {Pack, PackTransposed<Pack>},
+    Multiply<AddProducts>,   nullptr,   WriteBack,   GatedRow,
+    ArithmeticBackwardRow,   DropRow,   DropAnywhere};
 
 }  // namespace jaxops::JAXOPS_ISA

@@ -5,7 +5,11 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-template <int rows>
+JAXOPS_INLINE F32 AddProducts(const float* factor, F32 column, F32 sum) {
+  return Fma(Splat(*factor), column, sum);
+}
+
+template <auto add_products, int rows>
 void MultiplyRows(const float* left, const float* right, Index cols, Index depth, const float* carry,
                   float* out) {
   const Index group_step = (depth + 3) / 4 * 4 * kTileCols;
@@ -27,8 +31,9 @@ void MultiplyRows(const float* left, const float* right, Index cols, Index depth
       JAXOPS_UNROLL for (int v = 0; v < kTileParts; ++v) column[v] =
           LoadRegister(right + k * kTileCols + v * kLanes);
       JAXOPS_UNROLL for (int r = 0; r < rows; ++r) {
-        const F32 factor = Splat(left[r * kLeftStride + k]);
-        JAXOPS_UNROLL for (int v = 0; v < kTileParts; ++v) sums[r][v] = Fma(factor, column[v], sums[r][v]);
+        JAXOPS_UNROLL for (int v = 0; v < kTileParts; ++v) {
+          sums[r][v] = add_products(left + r * kLeftStride + k, column[v], sums[r][v]);
+        }
       }
     }
 
@@ -41,11 +46,11 @@ void MultiplyRows(const float* left, const float* right, Index cols, Index depth
   }
 }
 
-template <int most = kTileRows>
+template <auto add_products, int most = kTileRows>
 void Multiply(const float* left, const float* right, Index rows, Index cols, Index depth, const float* carry,
               float* out) {
-  if (rows == most) return MultiplyRows<most>(left, right, cols, depth, carry, out);
-  if constexpr (most > 1) Multiply<most - 1>(left, right, rows, cols, depth, carry, out);
+  if (rows == most) return MultiplyRows<add_products, most>(left, right, cols, depth, carry, out);
+  if constexpr (most > 1) Multiply<add_products, most - 1>(left, right, rows, cols, depth, carry, out);
 }
 
 }  // namespace jaxops::JAXOPS_ISA

@@ -9,6 +9,19 @@ namespace jaxops::JAXOPS_ISA {
 // Rows of a block are too short and too far apart for the hardware to prefetch them.
 inline constexpr Index kPrefetchRows = 8;
 
+template <Activation kind, typename Lanes>
+JAXOPS_INLINE Floats Read(const Source& from, Index at, Lanes lanes, DType round_to) {
+  const Index ahead = at + kPrefetchRows * from.stride;
+  Prefetch(Typed(from.values, lanes), ahead);
+  const Floats x = Load(from.values, at, lanes);
+  if constexpr (kind == Activation::kIdentity) {
+    return Round(x, round_to);
+  } else {
+    Prefetch(Typed(from.preactivation, lanes), ahead);
+    return x * Activate<kind>(Load(from.preactivation, at, lanes)).slope;
+  }
+}
+
 template <Activation kind>
 void PackWith(const Source from, const Block block, const Packed to, float* column_sums) {
   const DType round_to = from.round_to == from.values.dtype ? DType::kF32 : from.round_to;
@@ -16,15 +29,7 @@ void PackWith(const Source from, const Block block, const Packed to, float* colu
     const Index start = (block.row + row) * from.stride + block.col;
     float* group = to.data + row * to.row_step;
     const auto pack = [&](Index col, auto lanes) JAXOPS_LAMBDA {
-      const Index at = start + col, ahead = at + kPrefetchRows * from.stride;
-      Prefetch(Typed(from.values, lanes), ahead);
-      Floats x = Load(from.values, at, lanes);
-      if constexpr (kind == Activation::kIdentity) {
-        x = Round(x, round_to);
-      } else {
-        Prefetch(Typed(from.preactivation, lanes), ahead);
-        x = x * Activate<kind>(Load(from.preactivation, at, lanes)).slope;
-      }
+      const Floats x = Read<kind>(from, start + col, lanes, round_to);
       if (column_sums) Store(column_sums + col, Load(column_sums + col) + x);
       JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) {
         StoreRegister(group + i / kTileParts * to.group_step + i % kTileParts * kLanes, x.part[i]);
@@ -57,16 +62,19 @@ JAXOPS_INLINE void TransposeFourColumns(const float* stage, float* to, Index row
   }
 }
 
-inline void PackTransposed(const Source& from, Block block, Packed to, float* column_sums) {
+// `pack` makes one float of each `down` x `across` elements.
+template <PackFunction pack, Index down = 1, Index across = 1>
+void PackTransposed(const Source& from, Block block, Packed to, float* column_sums) {
   // Squares of kTileCols x kTileCols. The padding keeps them in different L1 sets.
   constexpr Index kSquare = kTileCols * kTileCols + 16;
   alignas(64) float stage[kStageCols / kTileCols * kSquare];
-  for (Index col = 0; col < block.cols; col += kStageCols) {
-    const Index cols = Least(kStageCols, block.cols - col);
-    for (Index row = 0; row < block.rows; row += kTileCols) {
-      const Index rows = Least(kTileCols, block.rows - row);
-      Pack(from, {block.row + row, block.col + col, rows, cols}, {stage, kTileCols, kSquare},
-           column_sums ? column_sums + col : nullptr);
+  for (Index col = 0; col * across < block.cols; col += kStageCols) {
+    for (Index row = 0; row * down < block.rows; row += kTileCols) {
+      const Block part{block.row + row * down, block.col + col * across,
+                       Least(kTileCols * down, block.rows - row * down),
+                       Least(kStageCols * across, block.cols - col * across)};
+      pack(from, part, {stage, kTileCols, kSquare}, column_sums ? column_sums + col : nullptr);
+      const Index rows = (part.rows + down - 1) / down, cols = (part.cols + across - 1) / across;
       for (Index r = rows; r < kTileCols; ++r) {
         for (Index c = 0; c < cols; c += kTileCols) {
           __builtin_memset(stage + c / kTileCols * kSquare + r * kTileCols, 0, kTileCols * sizeof(float));
