@@ -11,38 +11,32 @@ enum { kLanes = 4, kChains = 12 };
 
 typedef float Vector __attribute__((vector_size(4 * kLanes)));
 
-// Returns the floating-point operations done. The chains are independent, which hides their latency.
-double multiply_add(long steps) {
+// Returns the lanes that went through `update`. The chains are independent, which hides their latency.
+static inline __attribute__((always_inline)) double run_chains(Vector (*update)(Vector, Vector), long steps) {
   volatile Vector unknown = (Vector){0} + 0.5f;
-  const Vector factor = unknown, term = unknown;
+  const Vector operand = unknown;
   Vector chains[kChains];
 #pragma GCC unroll 24
   for (int i = 0; i < kChains; ++i) chains[i] = unknown;
   for (long step = 0; step < steps; ++step) {
 #pragma GCC unroll 24
-    for (int i = 0; i < kChains; ++i) chains[i] = chains[i] * factor + term;
+    for (int i = 0; i < kChains; ++i) chains[i] = update(chains[i], operand);
   }
 #pragma GCC unroll 24
   for (int i = 0; i < kChains; ++i) unknown = chains[i];
-  return 2.0 * kLanes * kChains * steps;
+  return (double)kLanes * kChains * steps;
 }
+
+static Vector on_floats(Vector chain, Vector x) { return chain * x + x; }
+
+// Returns the floating-point operations done.
+double multiply_add(long steps) { return 2 * run_chains(on_floats, steps); }
 
 #if defined(__AVX512BF16__)
 #include <immintrin.h>
 
+static Vector on_pairs(Vector chain, Vector x) { return _mm512_dpbf16_ps(chain, (__m512bh)x, (__m512bh)x); }
+
 // The same on pairs of bfloat16.
-double multiply_add_pairs(long steps) {
-  volatile Vector unknown = (Vector){0} + 0.5f;
-  const __m512bh factor = (__m512bh)unknown;
-  Vector chains[kChains];
-#pragma GCC unroll 24
-  for (int i = 0; i < kChains; ++i) chains[i] = unknown;
-  for (long step = 0; step < steps; ++step) {
-#pragma GCC unroll 24
-    for (int i = 0; i < kChains; ++i) chains[i] = _mm512_dpbf16_ps(chains[i], factor, factor);
-  }
-#pragma GCC unroll 24
-  for (int i = 0; i < kChains; ++i) unknown = chains[i];
-  return 4.0 * kLanes * kChains * steps;
-}
+double multiply_add_pairs(long steps) { return 4 * run_chains(on_pairs, steps); }
 #endif
