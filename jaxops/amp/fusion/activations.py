@@ -14,6 +14,7 @@ from jax.extend.core import Literal
 
 from jaxops.amp import jaxprs
 from jaxops.amp.fusion import formulas
+from jaxops.amp.fusion.custom_rules import own_function
 from jaxops.amp.fusion.formulas import Formula
 from jaxops.amp.fusion.graph import Graph, Var
 from jaxops.amp.jaxprs import Equation
@@ -48,16 +49,6 @@ def _trace(function: Callable[[Array], Array], dtype: np.dtype) -> Any:
     return jax.make_jaxpr(function)(jax.ShapeDtypeStruct((), dtype)).jaxpr
 
 
-def _origin(eqn: Equation) -> str | None:
-    body = eqn.params.get("call_jaxpr")
-    return body and body.jaxpr.debug_info.func_src_info
-
-
-@functools.cache
-def _origin_of_relu() -> str | None:
-    return _origin(_trace(jax.nn.relu, np.dtype(np.float32)).eqns[0])
-
-
 def _of_literal(value: Any) -> Formula | None:
     aval = jax.typeof(value)
     is_number = not aval.shape and (is_castable(aval) or jnp.issubdtype(aval.dtype, jnp.integer))
@@ -84,7 +75,7 @@ def _of_equation(eqn: Equation, operands: Sequence[Any], may_absorb: Callable[[E
         shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
         moves = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
         return None if moves else _of_jaxpr(eqn.params["jaxpr"], operands, may_absorb)
-    if name == "custom_jvp_call" and _origin(eqn) == _origin_of_relu():
+    if name == "custom_jvp_call" and own_function(eqn, [jax.nn.relu]):
         inside = _of_jaxpr(eqn.params["call_jaxpr"], operands, may_absorb)
         return inside and dataclasses.replace(inside, function="relu")
     if name == "integer_pow":

@@ -101,6 +101,9 @@ def _bias(graph: Graph, term: Var, shape: Shape, axes: Axes) -> Var | None:
         term = graph.unvaried(broadcast.invars[0])
         kept = dict(zip(broadcast.params["broadcast_dimensions"], term.aval.shape, strict=True))
         sizes = tuple(kept.get(axis, 1) for axis in range(len(sizes)))
+        spanned = [axis for axis, size in kept.items() if size != 1]
+        if spanned != sorted(spanned):  # A broadcast may transpose too.
+            return None
     is_bias = sizes == tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
     flattens = list(axes) == sorted(axes) and (len(axes) == 1 or _can_merge(term, range(term.aval.ndim)))
     return term if is_bias and flattens and fits_our_ops(term) else None
