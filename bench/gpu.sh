@@ -44,7 +44,8 @@ export JAXOPS_LIBRARY=$build/cpu/libjaxops_cpu.so JAXOPS_CUDA_LIBRARY=$build/cud
 
 step check 200 "$python" -m jaxops check &
 step tests 200 "$python" -m pytest -v -n 10 --dist worksteal -m "accelerator and not slow" -k pallas_gpu \
-  --hypothesis-profile=few tests/accelerators/test_tiles.py tests/test_{gated,arithmetic,dropout_mask,linear}.py &
+  --hypothesis-profile=few tests/backends/pallas/test_tiles.py \
+  tests/ops/{gated/test_gated,arithmetic/test_arithmetic,dropout/test_mask,linear/test_linear}.py &
 wait
 
 # Timings have the card to themselves. Each writes its JSON row by row, so one that runs out of time keeps some.

@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 from bench import contenders, contest, limits, results, suites
 from bench.case import Case
-from jaxops.check import implementations_here
-from jaxops.kernels.ffi import library
+from jaxops.backends.native import cpu
+from jaxops.device_check import implementations_here
 
 _QUEUED_CALLS = 20
 
@@ -50,7 +50,7 @@ def _cases(options: argparse.Namespace) -> list[Case]:
 def _hardware() -> str:
     if jax.default_backend() != "cpu":
         return jax.local_devices()[0].device_kind
-    instruction_set = "no native library" if library.why_unavailable() else library.instruction_set()
+    instruction_set = "no native library" if cpu.why_unavailable() else cpu.instruction_set()
     return f"{limits.CORES} {platform.machine()} cores, {instruction_set}"
 
 

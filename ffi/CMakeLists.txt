@@ -35,9 +35,14 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra>"
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 find_package(Threads REQUIRED)
 
-add_library(jaxops_core STATIC
-  cpu/arithmetic.cc cpu/elementwise.cc cpu/epilogue.cc cpu/isa.cc cpu/linear.cc cpu/narrow_rows.cc
-  cpu/parallel.cc cpu/product.cc cpu/tiling.cc)
+# Each op family's folder has a handlers.cc, for XLA. Its other sources need no XLA.
+set(families arithmetic dropout gated linear)
+list(TRANSFORM families REPLACE "^(.+)$" "cpu/\\1/handlers.cc" OUTPUT_VARIABLE handlers)
+list(TRANSFORM families REPLACE "^(.+)$" "cpu/\\1/*.cc" OUTPUT_VARIABLE patterns)
+file(GLOB drivers CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} cpu/*.cc cpu/product/*.cc ${patterns})
+list(REMOVE_ITEM drivers ${handlers})
+
+add_library(jaxops_core STATIC ${drivers})
 target_link_libraries(jaxops_core PUBLIC Threads::Threads)
 
 # Compiles vector code once more, into the namespace jaxops::<name>.
@@ -84,7 +89,7 @@ if(JAXOPS_LIBRARY OR JAXOPS_CUDA)
   target_compile_definitions(jaxops_call PRIVATE JAXOPS_JAXLIB_VERSION="${jaxlib_version}")
 endif()
 
-# A library that jaxops/kernels/ffi/loader.py can load.
+# A library that jaxops/backends/native/loader.py can load.
 function(add_handlers name)
   add_library(${name} MODULE ${ARGN})
   target_link_libraries(${name} PRIVATE jaxops_call)
@@ -92,8 +97,7 @@ function(add_handlers name)
 endfunction()
 
 if(JAXOPS_LIBRARY)
-  add_handlers(jaxops_cpu
-    cpu/handlers/elementwise.cc cpu/handlers/invoke.cc cpu/handlers/library.cc cpu/handlers/linear.cc)
+  add_handlers(jaxops_cpu cpu/handlers/invoke.cc cpu/handlers/library.cc ${handlers})
   target_link_libraries(jaxops_cpu PRIVATE jaxops_core)
   install(TARGETS jaxops_cpu LIBRARY DESTINATION jaxops)
 endif()

@@ -4,19 +4,15 @@ import importlib
 from types import ModuleType
 
 from jaxops import checkpoint_policies, optim
+from jaxops import moved as moved
 from jaxops.amp.autocast import autocast, full_precision
 from jaxops.amp.loss_scale import DynamicLossScale, LossScale, NoOpLossScale, StaticLossScale
 from jaxops.amp.trees import all_finite, cast_to_full, cast_to_half, select_tree
 from jaxops.explain import explain
-from jaxops.ops.arithmetic import add, divide, multiply, subtract
-from jaxops.ops.concatenate import concatenate
+from jaxops.ops.arithmetic import add, concatenate, divide, multiply, stochastic_round, subtract
 from jaxops.ops.dropout import dropout, dropout_mask
-from jaxops.ops.gated import gated, geglu, swiglu
-from jaxops.ops.gated_mlp import gated_mlp
-from jaxops.ops.glu import glu
-from jaxops.ops.linear import linear
-from jaxops.ops.linear_grad import LinearGrads, linear_grad
-from jaxops.ops.stochastic_round import stochastic_round
+from jaxops.ops.gated import gated, gated_mlp, geglu, glu, swiglu
+from jaxops.ops.linear import LinearGrads, linear, linear_grad
 from jaxops.policy import Policy, get_policy, half_dtype
 from jaxops.settings import config
 

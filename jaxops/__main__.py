@@ -2,19 +2,27 @@
 
 import argparse
 
-from jaxops import check
+from jaxops import device_check
 from jaxops.settings import IMPLEMENTATIONS
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m jaxops")
     commands = parser.add_subparsers(dest="command", required=True)
-    add = commands.add_parser("check", help=check.__doc__, description=check.__doc__).add_argument
+    add = commands.add_parser(
+        "check", help=device_check.__doc__, description=device_check.__doc__
+    ).add_argument
     add("--interpret", action="store_true", help="also interpret the GPU and TPU kernels, on small arrays")
-    for flag, choices in (("ops", check.OPS), ("dtypes", check.DTYPES), ("implementations", IMPLEMENTATIONS)):
+    for flag, choices in (
+        ("ops", device_check.OPS),
+        ("dtypes", device_check.DTYPES),
+        ("implementations", IMPLEMENTATIONS),
+    ):
         add(f"--{flag}", nargs="+", type=str.lower, choices=list(choices), help="only these")
     options = parser.parse_args(arguments)
-    passed = check.report(options.implementations, options.ops, options.dtypes, interpret=options.interpret)
+    passed = device_check.report(
+        options.implementations, options.ops, options.dtypes, interpret=options.interpret
+    )
     return 0 if passed else 1
 
 

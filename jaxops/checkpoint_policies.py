@@ -4,9 +4,6 @@ from typing import Any
 
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.op_call import op_p
-from jaxops.kernels.linear_stages import LinearForward
-from jaxops.ops.gated_mlp_rule import GatedMlp
-from jaxops.ops.linear import Linear
 
 
 def linear_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
@@ -21,5 +18,5 @@ def linear_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
         >>> layer = jax.checkpoint(jaxops.linear, policy=all_products)
     """
     if primitive is kernel_p:
-        return isinstance(params["call"].stage, LinearForward)
-    return primitive is op_p and isinstance(params["call"].op, Linear | GatedMlp)
+        return params["call"].stage.as_product(avals) is not None
+    return primitive is op_p and params["call"].op.is_saved_as_product

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops import checks, frameworks
+from jaxops import frameworks, validate
 from jaxops.ops.dropout import dropout
-from jaxops.ops.dropout_arguments import checked_rate
-from jaxops.ops.gated_mlp import gated_mlp
+from jaxops.ops.dropout.arguments import checked_rate
+from jaxops.ops.gated import gated_mlp
 from jaxops.ops.linear import linear
 from jaxops.policy import Policy
 
@@ -159,7 +159,7 @@ class Dropout(eqx.nn.Dropout):
 
     def __call__(self, x: Array, *, key: Array | None = None, inference: bool | None = None) -> Array:  # type: ignore[override]
         rate = checked_rate(self.p)
-        if checks.flag("inference", self.inference if inference is None else inference):
+        if validate.flag("inference", self.inference if inference is None else inference):
             return x
         if key is None and not (rate.is_static and rate.value == 0):
             raise RuntimeError("Dropout needs a key unless inference=True; got key=None")

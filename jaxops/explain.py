@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jaxops import checks
-from jaxops.amp.fusion.scopes import Fusion, fusions
+from jaxops import validate
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.site import Site
+from jaxops.fusion.scopes import Fusion, fusions
 from jaxops.tracing import trace
 
 _DTYPES = ("float16", "bfloat16", "float32")
@@ -143,7 +143,7 @@ def explain(fn: Callable[..., Any], *, platform: str | None = None) -> Callable[
     if not callable(fn):
         raise TypeError(f"fn must be a function; got {fn!r}")
     if platform is not None:
-        platform = checks.one_of("platform", platform, _PLATFORMS)
+        platform = validate.one_of("platform", platform, _PLATFORMS)
 
     def report(*args: Any, **kwargs: Any) -> Report:
         jaxpr = trace(fn, args, kwargs).jaxpr.jaxpr

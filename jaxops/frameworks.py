@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops import checks
-from jaxops.activations import ACTIVATIONS
+from jaxops import validate
+from jaxops.ops.activations import ACTIVATIONS
 from jaxops.policy import Policy, get_policy
 from jaxops.settings import current_settings
 
@@ -31,7 +31,7 @@ def require(module: str, extra: str) -> None:
 
 
 def checked_activation(activation: Any, *, optional: bool) -> Any:
-    return None if optional and activation is None else checks.one_of("activation", activation, ACTIVATIONS)
+    return None if optional and activation is None else validate.one_of("activation", activation, ACTIVATIONS)
 
 
 def checked_implementation(implementation: str | None) -> str | None:
@@ -42,7 +42,7 @@ def checked_implementation(implementation: str | None) -> str | None:
 def policy_dtype(policy: Policy | None, role: str, argument: str, given: Any) -> Any:
     """The policy's dtype for a role, which the host's own argument for that role must not contradict."""
     if given is not None:
-        checks.float_dtype(argument, given)
+        validate.float_dtype(argument, given)
     if policy is None:
         return given
     if given is not None and jnp.dtype(given) != getattr(policy, role):

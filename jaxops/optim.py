@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops import checks
+from jaxops import validate
 from jaxops.amp.loss_scale import DynamicLossScale, LossScale, as_loss_scale
 from jaxops.amp.trees import all_finite, select_tree
 from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from jaxops.ops.stochastic_round import stochastic_round
+from jaxops.ops.arithmetic import stochastic_round
 
 
 class MixedPrecisionState(NamedTuple):
@@ -106,7 +106,7 @@ def mixed_precision(
         )
     if isinstance(every, bool) or not isinstance(every, int | np.integer) or every < 1:
         raise ValueError(f"every must be a whole number above 0; got {every!r}")
-    has_master = checks.one_of("rounding", rounding, ("master", "stochastic")) == "master"
+    has_master = validate.one_of("rounding", rounding, ("master", "stochastic")) == "master"
     inner, first_scale = optax.with_extra_args_support(optimizer), as_loss_scale(loss_scale)
 
     def init(params: Any) -> MixedPrecisionState:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxops import checks
+from jaxops import validate
 from jaxops.casts import PathFilter, cast_floats
 from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS
 
@@ -30,7 +30,7 @@ def half_dtype() -> DTypeLike:
 
 
 def _parse_dtype(argument: str, name: str) -> np.dtype:
-    name = checks.one_of(argument, name, [*_DTYPES, "half"])
+    name = validate.one_of(argument, name, [*_DTYPES, "half"])
     return np.dtype(half_dtype()) if name == "half" else _DTYPES[name]
 
 
@@ -58,7 +58,7 @@ class Policy:
             value = getattr(self, field)
             if isinstance(value, str):
                 value = _parse_dtype(field, value)
-            checks.float_dtype(field, value)
+            validate.float_dtype(field, value)
             # Like jmp's, the fields are jax.numpy's scalar types, which can be called to make an array.
             object.__setattr__(self, field, getattr(jnp, np.dtype(value).name))
 
@@ -105,10 +105,14 @@ def get_policy(policy_name: Any) -> Policy:
         if part.count("=") != 1:
             raise ValueError(f"policy {policy_name!r} must be comma-separated role=dtype parts; got {part!r}")
         key, name = part.split("=")
-        role = checks.one_of(f"a role in policy {policy_name!r}", key, _KEYS)[0]
+        role = validate.one_of(f"a role in policy {policy_name!r}", key, _KEYS)[0]
         if role in roles:
             raise ValueError(f"policy {policy_name!r} sets {key.strip()!r} twice")
         roles[role] = _parse_dtype(f"a dtype in policy {policy_name!r}", name)
     param = roles.get("p", FLOAT32)
     compute = roles.get("c", param)
     return Policy(param, compute, roles.get("o", compute))
+
+
+def compute_dtype(policy: Any) -> np.dtype:
+    return validate.float_dtype("the policy's compute_dtype", get_policy(policy).compute_dtype)

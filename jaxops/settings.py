@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxops import checks
+from jaxops import validate
 
 IMPLEMENTATIONS = ("xla", "ffi", "pallas_gpu", "pallas_tpu")
 # The named scope that autocast leaves alone.
@@ -27,7 +27,7 @@ _INHERIT: Any = object()
 
 
 def _implementation(name: str | None) -> str | None:
-    return None if name is None else checks.one_of("implementation", name, IMPLEMENTATIONS)
+    return None if name is None else validate.one_of("implementation", name, IMPLEMENTATIONS)
 
 
 @contextlib.contextmanager
@@ -53,8 +53,8 @@ def config(
     outer = _current.value
     inner = Settings(
         outer.implementation if implementation is _INHERIT else _implementation(implementation),
-        outer.interpret if interpret is _INHERIT else checks.flag("interpret", interpret),
-        outer.forward_mode if forward_mode is _INHERIT else checks.flag("forward_mode", forward_mode),
+        outer.interpret if interpret is _INHERIT else validate.flag("interpret", interpret),
+        outer.forward_mode if forward_mode is _INHERIT else validate.flag("forward_mode", forward_mode),
     )
     with _current(inner):
         yield

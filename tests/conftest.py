@@ -8,10 +8,10 @@ import pytest
 
 import jaxops
 from jaxops import compat
-from jaxops.kernels.ffi import library
+from jaxops.backends.native import cpu
 
 jax.config.update("jax_num_cpu_devices", 4)
-# The default choice of kernel depends on the CPU. test_xla_products.py covers the other one.
+# The default choice of kernel depends on the CPU. ops/linear/test_xla_products.py covers the other one.
 os.environ["JAXOPS_CPU_BF16_PRODUCTS"] = "ffi"
 
 hypothesis.settings.register_profile(
@@ -42,17 +42,17 @@ PALLAS = [pytest.param(name, marks=pytest.mark.accelerator) for name in ("pallas
 NO_FLOAT16 = "the TPU kernels have no float16"
 
 
-@pytest.fixture(params=["xla", *(f"ffi-{name}" for name in library.instruction_sets()), *PALLAS])
+@pytest.fixture(params=["xla", *(f"ffi-{name}" for name in cpu.instruction_sets()), *PALLAS])
 def implementation(request):
     """Every implementation, and every instruction set that this CPU has. Pallas is interpreted on a CPU."""
     name, _, instruction_set = request.param.partition("-")
     if name == "pallas_gpu" and (why := compat.why_no_mosaic_gpu()):
         pytest.skip(why)
-    before = library.instruction_set()
-    library.use_instruction_set(instruction_set or before)
+    before = cpu.instruction_set()
+    cpu.use_instruction_set(instruction_set or before)
     with jaxops.config(interpret=name.startswith("pallas") and jax.default_backend() == "cpu"):
         yield name
-    library.use_instruction_set(before)
+    cpu.use_instruction_set(before)
 
 
 @pytest.fixture

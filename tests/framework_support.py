@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 import jaxops
-from tests.fusion_support import differentiated, fusing, listed
+from tests.fusion.support import differentiated, fusing, listed
 from tests.oracles import F32
 from tests.support import assert_tracks_float32, normal, product_dtypes
 

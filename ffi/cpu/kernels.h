@@ -54,14 +54,10 @@ struct Kernels {
   // Finishes a block from float32 sums.
   void (*write_back)(const float* sums, Index stride, Block block, const Sink& to);
 
-  // Elementwise kernels, over `count` contiguous elements.
-  void (*gated)(const Gated& arrays, Index count);
-  void (*arithmetic_backward)(Arithmetic op, Input dout, const RowOperand& x, const RowOperand& y,
-                              Index count);
-  void (*dropout)(const DropoutRow& row, Input x, Output out, Index count);
-  // Each element has a row and a column of its own. Both arrays need room up to a multiple of kMaxWidth.
-  void (*dropout_anywhere)(const DropoutRow& settings, const std::uint32_t* rows,
-                           const std::uint32_t* columns, Input x, Output out, Index count);
+  // Each op family's own, which its kernels.h defines.
+  const struct ArithmeticKernels* arithmetic;
+  const struct DropoutKernels* dropout;
+  const struct GatedKernels* gated;
 };
 
 }  // namespace jaxops

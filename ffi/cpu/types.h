@@ -49,29 +49,4 @@ struct Sink {
   Output preactivation;
 };
 
-// activation(gate) * up, forward if `out` is present and otherwise backward.
-struct Gated {
-  Activation activation = Activation::kIdentity;
-  Input gate, up, dout;
-  Output out, dgate, dup;
-};
-
-enum class Arithmetic { kAdd, kSubtract, kMultiply, kDivide };
-
-// One operand of an arithmetic op, along one row of the result.
-struct RowOperand {
-  Input values;            // Absent if no wanted gradient depends on it.
-  bool broadcast = false;  // One value serves the whole row.
-  // At most one of these is present. `sums` is added to: one float if broadcast, or else a row.
-  Output gradient;
-  float* sums = nullptr;
-};
-
-// One row of dropout. An element is kept if its 16 random bits are at least `threshold`.
-struct DropoutRow {
-  std::uint32_t key[2], row, first_column, threshold;
-  float scale;
-  bool broadcast;  // The whole row shares the first column's fate.
-};
-
 }  // namespace jaxops

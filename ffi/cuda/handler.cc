@@ -1,7 +1,7 @@
 // The linear backward, as one custom call. It only enqueues work on XLA's stream.
 #include <memory>
 
-#include "cpu/handlers/read_linear.h"
+#include "cpu/linear/read_call.h"
 #include "cuda/epilogue.h"
 #include "cuda/matmul.h"
 
@@ -25,7 +25,7 @@ Stream WithWorkspace(cudaStream_t stream, const Call& call) {
   return {stream, std::align(kFullAlignment, bytes, data, room), bytes};
 }
 
-// jaxops/kernels/cuda/linear.py casts whatever cuBLASLt can't read or write.
+// jaxops/ops/linear/cuda.py casts whatever cuBLASLt can't read or write.
 void CheckDTypes(const Call& call, const BackwardCall& backward, DType dz) {
   const Linear& linear = backward.linear;
   const LinearGradients& gradients = backward.gradients;

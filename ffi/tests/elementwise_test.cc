@@ -1,7 +1,7 @@
 // The gated activations, the arithmetic backward and dropout, against scalar loops.
-#include "cpu/elementwise.h"
-
-#include "cpu/arithmetic.h"
+#include "cpu/arithmetic/arithmetic.h"
+#include "cpu/dropout/dropout.h"
+#include "cpu/gated/gated.h"
 #include "tests/support.h"
 
 namespace jaxops::test {

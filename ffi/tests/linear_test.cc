@@ -1,11 +1,11 @@
 // The linear layer against a triple loop, at any thread count, and when the pool or memory fails it.
-#include "cpu/linear.h"
+#include "cpu/linear/linear.h"
 
 #include <atomic>
 #include <new>
 #include <thread>
 
-#include "cpu/tiling.h"
+#include "cpu/product/tiling.h"
 #include "tests/support.h"
 
 std::atomic<bool> fail_allocations{false};

@@ -1,5 +1,5 @@
 // Every 16-bit value through the conversions, activations and derivatives.
-#include "cpu/epilogue.h"
+#include "cpu/linear/epilogue.h"
 #include "tests/support.h"
 
 namespace jaxops::test {

@@ -10,11 +10,11 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from jaxops import checks, compat
+from jaxops import compat, validate
 from jaxops.amp.interpreter import interpret
 from jaxops.amp.rules import checked_rules
 from jaxops.dtypes import BFLOAT16, FLOAT16
-from jaxops.ops.layer import compute_dtype
+from jaxops.policy import compute_dtype
 from jaxops.settings import FULL_PRECISION_SCOPE, current_settings
 from jaxops.tracing import trace
 
@@ -87,7 +87,7 @@ def autocast(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function; got {fn!r}")
-    dtype, fuse = compute_dtype(policy), checks.flag("fuse", fuse)
+    dtype, fuse = compute_dtype(policy), validate.flag("fuse", fuse)
     unfused = checked_rules(dtype, level, promote, low, full)
 
     # A callable module's attributes stay where they are, or its parameters would be copied here.

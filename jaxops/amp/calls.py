@@ -9,14 +9,14 @@ import jax
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from jaxops.amp import jaxprs, lists
-from jaxops.amp.jaxprs import Equation
-from jaxops.amp.ops import unchanged
+from jaxops import jaxprs
+from jaxops.amp import lists
+from jaxops.amp.equations import unchanged
 from jaxops.amp.product import product_p
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Role, Value, is_castable
 from jaxops.dispatch.kernel_call import kernel_p
-from jaxops.kernels.linear_stages import Layer, LinearForward
+from jaxops.jaxprs import Equation
 
 Interpret = Callable[[Rules, Any, Sequence[Value]], list[Value]]
 
@@ -67,16 +67,6 @@ def is_left_alone(jaxpr: Any) -> bool:
     return source.startswith("random") or ("linalg" in source and _has_solver(jaxpr))
 
 
-def _as_dot(layer: Layer, x: Any) -> dict[str, Any]:
-    summed = (0 if layer.transpose_x else x.ndim - 1,), (int(layer.transpose_w),)
-    return {
-        "dimension_numbers": (summed, ((), ())),
-        "precision": layer.precision,
-        "out_sharding": None,
-        "preferred_element_type": None,
-    }
-
-
 @dataclasses.dataclass(frozen=True)
 class _SeeingProducts:
     """A checkpoint policy to which our products look like the ones that they replace."""
@@ -88,9 +78,9 @@ class _SeeingProducts:
         if primitive is product_p:
             primitive, params = params["product"].primitive, dict(params["product"].params)
         verdict = self.policy(primitive, *avals, **params)
-        is_linear = primitive is kernel_p and isinstance(params["call"].stage, LinearForward)
-        if self.fuses and is_linear and verdict is not True:
-            return self.policy(lax.dot_general_p, *avals[:2], **_as_dot(params["call"].stage.layer, avals[0]))
+        product = primitive is kernel_p and params["call"].stage.as_product(avals)
+        if self.fuses and product and verdict is not True:
+            return self.policy(lax.dot_general_p, *product[0], **product[1])
         return verdict
 
 

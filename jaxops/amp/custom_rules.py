@@ -12,13 +12,12 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
-from jaxops import compat
-from jaxops.amp import jaxprs
+from jaxops import compat, jaxprs
 from jaxops.amp.calls import Interpret, is_left_alone
-from jaxops.amp.jaxprs import Equation
-from jaxops.amp.ops import unchanged
+from jaxops.amp.equations import unchanged
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Role, Value
+from jaxops.jaxprs import Equation
 
 
 class _Call:

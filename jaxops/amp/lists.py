@@ -6,9 +6,6 @@ def _names(text: str) -> frozenset[str]:
 
 
 PRODUCTS = _names("dot_general conv_general_dilated ragged_dot_general")
-LOW = PRODUCTS | {"linear"}
-# Our ops that go wherever "linear" is listed.
-LIKE_LINEAR = _names("gated_mlp linear_grad")
 
 # One float operand, whose values only move.
 MOVES = _names("""
@@ -37,7 +34,6 @@ _OTHER = _names("""
     concatenate cummax cummin dynamic_update_slice pad reduce_max reduce_min reduce_window_max
     reduce_window_min select_and_gather_add select_and_scatter_add stack
 """)
-OUR_ELEMENTWISE = _names("dropout gated glu")
 
 FULL = {
     # With reduce_max in float32, softmax subtracts its maximum in float32 too.
@@ -45,9 +41,9 @@ FULL = {
     "O2": LOOKUPS,
     "OD": frozenset[str](),
 }
-KNOWN = LOW | MOVES | COMPARISONS | LOOKUPS | SUMS | ELEMENTWISE | _OTHER | OUR_ELEMENTWISE
+KNOWN = PRODUCTS | MOVES | COMPARISONS | LOOKUPS | SUMS | ELEMENTWISE | _OTHER
 
-# Other names for the `low` and `full` arguments. Our arithmetic ops go by them too.
+# Other names for the `low` and `full` arguments.
 ALIASES = {
     "conv": "conv_general_dilated",
     "divide": "div",

@@ -16,8 +16,8 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxops import compat
-from jaxops.amp import jaxprs, lists
+from jaxops import compat, jaxprs
+from jaxops.amp import lists
 from jaxops.dtypes import FLOAT32
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxops import checks
+from jaxops import validate
 from jaxops.amp import lists
 from jaxops.amp.values import Role, Value
+from jaxops.dispatch.op import listed_ops
 from jaxops.dtypes import FLOAT32, common_dtype
 from jaxops.settings import Settings
 
@@ -18,6 +19,7 @@ class Rules:
     half: np.dtype
     level: str
     promote: bool
+    products: frozenset[str]  # JAX's and ours.
     low: frozenset[str]
     full: frozenset[str]
     # The ops that the user listed, and that fusion would run in another dtype than the list says.
@@ -33,9 +35,9 @@ class Rules:
         return self.half.itemsize == 2
 
     def dtype(self, name: str, values: Sequence[Value]) -> np.dtype:
-        """For an op of `lists.KNOWN`, given its float operands."""
+        """For an op that the lists can name, given its float operands."""
         if name in self.low:
-            misfit = name not in lists.LOW and any(value.role is Role.MISFIT for value in values)
+            misfit = name not in self.products and any(value.role is Role.MISFIT for value in values)
             return FLOAT32 if misfit else self.half
         if name in self.full or self.level == "OD" or any(value.role is Role.MISFIT for value in values):
             return FLOAT32
@@ -62,8 +64,8 @@ def _listed(argument: str, names: Any) -> frozenset[str]:
         names = [names]
     if not isinstance(names, Iterable):
         raise TypeError(f"{argument} must be a sequence of op names; got {names!r}")
-    allowed = sorted(lists.KNOWN | lists.ALIASES.keys())
-    spelled = (checks.one_of(f"each op in {argument}", name, allowed) for name in names)
+    allowed = sorted(lists.KNOWN | lists.ALIASES.keys() | listed_ops().keys())
+    spelled = (validate.one_of(f"each op in {argument}", name, allowed) for name in names)
     return frozenset(lists.ALIASES.get(name, name) for name in spelled)
 
 
@@ -74,12 +76,14 @@ def checked_rules(half: np.dtype, level: Any, promote: Any, low: Any, full: Any)
     low, full = _listed("low", low), _listed("full", full)
     if low & full:
         raise ValueError(f"an op can't be in both low and full; got {sorted(low & full)}")
+    products = lists.PRODUCTS | {op for op, multiplies in listed_ops().items() if multiplies}
     return Rules(
         half,
         name,
-        checks.flag("promote", promote),
-        (lists.LOW - full) | low,
+        validate.flag("promote", promote),
+        products,
+        (products - full) | low,
         (lists.FULL[name] - low) | full,
         # A fused op takes its dtype from its product.
-        kept_apart=(full | low) - lists.LOW if "dot_general" in full else full,
+        kept_apart=(full | low) - products if "dot_general" in full else full,
     )

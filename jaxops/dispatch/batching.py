@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import batching
 
-from jaxops.kernels.stage import Arrays, Avals, Batchable
+from jaxops.backends.stage import Arrays, Avals, Batchable
 
 # One entry for each vmap that didn't fold, outermost first: the operands that it maps, along axis 0.
 Maps = tuple[frozenset[str], ...]

@@ -2,38 +2,22 @@
 
 import dataclasses
 import functools
-import importlib
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
-from jaxops import compat
+from jaxops.backends.stage import Avals, Kernel, Stage
+from jaxops.backends.table import BACKENDS, EVERY_BACKEND, Backend
 from jaxops.dispatch.site import Site
-from jaxops.kernels import xla
-from jaxops.kernels.linear_stages import LinearForward
-from jaxops.kernels.pallas.interpreter import interpreted
-from jaxops.kernels.stage import Avals, Kernel, Stage
 from jaxops.settings import Settings
 
-# For each platform, best first: the implementations, and their packages in `jaxops.kernels`. A package is
-# imported only when a program is lowered for its platform.
-_PACKAGES = {
-    "cpu": {"ffi": "ffi"},
-    "cuda": {"ffi": "cuda", "pallas_gpu": "pallas_gpu"},
-    "tpu": {"pallas_tpu": "pallas_tpu"},
-}
-_PALLAS = ("pallas_gpu", "pallas_tpu")
+_XLA = Kernel(lambda stage, operands: stage.xla(operands))
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    implementation: str
-    kernel: Kernel
+    implementation: str = "xla"
+    kernel: Kernel = _XLA
     why: str = ""
-
-
-def plain_kernel(stage: Stage) -> Kernel:
-    return xla.KERNELS[type(stage)][0]
 
 
 @functools.cache
@@ -41,14 +25,8 @@ def _warn_once(message: str) -> None:
     warnings.warn(f"jaxops is using slower kernels because {message}", RuntimeWarning, stacklevel=1)
 
 
-def _why_not_here(implementation: str, operands: Avals, settings: Settings, site: Site) -> str | None:
-    if not (settings.interpret and implementation in _PALLAS and settings.implementation):
-        if implementation not in _PACKAGES.get(site.platform, ()):
-            platforms = " and ".join(name for name, here in _PACKAGES.items() if implementation in here)
-            return f"it runs on {platforms}, and this program is for {site.platform}"
-        if implementation in _PALLAS and (why := site.why_not_this_device):
-            return why
-    if implementation == "pallas_gpu" and (why := compat.why_no_mosaic_gpu()):
+def _why_not_this_program(backend: Backend, operands: Avals, site: Site) -> str | None:
+    if why := backend.why_not_this_jax():
         return why
     if site.partitioned:
         return "XLA can't partition a kernel on an Auto mesh; use an Explicit mesh or shard_map"
@@ -57,65 +35,77 @@ def _why_not_here(implementation: str, operands: Avals, settings: Settings, site
     return None
 
 
-def _package(implementation: str, site: Site) -> Any:
-    name = implementation if implementation in _PALLAS else _PACKAGES[site.platform][implementation]
-    return importlib.import_module(f"jaxops.kernels.{name}")
-
-
 def _candidates(
-    implementation: str, stage: Stage, operands: Avals, settings: Settings, site: Site
+    backend: Backend, stage: Stage, operands: Avals, settings: Settings, site: Site
 ) -> Iterator[Kernel | str]:
     """Each kernel that fits, or the reason why it doesn't, best first."""
-    if why := _why_not_here(implementation, operands, settings, site):
+    is_default = not settings.implementation
+    if why := _why_not_this_program(backend, operands, site):
         yield why
         return
-    package, named = _package(implementation, site), bool(settings.implementation)
-    if (implementation, site.platform) == ("ffi", "cuda"):
-        if not named and not (package.is_built() and type(stage) in package.KERNELS):
-            return
-        if type(stage) not in package.KERNELS:
-            yield "on cuda it has only linear's backward"
-            return
-    for kernel in package.KERNELS[type(stage)]:
+    for kernel in backend.kernels(stage, settings.interpret):
         why = kernel.why_unsupported(stage, operands)
-        if not why and implementation not in _PALLAS and (why := package.why_unavailable()) and not named:
+        if not why and (why := backend.why_not_installed()) and is_default:
             _warn_once(why)
-        if why := why or (None if named else kernel.why_slower(stage, operands)):
-            yield why
-        elif settings.interpret and implementation in _PALLAS:
-            yield interpreted(package, kernel)
-        else:
-            yield kernel
+        yield why or (is_default and kernel.why_slower(stage, operands)) or kernel
 
 
-def _why_default_is_xla(site: Site) -> str | None:
-    if site.platform not in _PACKAGES:
-        return f"there are no kernels for {site.platform}"
+def _lacks_kernel(backend: Backend) -> str:
+    return f"it has no {backend.implementation} kernel for {backend.platform}"
+
+
+def _default(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Choice:
+    here = [backend for backend in BACKENDS if backend.platform == site.platform and backend.is_opted_in()]
+    if not here:
+        return Choice(why=f"there are no kernels for {site.platform}")
     if site.exported:
-        return "an exported program must run without jaxops"
-    return site.assumption if site.lowering and site.assumption else site.why_not_this_device
+        return Choice(why="an exported program must run without jaxops")
+    if not any(backend.listed(stage) for backend in here):
+        return Choice(
+            why="; ".join(_lacks_kernel(each) for each in here if each.name not in stage.left_to_xla)
+        )
+
+    reasons: dict[str, None] = {}
+    for backend in (backend for backend in here if backend.listed(stage)):
+        assumption = site.assumption_of(backend)
+        why = (site.lowering and assumption) or site.why_not_hardware_of(backend)
+        for outcome in [why] if why else _candidates(backend, stage, operands, settings, site):
+            if isinstance(outcome, Kernel):
+                return Choice(
+                    backend.implementation, outcome, "; ".join(filter(None, [*reasons, assumption]))
+                )
+            reasons[outcome] = None
+    return Choice(why="; ".join(reasons))
+
+
+def _named(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Choice | str:
+    """Or why there is none."""
+    backends = [backend for backend in BACKENDS if backend.implementation == settings.implementation]
+    is_interpreted = settings.interpret and backends[0].has_interpreter
+    backend = next((each for each in backends if is_interpreted or each.platform == site.platform), None)
+    if backend is None:
+        platforms = " and ".join(each.platform for each in backends)
+        return f"it runs on {platforms}, and this program is for {site.platform}"
+    if backend.name in stage.left_to_xla:
+        return Choice()
+    if not backend.listed(stage):
+        return _lacks_kernel(backend)
+    if not (is_interpreted or backend.runs_on_other_hardware) and (why := site.why_not_hardware_of(backend)):
+        return why
+
+    reasons: dict[str, None] = {}
+    for outcome in _candidates(backend, stage, operands, settings, site):
+        if isinstance(outcome, Kernel):
+            return Choice(backend.implementation, outcome, "; ".join(reasons))
+        reasons[outcome] = None
+    return "; ".join(reasons)
 
 
 def choose(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Choice:
     """Raises if `settings` names an implementation that can't run the stage."""
-    plain, named = plain_kernel(stage), settings.implementation
-    # The CUDA library has no forward by design: it would call cuBLASLt just as XLA does.
-    if (
-        named == "xla"
-        or stage.xla_only
-        or (named, site.platform, type(stage)) == ("ffi", "cuda", LinearForward)
-    ):
-        return Choice("xla", plain)
-    if not named and (why := _why_default_is_xla(site)):
-        return Choice("xla", plain, why)
-
-    reasons: dict[str, None] = {}
-    for implementation in [named] if named else _PACKAGES[site.platform]:
-        for outcome in _candidates(implementation, stage, operands, settings, site):
-            if isinstance(outcome, Kernel):
-                notes = [*reasons, site.assumption] if site.assumption and not named else reasons
-                return Choice(implementation, outcome, "; ".join(notes))
-            reasons[outcome] = None
-    if named:
-        raise ValueError(f"implementation={named!r} can't run {stage.name}: {'; '.join(reasons)}")
-    return Choice("xla", plain, "; ".join(reasons))
+    if settings.implementation == "xla" or stage.left_to_xla == EVERY_BACKEND:
+        return Choice()
+    choice = (_named if settings.implementation else _default)(stage, operands, settings, site)
+    if isinstance(choice, str):
+        raise ValueError(f"implementation={settings.implementation!r} can't run {stage.name}: {choice}")
+    return choice

@@ -1,6 +1,6 @@
-"""The primitive that stands for "this stage's kernel, whose meaning is its plain-JAX function".
+"""The primitive that stands for "this stage's kernel, whose meaning is its reference".
 
-The plain function gives it shapes and derivatives. The kernel is chosen when lowering, per platform.
+The reference gives it shapes and derivatives. The kernel is chosen when lowering, per platform.
 """
 
 import dataclasses
@@ -15,11 +15,12 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxops import compat
+from jaxops.backends.stage import Arrays, Stage
+from jaxops.backends.table import BACKENDS
 from jaxops.dispatch.batching import Maps, batch, looped, one_example, vectorised
-from jaxops.dispatch.choice import Choice, choose, plain_kernel
+from jaxops.dispatch.choice import Choice, choose
 from jaxops.dispatch.site import Site
 from jaxops.dispatch.tangents import jvp_of_perturbed
-from jaxops.kernels.stage import Arrays, Stage
 from jaxops.settings import Settings
 
 # Below this many elements in its largest operand, an example is cheaper as part of XLA's batched code.
@@ -42,17 +43,14 @@ class KernelCall:
         if self.maps and choice.implementation != "xla" and not self.settings.implementation:
             largest = max(math.prod(operand.shape) for operand in example.values())
             if largest < _LOOP_THRESHOLD:
-                return Choice(
-                    "xla", plain_kernel(self.stage), "this vmap would need a call per small example"
-                )
+                return Choice(why="this vmap would need a call per small example")
         return choice
 
     def evaluate(self, *operands: Array, choice: Choice | None = None) -> list[Array]:
-        plain = plain_kernel(self.stage)
-        kernel = choice.kernel if choice else plain
-        results = (vectorised if kernel is plain else looped)(
-            functools.partial(kernel.run, self.stage), self.maps, dict(zip(self.names, operands, strict=True))
-        )
+        """Without a choice of kernel, by the reference."""
+        function = functools.partial(choice.kernel.run, self.stage) if choice else self.stage.reference
+        mapped = looped if choice and choice.implementation != "xla" else vectorised
+        results = mapped(function, self.maps, dict(zip(self.names, operands, strict=True)))
         return [results[name] for name in self.stage.results]
 
 
@@ -128,7 +126,7 @@ def _drop_dead_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], Jax
 
 
 mlir.register_lowering(kernel_p, functools.partial(_lower, None))
-for _platform in ("cpu", "cuda", "tpu"):
+for _platform in dict.fromkeys(backend.platform for backend in BACKENDS):
     mlir.register_lowering(kernel_p, functools.partial(_lower, _platform), platform=_platform)
 ad.primitive_jvps[kernel_p] = _jvp
 batching.fancy_primitive_batchers[kernel_p] = _batch

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import jax
 
-from jaxops.kernels.stage import Arrays, Batchable, Stage
+from jaxops.backends.stage import Arrays, Batchable, Stage
 
 Run = Callable[[Stage, Arrays], Arrays]
 # The gradients to compute, by operand. The dtype is float32 where a sum across devices follows.
@@ -24,6 +24,12 @@ class Op(Batchable, abc.ABC):
     """
 
     name: ClassVar[str]
+    # Its name in autocast's lists, which `low` and `full` take. By default, `name`.
+    listed_as: ClassVar[str | None] = None
+    # Whether autocast runs it in the compute dtype, as it does products, or else like an elementwise step.
+    multiplies: ClassVar[bool] = False
+    # Whether a checkpoint policy that saves products should save its results.
+    is_saved_as_product: ClassVar[bool] = False
     results: tuple[str, ...] = ("out",)
     out_dtype: Any = None
     out_dtype_is_explicit: bool = False
@@ -31,6 +37,10 @@ class Op(Batchable, abc.ABC):
     def in_dtype(self, dtype: Any) -> "Op":
         """The op as autocast runs it."""
         return self if self.out_dtype_is_explicit else dataclasses.replace(self, out_dtype=dtype)
+
+    def decides_dtype(self, operand: str) -> bool:
+        """Whether autocast counts this operand when it picks the widest."""
+        return True
 
     @abc.abstractmethod
     def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
@@ -52,6 +62,17 @@ class Op(Batchable, abc.ABC):
     ) -> Arrays:
         """Runs on local shards, given the mesh axes of each sharded label. `call` runs an op locally."""
         return call(self, operands)
+
+
+def listed_ops(kind: type[Op] = Op) -> dict[str, bool]:
+    """The names in autocast's lists of every op that is defined, and whether it multiplies."""
+    listed = {}
+    for each in kind.__subclasses__():
+        # An op whose name varies goes by the names of JAX's primitives.
+        if isinstance(name := each.listed_as or getattr(each, "name", None), str):
+            listed[name] = each.multiplies
+        listed |= listed_ops(each)
+    return listed
 
 
 def gradient_dtypes(wanted: Wanted, order: tuple[str, ...]) -> tuple[tuple[str, Any], ...]:

@@ -14,13 +14,13 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxops.backends.stage import Arrays
 from jaxops.dispatch.batching import Maps, batch, depth, vectorised
 from jaxops.dispatch.op import Labels, Op
 from jaxops.dispatch.rule import differentiable
 from jaxops.dispatch.sharding import explicit_mesh, on_local_shards
 from jaxops.dispatch.tangents import jvp_of_perturbed
 from jaxops.dtypes import FLOATS, working_dtype
-from jaxops.kernels.stage import Arrays
 from jaxops.settings import Settings
 
 

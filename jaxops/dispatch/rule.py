@@ -7,11 +7,11 @@ from typing import Any
 import jax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from jaxops.backends.stage import Arrays
 from jaxops.dispatch.kernel_call import run
 from jaxops.dispatch.op import Op
 from jaxops.dispatch.sharding import summed_over, varying_axes
 from jaxops.dtypes import working_dtype
-from jaxops.kernels.stage import Arrays
 from jaxops.settings import Settings
 
 

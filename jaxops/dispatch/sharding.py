@@ -8,8 +8,8 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxops import compat
+from jaxops.backends.stage import Arrays
 from jaxops.dispatch.op import Labels
-from jaxops.kernels.stage import Arrays
 
 
 def varying_axes(*arrays: Array) -> frozenset[Any]:

@@ -6,11 +6,7 @@ import re
 
 import jax
 
-# For each platform: the devices by their kind, in words.
-_DEVICES = {
-    "cuda": (r"\bG?H\d+\b", "a Hopper GPU, such as an H100"),
-    "tpu": (r"TPU ?v?[5-9]", "a TPU v5 or newer"),
-}
+from jaxops.backends.table import Backend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,18 +27,14 @@ class Site:
         except RuntimeError:
             return None
 
-    @property
-    def why_not_this_device(self) -> str | None:
-        if self.platform not in _DEVICES or (kind := self.device_kind) is None:
+    def why_not_hardware_of(self, backend: Backend) -> str | None:
+        hardware = backend.hardware
+        if hardware is None or self.device_kind is None or re.search(hardware.pattern, self.device_kind):
             return None
-        pattern, wanted = _DEVICES[self.platform]
-        return None if re.search(pattern, kind) else f"the kernels are for {wanted}, and this is {kind}"
+        return f"the kernels are for {hardware.words}, and this is {self.device_kind}"
 
-    @property
-    def assumption(self) -> str | None:
-        """What has to be taken on trust for kernels to run here."""
-        if self.platform in _DEVICES and self.device_kind is None:
-            return (
-                f"no {self.platform} device is attached, and the kernels are for {_DEVICES[self.platform][1]}"
-            )
+    def assumption_of(self, backend: Backend) -> str | None:
+        """What has to be taken on trust for the back end to run here."""
+        if backend.hardware and self.device_kind is None:
+            return f"no {self.platform} device is attached, and the kernels are for {backend.hardware.words}"
         return None

@@ -9,7 +9,7 @@ from flax.typing import PrecisionLike
 from jax import Array
 
 from jaxops import frameworks
-from jaxops.ops.gated_mlp import gated_mlp
+from jaxops.ops.gated import gated_mlp
 from jaxops.ops.linear import linear
 from jaxops.policy import Policy
 

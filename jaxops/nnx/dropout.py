@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxops import checks, frameworks
+from jaxops import frameworks, validate
 from jaxops.ops.dropout import dropout
-from jaxops.ops.dropout_arguments import checked_rate
+from jaxops.ops.dropout.arguments import checked_rate
 
 
 class Dropout(nnx.Dropout):
@@ -36,7 +36,7 @@ class Dropout(nnx.Dropout):
         deterministic = self.deterministic if deterministic is None else deterministic
         if deterministic is None:
             raise ValueError("Dropout needs `deterministic`, in its call, constructor or view; got None")
-        if checks.flag("deterministic", deterministic) or self.rate == 0:
+        if validate.flag("deterministic", deterministic) or self.rate == 0:
             return inputs
         if self.rate == 1:
             return jnp.zeros_like(inputs)

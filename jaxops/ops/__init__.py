@@ -1,1 +1,1 @@
-"""The public ops: argument checks, derivative rules and what they save."""
+"""A folder for each family of ops, with all that is particular to it. See docs/internals.md."""

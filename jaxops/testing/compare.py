@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from jaxops import checks
+from jaxops import validate
 from jaxops.testing.ulps import is_float, ulp_distance, widened
 
 
@@ -40,7 +40,7 @@ class Tolerance:
     signed_zeros: bool
 
     def __post_init__(self) -> None:
-        checks.flag("signed_zeros", self.signed_zeros)
+        validate.flag("signed_zeros", self.signed_zeros)
         for name, value in (("ulps", self.ulps), ("atol", self.atol)):
             is_number = isinstance(value, numbers.Real) or (is_float(value) and not np.shape(value))
             if not is_number or not 0 <= float(value) < np.inf:

@@ -1,7 +1,6 @@
 #include "cpu/handlers/call.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace jaxops {
 
@@ -31,18 +30,6 @@ template <typename T>
 T Unwrap(ffi::ErrorOr<T> value) {
   if (!value.has_value()) throw std::invalid_argument(value.error().message());
   return *value;
-}
-
-template <typename T>
-T Lookup(std::string_view what, std::string_view name,
-         std::initializer_list<std::pair<std::string_view, T>> table) {
-  std::string allowed;
-  for (const auto& [key, value] : table) {
-    if (key == name) return value;
-    allowed += (allowed.empty() ? "" : ", ") + std::string(key);
-  }
-  throw std::invalid_argument(std::string(what) + " must be one of " + allowed + "; got '" +
-                              std::string(name) + "'");
 }
 
 Shape Dimensions(const ffi::AnyBuffer& buffer) {
@@ -91,19 +78,17 @@ Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Diction
 }
 
 DType Call::DTypeAttribute(std::string_view name) const {
-  return Lookup<DType>(name, Attribute<std::string_view>(name),
-                       {{"float16", DType::kF16}, {"bfloat16", DType::kBF16}, {"float32", DType::kF32}});
+  return OneOf<DType>(name, {{"float16", DType::kF16}, {"bfloat16", DType::kBF16}, {"float32", DType::kF32}});
 }
 
 Activation Call::ActivationAttribute() const {
-  return Lookup<Activation>("activation", Attribute<std::string_view>("activation"),
-                            {{"identity", Activation::kIdentity},
-                             {"relu", Activation::kRelu},
-                             {"squared_relu", Activation::kSquaredRelu},
-                             {"sigmoid", Activation::kSigmoid},
-                             {"silu", Activation::kSilu},
-                             {"gelu", Activation::kGelu},
-                             {"gelu_tanh", Activation::kGeluTanh}});
+  return OneOf<Activation>("activation", {{"identity", Activation::kIdentity},
+                                          {"relu", Activation::kRelu},
+                                          {"squared_relu", Activation::kSquaredRelu},
+                                          {"sigmoid", Activation::kSigmoid},
+                                          {"silu", Activation::kSilu},
+                                          {"gelu", Activation::kGelu},
+                                          {"gelu_tanh", Activation::kGeluTanh}});
 }
 
 Index Call::SizeAttribute(std::string_view name) const {
@@ -111,14 +96,6 @@ Index Call::SizeAttribute(std::string_view name) const {
   if (size < 0)
     throw std::invalid_argument(std::string(name) + " must not be negative; got " + std::to_string(size));
   return size;
-}
-
-Arithmetic Call::ArithmeticAttribute() const {
-  return Lookup<Arithmetic>("op", Attribute<std::string_view>("op"),
-                            {{"add", Arithmetic::kAdd},
-                             {"subtract", Arithmetic::kSubtract},
-                             {"multiply", Arithmetic::kMultiply},
-                             {"divide", Arithmetic::kDivide}});
 }
 
 Shape Call::ShapeOf(std::string_view name) const {

@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "cpu/arrays.h"
@@ -32,10 +33,21 @@ class Call {
       throw std::invalid_argument("attribute " + std::string(name) + " is missing or mistyped");
     return *value;
   }
+  // The value that a text attribute names.
+  template <typename T>
+  T OneOf(std::string_view name, std::initializer_list<std::pair<std::string_view, T>> table) const {
+    const auto text = Attribute<std::string_view>(name);
+    std::string allowed;
+    for (const auto& [key, value] : table) {
+      if (key == text) return value;
+      allowed += (allowed.empty() ? "" : ", ") + std::string(key);
+    }
+    throw std::invalid_argument(std::string(name) + " must be one of " + allowed + "; got '" +
+                                std::string(text) + "'");
+  }
   DType DTypeAttribute(std::string_view name) const;
   Activation ActivationAttribute() const;
   Index SizeAttribute(std::string_view name) const;
-  Arithmetic ArithmeticAttribute() const;
 
   // For buffers whose shapes only the handler can judge.
   Shape ShapeOf(std::string_view name) const;

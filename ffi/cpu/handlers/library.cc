@@ -1,4 +1,4 @@
-// What jaxops/kernels/ffi/library.py asks through ctypes.
+// What jaxops/backends/native/cpu.py asks through ctypes.
 #include "cpu/handlers/call.h"
 #include "cpu/isa.h"
 

@@ -1,7 +1,7 @@
 // Compiled once for each instruction set.
-#include "cpu/vector/arithmetic.h"
-#include "cpu/vector/dropout.h"
-#include "cpu/vector/gated.h"
+#include "cpu/arithmetic/vector.h"
+#include "cpu/dropout/vector.h"
+#include "cpu/gated/vector.h"
 #include "cpu/vector/multiply.h"
 #include "cpu/vector/pack.h"
 #include "cpu/vector/write_back.h"
@@ -11,9 +11,15 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-extern const Kernels kKernels = {
-    JAXOPS_NAME(JAXOPS_ISA), kTileRows, kTileCols,   {Pack, PackTransposed<Pack>},
-    Multiply<AddProducts>,   nullptr,   WriteBack,   GatedRow,
-    ArithmeticBackwardRow,   DropRow,   DropAnywhere};
+extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA),
+                                 kTileRows,
+                                 kTileCols,
+                                 {Pack, PackTransposed<Pack>},
+                                 Multiply<AddProducts>,
+                                 nullptr,
+                                 WriteBack,
+                                 &kArithmetic,
+                                 &kDropout,
+                                 &kGated};
 
 }  // namespace jaxops::JAXOPS_ISA

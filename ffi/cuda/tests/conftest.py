@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from jaxops.kernels.cuda import linear
+from jaxops.ops.linear.cuda import TARGET
 
 
 @pytest.fixture(scope="session")
@@ -18,9 +18,7 @@ def library() -> Path:
 @pytest.fixture(scope="session")
 def loaded_double(library: Path) -> ctypes.CDLL:
     double = ctypes.CDLL(str(library.with_stem("libjaxops_cuda_double")))
-    jax.ffi.register_ffi_target(
-        linear.TARGET, jax.ffi.pycapsule(double.double_linear_backward), platform="cpu"
-    )
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(double.double_linear_backward), platform="cpu")
     jax.config.update("jax_disable_most_optimizations", True)  # XLA only casts and reshapes here.
     return double
 

@@ -10,7 +10,7 @@ import subprocess
 import jax
 import pytest
 
-from jaxops.kernels import cuda
+from jaxops.backends.native import cuda
 
 
 def printed(*command):

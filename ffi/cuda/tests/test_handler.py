@@ -9,13 +9,13 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops.check import table
-from jaxops.check.case import Shapes
-from jaxops.kernels import cuda, ffi
-from jaxops.kernels.cuda import library
-from jaxops.kernels.cuda.linear import TARGET
-from jaxops.kernels.ffi.call import call
-from jaxops.kernels.linear_stages import LinearBackward
+from jaxops.backends.native import cuda
+from jaxops.backends.native.call import call
+from jaxops.device_check import table
+from jaxops.device_check.case import Shapes
+from jaxops.ops.linear import cpu
+from jaxops.ops.linear.cuda import KERNELS, TARGET
+from jaxops.ops.linear.stages import LinearBackward
 
 pytestmark = pytest.mark.usefixtures("double")
 X, W, OUT = (np.ones(shape, "f2") for shape in [(2, 3), (3, 4), (2, 4)])
@@ -27,7 +27,7 @@ def invoke(operands, results, workspace=(1024,), aliases=None, **attributes):
     flags = dict.fromkeys(("transpose_x", "transpose_w", "tf32"), False)
     types["workspace"] = workspace, np.dtype("f4")
     return jax.block_until_ready(
-        call(TARGET, operands, types, aliases, library.register, **(defaults | flags | attributes))
+        call(TARGET, operands, types, aliases, cuda.register, **(defaults | flags | attributes))
     )
 
 
@@ -112,7 +112,7 @@ def test_threads_share_one_handle_and_its_plans_on_each_device(double):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_the_public_ops_pass_their_check_on_it(monkeypatch, double, dtype):
-    monkeypatch.setitem(ffi.KERNELS, LinearBackward, cuda.KERNELS[LinearBackward])
+    monkeypatch.setitem(cpu.KERNELS, LinearBackward, KERNELS[LinearBackward])
     monkeypatch.setattr(table, "LARGE", Shapes((32, 64), (67, 16), (9, 35), 32, 7))
     assert table.report(["ffi"], ["linear", "linear_grad"], [dtype])
     assert double.double_calls(b"cublasLtMatmul") > 0

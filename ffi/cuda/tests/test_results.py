@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxops.kernels.cuda.linear import BACKWARD
-from jaxops.kernels.linear_stages import Layer, LinearBackward
+from jaxops.ops.linear.cuda import KERNELS
+from jaxops.ops.linear.layer import Layer
+from jaxops.ops.linear.stages import LinearBackward
 from tests import oracles
 from tests.oracles import ACTIVATIONS, BF16, DTYPES, F16, F32, HALVES, f64, rounded, ulp
 from tests.support import (
@@ -35,7 +36,7 @@ def backward(dtypes, compute, activation=None, transposes=(False, False), precis
         precision=precision,
     ).in_dtype(compute)
     stage = LinearBackward(layer=layer, result_dtypes=tuple(dtypes.items()))
-    return jax.jit(functools.partial(BACKWARD.run, stage))
+    return jax.jit(functools.partial(KERNELS[LinearBackward][0].run, stage))
 
 
 def check(rows, k, n, compute, stored, activation="gelu", transposes=(False, False), wanted=None, sums=False):

@@ -1,0 +1,101 @@
+// Both gradients of x + y, x - y, x * y or x / y along a row, each stored or summed unrounded.
+#pragma once
+
+#include "cpu/arithmetic/kernels.h"
+#include "cpu/vector/rows.h"
+
+namespace jaxops::JAXOPS_ISA {
+
+// An operand's values, and the destination of its gradient, for the length of one row.
+class RowCursor {
+ public:
+  JAXOPS_INLINE explicit RowCursor(const RowOperand& operand) : operand_(operand) {
+    if (!operand.broadcast || !operand.values.data) return;
+    const F32 first = Load(operand.values, 0, Partial{1}).part[0];
+    shared_ = first[0];
+  }
+
+  JAXOPS_INLINE bool wanted() const { return operand_.gradient.data || operand_.sums; }
+  JAXOPS_INLINE Input streamed() const { return operand_.broadcast ? Input{} : operand_.values; }
+
+  template <typename Lanes>
+  JAXOPS_INLINE Floats Read(Index at, Lanes lanes) const {
+    if (operand_.broadcast) return shared_;
+    PrefetchStream(operand_.values, at, lanes);
+    return Load(operand_.values, at, lanes);
+  }
+
+  template <typename Lanes>
+  JAXOPS_INLINE void Write(Index at, Lanes lanes, const Floats& gradient) {
+    if (operand_.gradient.data) {
+      PrefetchStream(operand_.gradient, at, lanes);
+      Store(operand_.gradient, at, lanes, gradient);
+    } else if (operand_.broadcast) {
+      total_ = total_ + InBounds(gradient, Untyped(lanes));
+    } else {
+      Store(Output{operand_.sums}, at, Untyped(lanes),
+            Load(Input{operand_.sums}, at, Untyped(lanes)) + gradient);
+    }
+  }
+
+  JAXOPS_INLINE void Finish() const {
+    if (!operand_.broadcast || !operand_.sums) return;
+    F32 lanes = total_.part[0];
+    JAXOPS_UNROLL for (int i = 1; i < kParts; ++i) lanes += total_.part[i];
+    float sum = 0;
+    JAXOPS_UNROLL for (int i = 0; i < kLanes; ++i) sum += lanes[i];
+    *operand_.sums += sum;
+  }
+
+ private:
+  // Lanes past the end may hold 0 / 0 or 0 * inf.
+  static JAXOPS_INLINE Floats InBounds(const Floats& x, Whole) { return x; }
+  static JAXOPS_INLINE Floats InBounds(const Floats& x, Partial lanes) {
+    float values[kWidth];
+    Store(values, x);
+    return Load(Input{values}, 0, lanes);
+  }
+
+  const RowOperand operand_;
+  float shared_ = 0;
+  Floats total_ = 0.0f;
+};
+
+template <Arithmetic op>
+void ArithmeticBackwardWith(Input dout, const RowOperand& x_operand, const RowOperand& y_operand,
+                            Index count) {
+  RowCursor x(x_operand), y(y_operand);
+  const auto group = [&](Index at, auto lanes) JAXOPS_LAMBDA {
+    PrefetchStream(dout, at, lanes);
+    const Floats g = Load(dout, at, lanes);
+    if constexpr (op == Arithmetic::kMultiply) {
+      if (x.wanted()) x.Write(at, lanes, g * y.Read(at, lanes));
+      if (y.wanted()) y.Write(at, lanes, g * x.Read(at, lanes));
+    } else if constexpr (op == Arithmetic::kDivide) {
+      // Two quotients, since y * y leaves float32's range long before the gradient does.
+      const Floats divisor = y.Read(at, lanes), quotient = g / divisor;
+      if (x.wanted()) x.Write(at, lanes, quotient);
+      if (y.wanted()) y.Write(at, lanes, -quotient * (x.Read(at, lanes) / divisor));
+    } else {
+      if (x.wanted()) x.Write(at, lanes, g);
+      if (y.wanted()) y.Write(at, lanes, op == Arithmetic::kAdd ? g : -g);
+    }
+  };
+  ForEachGroupOf(count, group, dout, x.streamed(), y.streamed(), x_operand.gradient, y_operand.gradient);
+  x.Finish();
+  y.Finish();
+}
+
+inline void ArithmeticBackwardRow(Arithmetic op, Input dout, const RowOperand& x, const RowOperand& y,
+                                  Index count) {
+  switch (op) {
+    case Arithmetic::kAdd: return ArithmeticBackwardWith<Arithmetic::kAdd>(dout, x, y, count);
+    case Arithmetic::kSubtract: return ArithmeticBackwardWith<Arithmetic::kSubtract>(dout, x, y, count);
+    case Arithmetic::kMultiply: return ArithmeticBackwardWith<Arithmetic::kMultiply>(dout, x, y, count);
+    case Arithmetic::kDivide: return ArithmeticBackwardWith<Arithmetic::kDivide>(dout, x, y, count);
+  }
+}
+
+inline constexpr ArithmeticKernels kArithmetic{ArithmeticBackwardRow};
+
+}  // namespace jaxops::JAXOPS_ISA

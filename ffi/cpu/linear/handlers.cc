@@ -1,0 +1,49 @@
+#include "cpu/handlers/invoke.h"
+#include "cpu/linear/epilogue.h"
+#include "cpu/linear/linear.h"
+#include "cpu/linear/read_call.h"
+
+namespace jaxops {
+namespace {
+
+void Forward(const Context& context, const Call& call) {
+  const Linear linear = ReadLinear(call, true, true);
+  const Shape out{linear.m, linear.n};
+  LinearForward(context, linear, call.Operand("bias", {linear.n}, kOptional), call.Result("out", out),
+                call.Result("preactivation", out, kOptional));
+}
+
+void Backward(const Context& context, const Call& call) {
+  const auto [linear, dout, preactivation, gradients] = ReadBackward(call);
+  LinearBackward(context, linear, dout, preactivation, gradients);
+}
+
+void ForwardEpilogue(const Context& context, const Call& call) {
+  const Index m = call.SizeAttribute("m"), n = call.SizeAttribute("n");
+  const Source product{call.Operand("product", {m, n}), n, DType::kF32, Activation::kIdentity, {}};
+  const Sink out{call.Result("out", {m, n}),           n,
+                 call.Operand("bias", {n}, kOptional), {},
+                 call.ActivationAttribute(),           call.Result("preactivation", {m, n}, kOptional)};
+  Epilogue(context, m, n, product, out, {});
+}
+
+void BackwardEpilogue(const Context& context, const Call& call) {
+  const Index m = call.SizeAttribute("m"), n = call.SizeAttribute("n");
+  const Activation activation = call.ActivationAttribute();
+  const Source gradient{call.Operand("dout", {m, n}), n, DType::kF32, activation,
+                        call.Operand("preactivation", {m, n}, activation != Activation::kIdentity)};
+  Sink dz, dbias;
+  dz.result = call.Result("dz", {m, n}, kOptional);
+  dz.stride = n;
+  dbias.result = call.Result("dbias", {n}, kOptional);
+  dbias.addend = call.Operand("bias_sum", {n}, kOptional);
+  Epilogue(context, m, n, gradient, dz, dbias);
+}
+
+}  // namespace
+}  // namespace jaxops
+
+JAXOPS_HANDLER(jaxops_linear_forward, jaxops::Forward);
+JAXOPS_HANDLER(jaxops_linear_backward, jaxops::Backward);
+JAXOPS_HANDLER(jaxops_linear_forward_epilogue, jaxops::ForwardEpilogue);
+JAXOPS_HANDLER(jaxops_linear_backward_epilogue, jaxops::BackwardEpilogue);

@@ -1,0 +1,1 @@
+"""What kernels are built from. Nothing here knows an op: each op's kernels are in its own folder."""

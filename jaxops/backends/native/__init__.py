@@ -1,0 +1,1 @@
+"""Loads the libraries built from `ffi/`, and calls their handlers."""

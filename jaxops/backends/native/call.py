@@ -1,0 +1,47 @@
+"""Calls a native handler with named buffers, as `ffi/cpu/handlers/call.h` expects."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops.backends.native import cpu
+from jaxops.backends.stage import Arrays, Avals, Stage
+from jaxops.dtypes import FLOAT64
+
+# From `python -m bench --sweep`.
+_SMALLEST_ARRAY = 2048
+
+
+def call(
+    target: str,
+    operands: Arrays,
+    results: Mapping[str, tuple[tuple[int, ...], np.dtype]],
+    aliases: Mapping[str, str] | None = None,
+    register: Callable[[str], None] = cpu.register,
+    **attributes: Any,
+) -> Arrays:
+    """`results` gives shapes and dtypes. `aliases` maps operands to the results that may overwrite them."""
+    register(target)
+    in_place = {
+        list(operands).index(operand): list(results).index(result)
+        for operand, result in (aliases or {}).items()
+        if operand in operands and result in results and operands[operand].dtype == results[result][1]
+    }
+    types = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in results.values()]
+    values = jax.ffi.ffi_call(target, types, input_output_aliases=in_place)(
+        *operands.values(), operands=",".join(operands), results=",".join(results), **attributes
+    )
+    return dict(zip(results, values, strict=True))
+
+
+def why_not_dtypes(stage: Stage, operands: Avals, device: str = "CPU") -> str | None:
+    return f"the {device} kernels have no float64" if FLOAT64 in stage.all_dtypes(operands) else None
+
+
+def why_too_small(size: int) -> str | None:
+    """For elementwise kernels."""
+    if size < _SMALLEST_ARRAY:
+        return f"under {_SMALLEST_ARRAY} elements, a call costs more than it saves"
+    return None

@@ -1,0 +1,97 @@
+"""What the dispatch layer and the kernels say to each other."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+Arrays = dict[str, jax.Array]
+Avals = Mapping[str, Any]  # Anything with a shape and a dtype.
+
+
+class Batchable:
+    """How `vmap` can fold a batch into an op or a stage."""
+
+    results: tuple[str, ...]
+
+    def batch_axis(self, name: str) -> int | None:
+        """Where an operand or result can take one more batch dimension, if it can."""
+        return 0
+
+    def broadcasts(self, operand: str) -> bool:
+        """Whether that dimension may have size 1 in an operand that the examples share."""
+        return False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stage(Batchable, abc.ABC):
+    """The static description of one kernel call, which maps named operands to named results."""
+
+    name: ClassVar[str]
+    # The package whose cpu.py, cuda.py and pallas.py list this stage's kernels. Any of them may be absent.
+    family: ClassVar[str | None] = None
+    # The back ends that could do no better than XLA, so that using XLA under their name is no fallback.
+    left_to_xla: ClassVar[tuple[str, ...]] = ()
+    # If it computes in a dtype that autocast chooses, the name in autocast's lists that decides which.
+    listed_as: ClassVar[str | None] = None
+    result_dtypes: tuple[tuple[str, np.dtype], ...]
+
+    @abc.abstractmethod
+    def reference(self, operands: Arrays) -> Arrays:
+        """The stage in plain JAX. It gives the shapes and the derivatives of every kernel."""
+
+    def xla(self, operands: Arrays) -> Arrays:
+        """The kernel of the "xla" implementation. It is never differentiated, so it may work in blocks."""
+        return self.reference(operands)
+
+    @property
+    def results(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(name for name, _ in self.result_dtypes)
+
+    @property
+    def dtypes(self) -> dict[str, np.dtype]:
+        return dict(self.result_dtypes)
+
+    @property
+    def compute_dtype(self) -> np.dtype:
+        """The dtype that `explain` counts the stage under."""
+        return self.result_dtypes[0][1]
+
+    def all_dtypes(self, operands: Avals) -> set[np.dtype]:
+        return {self.compute_dtype, *self.dtypes.values(), *(operand.dtype for operand in operands.values())}
+
+    def reads(self, operand: str) -> bool:
+        """Whether `results` depend on this operand."""
+        return True
+
+    def in_dtype(self, dtype: np.dtype) -> "Stage":
+        """The stage as autocast runs it, if it is `listed_as` anything. Its results keep their dtypes."""
+        return self
+
+    def as_product(self, operands: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]] | None:
+        """If checkpoint policies should see it as a `dot_general`, the operands and parameters of that."""
+        return None
+
+    def keeping(self, results: tuple[str, ...]) -> "Stage":
+        """The stage that gives at least these results."""
+        return dataclasses.replace(self, result_dtypes=tuple((name, self.dtypes[name]) for name in results))
+
+
+Reason = Callable[[Any, Avals], str | None]
+
+
+def no_reason(stage: Any, operands: Avals) -> None:
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One way to run a stage. Each of the two reasons is None when it doesn't apply."""
+
+    run: Callable[[Any, Arrays], Arrays]
+    why_unsupported: Reason = no_reason
+    # Only the default choice heeds this one.
+    why_slower: Reason = no_reason

@@ -1,1 +1,0 @@
-"""The kernels of each implementation. Its package has a `KERNELS` table from stage types to kernels."""

@@ -1,1 +1,0 @@
-"""What the Pallas back ends share: each memory-bound stage as a `Sweep`, which either of them can run."""

@@ -1,0 +1,60 @@
+"""The forward and backward of `dropout`."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops.backends.stage import Arrays
+from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted
+from jaxops.ops.dropout.stages import Drop
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Dropout(Op):
+    """Its operands are those of its stage."""
+
+    name = "dropout"
+    mask_shape: tuple[int, ...]
+
+    def decides_dtype(self, operand: str) -> bool:
+        return operand != "scale"
+
+    def _drop(self, run: Run, operands: Arrays, dtype: Any) -> Array:
+        stage = Drop(mask_shape=self.mask_shape, result_dtypes=(("out", dtype),))
+        return run(stage, operands)["out"]
+
+    def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
+        # The backward regenerates the mask. Only the gradient of a learned rate needs x.
+        saved = {name: operand for name, operand in operands.items() if name != "x" or "scale" in perturbed}
+        return {"out": self._drop(run, operands, self.out_dtype)}, saved
+
+    def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Wanted) -> Arrays:
+        dout, gradients = cotangents["out"], {}
+        if "x" in wanted:
+            gradients["x"] = self._drop(run, saved | {"x": dout}, wanted["x"].dtype)
+        if "scale" in wanted:
+            dtype = wanted["scale"].dtype
+            kept = self._drop(run, saved | {"scale": jnp.ones_like(saved["scale"])}, dtype)
+            gradients["scale"] = (kept * dout.astype(dtype)).sum(range(-len(self.mask_shape), 0))
+        return gradients
+
+    def labels(self, shapes: Shapes) -> Labels:
+        axes = tuple(range(-len(shapes["x"]), 0))
+        examples = axes[: -len(self.mask_shape)]
+        vectors = dict.fromkeys(("key", "origin"), (*examples, None))
+        return {"x": axes, "out": axes, "threshold": examples, "scale": examples, **vectors}
+
+    def on_shards(
+        self, call: Callable[[Op, Arrays], Arrays], operands: Arrays, mesh_axes: Mapping[Hashable, Any]
+    ) -> Arrays:
+        origin, shape = operands["origin"], operands["x"].shape
+        for axis in range(-len(self.mask_shape), 0):
+            if axis in mesh_axes:
+                origin = origin.at[..., axis].add(
+                    lax.axis_index(mesh_axes[axis]).astype(np.uint32) * np.uint32(shape[axis])
+                )
+        return call(self, operands | {"origin": origin})

@@ -1,0 +1,56 @@
+"""A linear layer's static arguments, and the axes of its arrays."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from jaxops.backends.stage import Avals
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layer:
+    """What a linear layer's forward and backward have in common."""
+
+    activation: str | None
+    transpose_x: bool
+    transpose_w: bool
+    compute_dtype: np.dtype
+    precision: Any
+
+    def in_dtype(self, dtype: np.dtype) -> "Layer":
+        # Products of 16-bit values are exact in float32, so there is no precision to choose.
+        precision = self.precision if dtype.itemsize > 2 else lax.Precision.DEFAULT
+        return dataclasses.replace(self, compute_dtype=dtype, precision=precision)
+
+    def batch_axis(self, name: str) -> int | None:
+        if name in ("x", "dx"):
+            return int(self.transpose_x)
+        return 0 if name in ("out", "dout", "preactivation") else None
+
+
+def matrix_sizes(layer: Layer, operands: Avals) -> tuple[tuple[int, ...], int, int]:
+    """The shape of the rows, K and N, from whichever operands a stage has. Without x and w, K is 0."""
+    rows: tuple[int, ...] = ()
+    k = n = 0
+    if "x" in operands:
+        shape = operands["x"].shape
+        rows, k = (shape[1:], shape[0]) if layer.transpose_x else (shape[:-1], shape[-1])
+    if "w" in operands:
+        k, n = operands["w"].shape[:: -1 if layer.transpose_w else 1]
+    if "dout" in operands:
+        rows, n = operands["dout"].shape[:-1], operands["dout"].shape[-1]
+    return rows, k, n
+
+
+def layer_labels(layer: Layer, x_rank: int) -> dict[str, tuple[Hashable, ...]]:
+    """Activations come first, so that it is the weights that move between devices."""
+    rows = tuple(range(x_rank - 1))
+    return {
+        "x": ("k", *rows) if layer.transpose_x else (*rows, "k"),
+        **dict.fromkeys(("out", "dout", "preactivation"), (*rows, "n")),
+        "w": ("n", "k") if layer.transpose_w else ("k", "n"),
+        "bias": ("n",),
+    }

@@ -1,0 +1,48 @@
+"""Calls a linear layer's handlers, which take matrices."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jaxops.backends.native.call import call
+from jaxops.backends.stage import Arrays
+from jaxops.ops.linear.layer import Layer
+
+Shape = tuple[int, ...]
+
+_ACCUMULATORS = {"w_sum": "dw", "bias_sum": "dbias"}
+
+
+def call_on_matrices(
+    target: str,
+    layer: Layer,
+    sizes: tuple[Shape, int, int],
+    operands: Arrays,
+    dtypes: dict[str, Any],
+    call: Callable[..., Arrays] = call,
+) -> Arrays:
+    """The rows are flattened for the handler, and restored in its results."""
+    rows, k, n = sizes
+    m = math.prod(rows)
+
+    def shape(name: str, rows: Shape) -> Shape:
+        if name in ("x", "dx"):
+            return (k, *rows) if layer.transpose_x else (*rows, k)
+        if name in ("w", "dw", "w_sum"):
+            return (n, k) if layer.transpose_w else (k, n)
+        return (n,) if name in ("bias", "dbias", "bias_sum") else (*rows, n)
+
+    results = call(
+        target,
+        {name: operand.reshape(shape(name, (m,))) for name, operand in operands.items()},
+        {name: (shape(name, (m,)), dtype) for name, dtype in dtypes.items()},
+        _ACCUMULATORS,
+        m=m,
+        k=k,
+        n=n,
+        transpose_x=layer.transpose_x,
+        transpose_w=layer.transpose_w,
+        compute_dtype=layer.compute_dtype.name,
+        activation=layer.activation or "identity",
+    )
+    return {name: result.reshape(shape(name, rows)) for name, result in results.items()}

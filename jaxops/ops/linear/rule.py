@@ -1,0 +1,82 @@
+"""The forward and backward of `linear`, and what it saves."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from jax import Array, lax
+
+from jaxops.backends.stage import Arrays
+from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
+from jaxops.dtypes import FLOAT16, common_dtype, working_dtype
+from jaxops.ops import activations
+from jaxops.ops.linear.layer import Layer, layer_labels
+from jaxops.ops.linear.stages import LinearBackward, LinearForward
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Linear(Op):
+    name = "linear"
+    multiplies = is_saved_as_product = True
+    layer: Layer
+
+    def _stage(self, results: tuple[str, ...]) -> LinearForward:
+        dtypes = {
+            "out": self.out_dtype,
+            "preactivation": common_dtype(self.layer.compute_dtype, self.out_dtype),
+        }
+        return LinearForward(layer=self.layer, result_dtypes=tuple((name, dtypes[name]) for name in results))
+
+    def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
+        layer = self.layer
+        # ReLU's output has the pre-activation's sign, unless float16 loses small values of a wider range.
+        underflows = self.out_dtype == FLOAT16 and layer.compute_dtype != FLOAT16
+        kept = "out" if layer.activation == "relu" and not underflows else "preactivation"
+        keeps = bool(perturbed and layer.activation)
+        names = ("out", "preactivation") if keeps and kept == "preactivation" else self.results
+        results = run(self._stage(names), operands)
+
+        saved = {name: operands[name] for name, user in (("x", "w"), ("w", "x")) if user in perturbed}
+        if keeps:
+            saved["preactivation"] = results[kept]
+        return {name: results[name] for name in self.results}, saved
+
+    def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Wanted) -> Arrays:
+        layer = self.layer
+        if "preactivation" in cotangents:
+            layer, dout = dataclasses.replace(layer, activation=None), self._total_dz(saved, cotangents)
+        else:
+            dout = cotangents["out"]
+        stage = LinearBackward(layer=layer, result_dtypes=gradient_dtypes(wanted, ("x", "w", "bias")))
+        return by_operand(run(stage, {"dout": dout, **saved}))
+
+    def _total_dz(self, saved: Arrays, cotangents: Arrays) -> Array:
+        """The gradient of a returned pre-activation, plus what reaches it through the activation."""
+        working = working_dtype(self.layer.compute_dtype, self.out_dtype)
+        terms = {name: cotangent.astype(working) for name, cotangent in cotangents.items()}
+        if "out" in terms and self.layer.activation:
+            terms["out"] *= activations.slope(self.layer.activation, saved["preactivation"].astype(working))
+        return functools.reduce(lax.add, terms.values())
+
+    def in_dtype(self, dtype: Any) -> Op:
+        return Op.in_dtype(dataclasses.replace(self, layer=self.layer.in_dtype(dtype)), dtype)
+
+    def labels(self, shapes: Shapes) -> Labels:
+        return layer_labels(self.layer, len(shapes["x"]))
+
+    def batch_axis(self, name: str) -> int | None:
+        return self.layer.batch_axis(name)
+
+    def on_shards(
+        self, call: Callable[[Op, Arrays], Arrays], operands: Arrays, mesh_axes: Mapping[Hashable, Any]
+    ) -> Arrays:
+        if "k" not in mesh_axes:
+            return call(self, operands)
+        # Each device has a part of every sum. Bias, activation and rounding wait for the whole.
+        layer = dataclasses.replace(self.layer, activation=None)
+        product = Linear(
+            layer=layer, out_dtype=working_dtype(layer.compute_dtype), out_dtype_is_explicit=True
+        )
+        part = call(product, {"x": operands["x"], "w": operands["w"]})["out"]
+        return self._stage(self.results).epilogue(lax.psum(part, mesh_axes["k"]), operands.get("bias"))

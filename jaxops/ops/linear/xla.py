@@ -1,0 +1,62 @@
+"""Products in plain JAX that round their operands, but neither their sums nor their derivatives."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxops import compat
+from jaxops.dtypes import working_dtype
+from jaxops.ops.linear.layer import Layer
+
+Axes = tuple[Sequence[int], Sequence[int]]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def contract(layer: Layer, axes: Axes, a: Array, b: Array) -> Array:
+    """The unrounded product of `a` and `b`, each first rounded to the compute dtype."""
+    compute = layer.compute_dtype
+    a, b = a.astype(compute), b.astype(compute)
+    return compat.contract(
+        a, b, axes, precision=layer.precision, preferred_element_type=working_dtype(compute)
+    )
+
+
+def _contract_jvp(
+    layer: Layer, axes: Axes, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    # Autodiff would round tangents and gradients to the compute dtype along with the operands.
+    working = working_dtype(layer.compute_dtype)
+    precision = layer.precision if layer.compute_dtype == working else lax.Precision.HIGHEST
+    dot = functools.partial(lax.dot_general, dimension_numbers=(axes, ((), ())), precision=precision)
+    a, b = (_rounded(operand, layer.compute_dtype) for operand in primals)
+    da, db = tangents
+    terms = [] if isinstance(da, SymbolicZero) else [dot(da.astype(working), b)]
+    terms += [] if isinstance(db, SymbolicZero) else [dot(a, db.astype(working))]
+    return contract(layer, axes, *primals), functools.reduce(lax.add, terms)
+
+
+contract.defjvp(_contract_jvp, symbolic_zeros=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _rounded(x: Array, dtype: np.dtype) -> Array:
+    return x.astype(dtype).astype(working_dtype(dtype))
+
+
+_rounded.defjvp(lambda dtype, xs, dxs: (_rounded(xs[0], dtype), dxs[0].astype(working_dtype(dtype))))
+
+
+def plus(total: Array, term: Array | None) -> Array:
+    """Adds along the trailing axes, without rounding."""
+    if term is None:
+        return total
+    working = working_dtype(total.dtype, term.dtype)
+    return total.astype(working) + lax.expand_dims(term.astype(working), range(total.ndim - term.ndim))
+
+
+def forward_product(layer: Layer, x: Array, w: Array) -> Array:
+    return contract(layer, ((0 if layer.transpose_x else x.ndim - 1,), (int(layer.transpose_w),)), x, w)
