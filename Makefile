@@ -13,7 +13,7 @@ ifeq ($(NNX),no)
 endif
 CXX_SOURCES := $(shell find ffi -name '*.cc' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: demo test test-long test-nnx test-slow test-pretrained test-accelerators compile-accelerators bench \
+.PHONY: demo test test-long test-nnx test-slow test-pretrained test-accelerators compile-accelerators compile-tpu bench \
 	lint format test-native test-install clean
 
 demo: $(VENV)/installed
@@ -41,6 +41,10 @@ test-accelerators: $(VENV)/installed
 compile-accelerators: $(VENV)/installed
 	bash .ci/accelerators $(BIN)/python
 	bash .ci/cuda $(BIN)/python
+
+# For those who already have libtpu: PYTHON must import it.
+compile-tpu:
+	bash tests/backends/pallas/compile_tpu.sh $(PYTHON)
 
 bench: $(VENV)/installed
 	$(BIN)/python -m bench $(ARGS)

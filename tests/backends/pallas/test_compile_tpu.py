@@ -1,4 +1,4 @@
-"""Every TPU kernel, compiled for a v5e and a v6e. `.ci/accelerators` runs this with no network."""
+"""Every TPU kernel, compiled for a v5e and a v6e. `make compile-tpu` runs this with no network."""
 
 import functools
 import os
