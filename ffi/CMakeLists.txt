@@ -107,7 +107,8 @@ if(JAXOPS_CUDA)
 endif()
 
 if(JAXOPS_SELFTEST)
-  add_executable(selftest tests/main.cc tests/elementwise_test.cc tests/linear_test.cc tests/vector_test.cc)
+  file(GLOB tests CONFIGURE_DEPENDS tests/*.cc)
+  add_executable(selftest ${tests})
   # AVX-512's tile shape and pairs in portable code, so that any CPU can test them.
   set(wide -DJAXOPS_LANES=16 -DJAXOPS_TILE_ROWS=12)
   add_instruction_set(selftest wide portable ${wide})

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 
+#include "cpu/arrays.h"
 #include "cpu/kernels.h"
 
 namespace jaxops {
@@ -14,9 +15,6 @@ struct Context {
   Index threads;
   std::function<void(std::function<void()>)> schedule;
 };
-
-constexpr Index CeilDiv(Index a, Index b) { return (a + b - 1) / b; }
-constexpr Index RoundUp(Index a, Index b) { return CeilDiv(a, b) * b; }
 
 // How many threads are worth waking for `work`, counted in multiply-adds of a matrix product.
 Index UsefulThreads(const Context& context, double work);

@@ -2,7 +2,6 @@
 #include <limits>
 
 #include "cpu/arrays.h"
-#include "cpu/parallel.h"
 #include "cuda/epilogue.h"
 #include "cuda/kernel.h"
 

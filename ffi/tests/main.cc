@@ -69,6 +69,7 @@ int main(int argc, char** argv) {
     if (!names.empty() && std::find(names.begin(), names.end(), kernels->name) == names.end()) continue;
     std::printf("testing %s\n", kernels->name);
     ++tested;
+    test::TestTiles(*kernels);
     if (kernels->pairs) test::TestPairs(*kernels);
     if (kernels == &paired) continue;  // The rest of it is `wide`.
     test::TestVectorCode(*kernels);

@@ -3,30 +3,22 @@
 #include <algorithm>
 #include <memory>
 
+#include "cpu/product/tile.h"
 #include "cpu/product/tiling.h"
 #include "cpu/slices.h"
 
 namespace jaxops {
 namespace {
 
-struct alignas(64) Scratch {
-  float right[kBlockDepth * kBlockCols];
-  float strip[kMaxTileRows * kBlockCols];
-  float block_sums[kMaxColsPerTask];
-  float left[kMaxRowsPerTask * kLeftStride];
-  float running[kMaxSumsPerTask];
-};
-static_assert(sizeof(Scratch) <= kScratchBytes);
-static_assert(kMaxRowsPerTask <= kMaxColsPerTask);
+// A tile is either as wide as can be, or keeps running sums.
+static_assert(TileScratchBytes(kMaxRowsPerTask, kMaxColsPerTask, false) + kMaxSumsPerTask * sizeof(float) <=
+              kScratchBytes);
 
 // One product, with what its tasks share.
 class Job {
  public:
   Job(const Product& product, const Kernels& kernels, Index threads)
-      : product_(product),
-        kernels_(kernels),
-        multiply_(product.in_pairs ? kernels.pairs->multiply : kernels.multiply),
-        tiling_(PlanTiling(product, kernels, threads)) {
+      : product_(product), kernels_(kernels), tiling_(PlanTiling(product, kernels, threads)) {
     if (tiling_.slices > 1) partials_.reset(new float[tiling_.slices * product.rows * product.cols]);
     if (product.left.sums.result.data) summed_ = product.rows;
     if (product.right.sums.result.data) summed_ = product.cols;
@@ -40,45 +32,24 @@ class Job {
     const Index slice = task / (tiling_.row_tiles * tiling_.col_tiles);
     const Index row = task / tiling_.col_tiles % tiling_.row_tiles * tiling_.rows;
     const Index col = task % tiling_.col_tiles * tiling_.cols;
-    const Block tile{row, col, std::min(tiling_.rows, product_.rows - row),
-                     std::min(tiling_.cols, product_.cols - col)};
-    const Index begin = slice * tiling_.slice_depth;
-    const Index end = std::min(begin + tiling_.slice_depth, product_.depth);
-    const Sink sink = partials_ ? PartialSink(slice) : product_.sink;
     // Only the first tile that reads a part of an operand sums it.
     double* sums = operand_sums_.data() + slice * summed_;
-    double* left_sums = product_.left.sums.result.data && col == 0 ? sums + row : nullptr;
-    double* right_sums = product_.right.sums.result.data && row == 0 ? sums + col : nullptr;
-    Scratch& scratch = *static_cast<Scratch*>(ThreadScratch());
-
-    // Unless it has to be transposed, each strip of the left operand is packed just before its first use,
-    // so that it is read from L1. It is kept only if a later block of columns needs it.
-    const bool by_strips = !product_.left.depth_major;
-    const Index left_stride = by_strips && tile.cols <= kBlockCols ? 0 : kLeftStride;
-
-    // An empty contraction takes one pass too, and writes zeros through the sink.
-    Index at = begin;
-    do {
-      const Index depth = std::min(tiling_.block_depth, end - at);
-      const bool first = at == begin, last = at + depth == end;
-      if (!by_strips) PackLeft(scratch, {tile.row, at, tile.rows, depth}, scratch.left, left_sums);
-      for (Index offset = 0; offset < tile.cols; offset += kBlockCols) {
-        const Index cols = std::min(kBlockCols, tile.cols - offset);
-        const Index width = RoundUp(cols, kernels_.tile_cols);
-        PackRight(scratch, {at, tile.col + offset, depth, cols}, right_sums ? right_sums + offset : nullptr);
-        for (Index r = 0; r < tile.rows; r += kernels_.tile_rows) {
-          const Index rows = std::min(kernels_.tile_rows, tile.rows - r);
-          float* left = scratch.left + r * left_stride;
-          if (by_strips && offset == 0) PackLeft(scratch, {tile.row + r, at, rows, depth}, left, nullptr);
-          float* running = first && last ? nullptr : scratch.running + offset * tile.rows + r * width;
-          multiply_(left, scratch.right, rows, width, PackedDepth(depth), first ? nullptr : running,
-                    last ? scratch.strip : running);
-          if (last)
-            kernels_.write_back(scratch.strip, width, {tile.row + r, tile.col + offset, rows, cols}, sink);
-        }
-      }
-      at += depth;
-    } while (at < end);
+    const Operand &left = product_.left, &right = product_.right;
+    Tile tile;
+    tile.left = {left.source, left.depth_major, 0, left.sums.result.data && col == 0 ? sums + row : nullptr};
+    tile.right = {right.source, right.depth_major, 0,
+                  right.sums.result.data && row == 0 ? sums + col : nullptr};
+    tile.block = {row, col, std::min(tiling_.rows, product_.rows - row),
+                  std::min(tiling_.cols, product_.cols - col)};
+    tile.begin = slice * tiling_.slice_depth;
+    tile.end = std::min(tile.begin + tiling_.slice_depth, product_.depth);
+    tile.in_pairs = product_.in_pairs;
+    tile.block_depth = tiling_.block_depth;
+    const Sink sink = partials_ ? PartialSink(slice) : product_.sink;
+    MultiplyTile(kernels_, tile, ThreadScratch(),
+                 [this, &sink](Index, Block strip, float* totals, Index stride) {
+                   kernels_.write_back(totals, stride, strip, sink);
+                 });
   }
 
   // After all tasks: adds up the slices, in order.
@@ -109,35 +80,8 @@ class Job {
     return sink;
   }
 
-  Index PackedDepth(Index depth) const { return product_.in_pairs ? CeilDiv(depth, 2) : depth; }
-
-  void PackLeft(Scratch& scratch, Block block, float* left, double* sums) const {
-    const Packed to{left, kLeftStride, kernels_.tile_cols};
-    Pack(scratch, product_.left, product_.left.depth_major, block, to, sums);
-  }
-
-  void PackRight(Scratch& scratch, Block block, double* sums) const {
-    // Groups are spaced for the depth rounded up, which transposing writes.
-    const Packed to{scratch.right, kernels_.tile_cols,
-                    RoundUp(PackedDepth(block.rows), 4) * kernels_.tile_cols};
-    Pack(scratch, product_.right, !product_.right.depth_major, block, to, sums);
-  }
-
-  void Pack(Scratch& scratch, const Operand& operand, bool transposed, Block block, Packed to,
-            double* sums) const {
-    if (transposed) block = {block.col, block.row, block.cols, block.rows};
-    if (sums) std::fill_n(scratch.block_sums, RoundUp(block.cols, kMaxWidth), 0.0f);
-    const Packers& pack = !product_.in_pairs    ? kernels_.pack
-                          : operand.depth_major ? kernels_.pairs->of_rows
-                                                : kernels_.pairs->of_columns;
-    (transposed ? pack.transposed : pack.plain)(operand.source, block, to,
-                                                sums ? scratch.block_sums : nullptr);
-    for (Index i = 0; sums && i < block.cols; ++i) sums[i] += scratch.block_sums[i];
-  }
-
   const Product& product_;
   const Kernels& kernels_;
-  const MultiplyFunction multiply_;
   const Tiling tiling_;
   std::unique_ptr<float[]> partials_;
   Index summed_ = 0;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "cpu/product/tile.h"
+
 namespace jaxops {
 namespace {
 
@@ -40,7 +42,7 @@ Tiling PlanTiling(const Product& product, const Kernels& kernels, Index threads)
   const Index blocks = CeilDiv(depth, product.in_pairs ? 2 * kBlockDepth : kBlockDepth);
   const Index slices = std::clamp<Index>(
       std::min(kMaxPartialSums / (rows * cols), blocks / kMinBlocksPerSlice), 1, kMaxSlices);
-  tiling.block_depth = RoundUp(CeilDiv(depth, blocks), kMaxWidth);
+  tiling.block_depth = BlockDepth(depth, product.in_pairs);
   tiling.slice_depth = CeilDiv(blocks, slices) * tiling.block_depth;
   tiling.slices = CeilDiv(depth, tiling.slice_depth);
 

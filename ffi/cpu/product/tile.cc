@@ -1,0 +1,101 @@
+#include "cpu/product/tile.h"
+
+#include <algorithm>
+
+namespace jaxops {
+namespace {
+
+Factor Item(Factor factor, Index item) {
+  Source& source = factor.source;
+  source.values = From(source.values, item * factor.batch_stride);
+  source.preactivation = From(source.preactivation, item * factor.batch_stride);
+  return factor;
+}
+
+class Multiplier {
+ public:
+  // The buffers are those that TileScratchBytes counts.
+  Multiplier(const Kernels& kernels, const Tile& tile, float* scratch)
+      : kernels_(kernels),
+        tile_(tile),
+        right_(scratch),
+        strip_(right_ + kBlockDepth * kBlockCols),
+        block_sums_(strip_ + kMaxTileRows * kBlockCols),
+        left_(block_sums_ + kBlockCols + RoundUp(tile.block.rows, kMaxWidth)),
+        running_(left_ + RoundUp(tile.block.rows, kMaxWidth) * kLeftStride) {}
+
+  void Run(Index item, const TileEpilogue& epilogue) const {
+    const Factor a = Item(tile_.left, item), b = Item(tile_.right, item);
+    const Block block = tile_.block;
+    const MultiplyFunction multiply = tile_.in_pairs ? kernels_.pairs->multiply : kernels_.multiply;
+    const Index block_depth =
+        tile_.block_depth ? tile_.block_depth : BlockDepth(tile_.end - tile_.begin, tile_.in_pairs);
+    // Unless it has to be transposed, each strip of the left factor is packed just before its first use,
+    // so that it is read from L1. It is kept only if a later block of columns needs it.
+    const bool by_strips = !a.depth_major;
+    const Index left_stride = by_strips && block.cols <= kBlockCols ? 0 : kLeftStride;
+
+    Index at = tile_.begin;
+    do {
+      const Index depth = std::min(block_depth, tile_.end - at);
+      const bool first = at == tile_.begin, last = at + depth == tile_.end;
+      if (!by_strips) PackLeft(a, {block.row, at, block.rows, depth}, left_, a.sums);
+      for (Index offset = 0; offset < block.cols; offset += kBlockCols) {
+        const Index cols = std::min(kBlockCols, block.cols - offset);
+        const Index width = RoundUp(cols, kernels_.tile_cols);
+        PackRight(b, {at, block.col + offset, depth, cols}, b.sums ? b.sums + offset : nullptr);
+        for (Index r = 0; r < block.rows; r += kernels_.tile_rows) {
+          const Index rows = std::min(kernels_.tile_rows, block.rows - r);
+          float* left = left_ + r * left_stride;
+          if (by_strips && offset == 0) PackLeft(a, {block.row + r, at, rows, depth}, left, nullptr);
+          float* running = first && last ? nullptr : running_ + offset * block.rows + r * width;
+          multiply(left, right_, rows, width, PackedDepth(depth), first ? nullptr : running,
+                   last ? strip_ : running);
+          if (last) epilogue(item, {block.row + r, block.col + offset, rows, cols}, strip_, width);
+        }
+      }
+      at += depth;
+    } while (at < tile_.end);
+  }
+
+ private:
+  Index PackedDepth(Index depth) const { return tile_.in_pairs ? CeilDiv(depth, 2) : depth; }
+
+  void PackLeft(const Factor& factor, Block block, float* left, double* sums) const {
+    Pack(factor, factor.depth_major, block, {left, kLeftStride, kernels_.tile_cols}, sums);
+  }
+
+  void PackRight(const Factor& factor, Block block, double* sums) const {
+    // Groups are spaced for the depth rounded up, which transposing writes.
+    const Packed to{right_, kernels_.tile_cols, RoundUp(PackedDepth(block.rows), 4) * kernels_.tile_cols};
+    Pack(factor, !factor.depth_major, block, to, sums);
+  }
+
+  void Pack(const Factor& factor, bool transposed, Block block, Packed to, double* sums) const {
+    if (transposed) block = {block.col, block.row, block.cols, block.rows};
+    if (sums) std::fill_n(block_sums_, RoundUp(block.cols, kMaxWidth), 0.0f);
+    const Packers& pack = !tile_.in_pairs      ? kernels_.pack
+                          : factor.depth_major ? kernels_.pairs->of_rows
+                                               : kernels_.pairs->of_columns;
+    (transposed ? pack.transposed : pack.plain)(factor.source, block, to, sums ? block_sums_ : nullptr);
+    for (Index i = 0; sums && i < block.cols; ++i) sums[i] += block_sums_[i];
+  }
+
+  const Kernels& kernels_;
+  const Tile& tile_;
+  float *const right_, *const strip_, *const block_sums_, *const left_, *const running_;
+};
+
+}  // namespace
+
+Index BlockDepth(Index depth, bool in_pairs) {
+  depth = std::max<Index>(depth, 1);
+  return RoundUp(CeilDiv(depth, CeilDiv(depth, in_pairs ? 2 * kBlockDepth : kBlockDepth)), kMaxWidth);
+}
+
+void MultiplyTile(const Kernels& kernels, const Tile& tile, void* scratch, const TileEpilogue& epilogue) {
+  const Multiplier multiplier(kernels, tile, static_cast<float*>(scratch));
+  for (Index item = 0; item < tile.batch; ++item) multiplier.Run(item, epilogue);
+}
+
+}  // namespace jaxops
