@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax.interpreters import partial_eval
 from jaxops import validate
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.site import Site
-from jaxops.fusion.scopes import Fusion, fusions
+from jaxops.fusion.scopes import Fusion, NearMiss, fusions, near_misses
 from jaxops.tracing import trace
 
 _DTYPES = ("float16", "bfloat16", "float32")
@@ -45,11 +46,12 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Prints as a table, with our ops first. Above it is a table of what autocast fused, if anything."""
+    """Prints as a table, with our ops first. Above it are what autocast fused and nearly fused, if any."""
 
     platform: str
     rows: tuple[Row, ...]
     fused: tuple[Fusion, ...] = ()
+    near_misses: tuple[NearMiss, ...] = ()
 
     @property
     def kernels(self) -> tuple[Row, ...]:
@@ -59,7 +61,12 @@ class Report:
     def __repr__(self) -> str:
         ops = _table([field.name for field in dataclasses.fields(Row)], map(dataclasses.astuple, self.rows))
         fused = [(f.op, f.activation or "-", "yes" if f.bias else "no", f.calls) for f in self.fused]
-        return _table(["fused", "activation", "bias", "calls"], fused) + "\n\n" + ops if fused else ops
+        missed = [(miss.op, os.path.basename(miss.source), miss.why) for miss in self.near_misses]
+        above: list[tuple[list[str], list[Any]]] = [
+            (["fused", "activation", "bias", "calls"], fused),
+            (["near miss", "source", "why"], missed),
+        ]
+        return "\n\n".join([*(_table(header, rows) for header, rows in above if rows), ops])
 
 
 def _walk(jaxpr: Any, repeats: int = 1, mesh: Any = None) -> Iterator[tuple[JaxprEqn, int, Any]]:
@@ -98,7 +105,7 @@ def _dtype(eqn: JaxprEqn) -> str:
     return next((dtype.name for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)), "other")
 
 
-def _report(jaxpr: Any, platform: str) -> Report:
+def _rows(jaxpr: Any, platform: str) -> tuple[Row, ...]:
     equations = list(_walk(jaxpr))
     on_a_mesh = any(_spans_devices(eqn) for eqn, _, _ in equations)
     counts: dict[tuple[str, str, str], collections.Counter[str]] = collections.defaultdict(
@@ -120,14 +127,15 @@ def _report(jaxpr: Any, platform: str) -> Report:
         dtype = _dtype(eqn)
         counts[key][dtype if dtype in _DTYPES else "other"] += repeats
     rows = [Row(op, **count, implementation=name, why=why) for (op, name, why), count in counts.items()]
-    return Report(platform, tuple(sorted(rows, key=lambda row: not row.implementation)), fusions(jaxpr))
+    return tuple(sorted(rows, key=lambda row: not row.implementation))
 
 
 def explain(fn: Callable[..., Any], *, platform: str | None = None) -> Callable[..., Report]:
     """Returns a function that traces `fn` on its arguments, without running it, and reports on its ops.
 
     A scan's body counts once for each step. A while loop's body, and each branch of a cond, counts once.
-    The report's `fused` lists what `autocast(..., fuse=True)` replaced.
+    The report's `fused` lists what `autocast(..., fuse=True)` replaced. Its `near_misses` lists what nearly
+    matched, each with your line and the reason.
 
     Args:
         fn: Any JAX function. Arguments that aren't arrays or `jax.ShapeDtypeStruct`s stay static.
@@ -148,6 +156,7 @@ def explain(fn: Callable[..., Any], *, platform: str | None = None) -> Callable[
     def report(*args: Any, **kwargs: Any) -> Report:
         jaxpr = trace(fn, args, kwargs).jaxpr.jaxpr
         live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-        return _report(live, _PLATFORMS[platform or jax.default_backend()])
+        platform_here = _PLATFORMS[platform or jax.default_backend()]
+        return Report(platform_here, _rows(live, platform_here), fusions(live), near_misses(jaxpr))
 
     return report

@@ -1,13 +1,47 @@
-"""Evaluating a jaxpr, with a say in each equation."""
+"""Reading a jaxpr, and evaluating it with a say in each equation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
+from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32
+
 T = TypeVar("T")
 Equation = Any  # A JaxprEqn. Its variables are annotated with an abstract type that has no dtype.
+Var = Any  # Or a Literal.
+
+
+def is_castable(aval: Any) -> bool:
+    """Whether it is an array of the floats that autocast handles."""
+    return isinstance(aval, jax.core.ShapedArray) and aval.dtype in (FLOAT16, BFLOAT16, FLOAT32)
+
+
+def opened(jaxpr: Any) -> Any:
+    """The jaxpr, whether or not it is closed over constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def body_of(eqn: JaxprEqn) -> Any:
+    """The closed jaxpr of a `jit` or a `custom_jvp`, and otherwise None."""
+    key = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}.get(eqn.primitive.name)
+    return None if key is None else eqn.params[key]
+
+
+def variables(atoms: Iterable[Var]) -> list[Var]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def live_equations(equations: Sequence[JaxprEqn], outputs: Iterable[Var]) -> list[JaxprEqn]:
+    """Those that the outputs need, or that have effects."""
+    needed, live = set(variables(outputs)), []
+    for eqn in reversed(equations):
+        if eqn.effects or not needed.isdisjoint(eqn.outvars):
+            live.append(eqn)
+            needed.update(variables(eqn.invars))
+    return live[::-1]
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
@@ -16,35 +50,23 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def listed_name(eqn: JaxprEqn) -> str:
-    """What autocast's lists call the equation."""
-    name = eqn.primitive.name
-    if name == "mul" and eqn.invars[0] is eqn.invars[1]:
-        return "square"
-    if name == "div" and isinstance(eqn.invars[0], Literal):
-        return "reciprocal"
-    return name
-
-
 def evaluate(
     jaxpr: Any,
     inputs: Sequence[T],
     step: Callable[[JaxprEqn, list[T]], Sequence[T]],
     from_literal: Callable[[Any], T] = lambda value: value,
     from_const: Callable[[Any], T] = lambda value: value,
-    equations: Callable[[Any], Sequence[JaxprEqn]] = lambda jaxpr: jaxpr.eqns,
 ) -> list[T]:
     """Takes an open or closed jaxpr. Names, source lines and the mesh carry over to what `step` emits."""
-    consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+    consts, jaxpr = getattr(jaxpr, "consts", ()), opened(jaxpr)
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(from_const, consts), *inputs], strict=True))
-    eqns = equations(jaxpr)
-    last_use = {var: eqn for eqn in eqns for var in eqn.invars if not isinstance(var, Literal)}
-    outputs = {var for var in jaxpr.outvars if not isinstance(var, Literal)}
+    last_use = {var: eqn for eqn in jaxpr.eqns for var in variables(eqn.invars)}
+    outputs = set(variables(jaxpr.outvars))
 
     def read(var: Any) -> T:
         return from_literal(var.val) if isinstance(var, Literal) else known[var]
 
-    for eqn in eqns:
+    for eqn in jaxpr.eqns:
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
             known.update(zip(eqn.outvars, step(eqn, [read(var) for var in eqn.invars]), strict=True))

@@ -14,18 +14,14 @@ from jaxops.amp import lists
 from jaxops.amp.equations import unchanged
 from jaxops.amp.product import product_p
 from jaxops.amp.rules import Rules
-from jaxops.amp.values import Role, Value, is_castable
+from jaxops.amp.values import Role, Value
 from jaxops.dispatch.kernel_call import kernel_p
-from jaxops.jaxprs import Equation
+from jaxops.jaxprs import Equation, is_castable, opened
 
 Interpret = Callable[[Rules, Any, Sequence[Value]], list[Value]]
 
 # A repeated layer is rewritten once, and an eager call finds its programs already compiled.
 _rewritten: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
-
-
-def _open(jaxpr: Any) -> Any:
-    return getattr(jaxpr, "jaxpr", jaxpr)
 
 
 def _rewrite(
@@ -42,13 +38,13 @@ def _rewrite(
             out_roles.extend(result.role for result in results)
             if pinned:
                 return [
-                    result.like(var.aval) for result, var in zip(results, _open(jaxpr).outvars, strict=True)
+                    result.like(var.aval) for result, var in zip(results, opened(jaxpr).outvars, strict=True)
                 ]
             return [result.array for result in results]
 
         avals = [
             var.aval if dtype is None else var.aval.update(dtype=dtype, weak_type=False)
-            for var, dtype in zip(_open(jaxpr).invars, dtypes, strict=True)
+            for var, dtype in zip(opened(jaxpr).invars, dtypes, strict=True)
         ]
         cache[key] = jax.make_jaxpr(function)(*avals), out_roles
     return cache[key]
@@ -87,7 +83,7 @@ class _SeeingProducts:
 def call(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
     """jit and remat, whose inputs and outputs may change dtype."""
     jaxpr = eqn.params["jaxpr"]
-    if is_left_alone(_open(jaxpr)):
+    if is_left_alone(opened(jaxpr)):
         return unchanged(eqn, values)
     dtypes = [
         value.aval.dtype if value.is_castable and value.aval.dtype != var.aval.dtype else None
@@ -97,7 +93,7 @@ def call(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Val
     changes = {"jaxpr": closed}
     if eqn.primitive.name != "jit":
         policy = eqn.params["policy"]
-        changes = {"jaxpr": _open(closed), "policy": policy and _SeeingProducts(policy, bool(rules.fusion))}
+        changes = {"jaxpr": opened(closed), "policy": policy and _SeeingProducts(policy, bool(rules.fusion))}
     return list(map(Value, jaxprs.bind(eqn, [value.array for value in values], **changes), roles))
 
 
@@ -111,7 +107,7 @@ def control_flow(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequ
         # At O2 whatever enters counts as half again, like a function's arguments.
         defers = [
             rules.level == "O2" and is_castable(var.aval) and var.aval.dtype.itemsize == 4
-            for var in _open(jaxpr).invars
+            for var in opened(jaxpr).invars
         ]
         roles = [Role.DEFERRED if deferred else Role.DATA for deferred in defers]
         return _rewrite(interpret, rules, jaxpr, [None] * len(roles), roles, pinned=True)[0]

@@ -12,10 +12,10 @@ from jaxops import jaxprs
 from jaxops.amp import lists
 from jaxops.amp.product import half_product
 from jaxops.amp.rules import Rules
-from jaxops.amp.values import Role, Value, is_castable
+from jaxops.amp.values import Role, Value
 from jaxops.dispatch.op_call import apply
 from jaxops.dtypes import FLOAT32
-from jaxops.jaxprs import Equation
+from jaxops.jaxprs import Equation, is_castable
 
 
 def unchanged(eqn: Equation, values: Sequence[Value]) -> list[Value]:
@@ -73,7 +73,7 @@ def primitive(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Valu
         results = unchanged(eqn, values)
         keeps_role = eqn.primitive.name in lists.MOVES and len(values) == 1
         return [Value(result.array, values[0].role) for result in results] if keeps_role else results
-    name = jaxprs.listed_name(eqn)
+    name = lists.listed_name(eqn)
     if name not in lists.KNOWN or eqn.params.get("out_dtype") is not None:
         return unchanged(eqn, values)
     if name in lists.MOVES and name not in rules.low | rules.full and rules.level != "OD":

@@ -10,12 +10,12 @@ from jax.extend.core import JaxprEqn
 
 from jaxops import jaxprs
 from jaxops.amp import calls, custom_rules, equations
+from jaxops.amp.fused import fused, run_fused
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Value, constant
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.op_call import op_p
-from jaxops.fusion.patterns import fused_equations, fused_p
-from jaxops.fusion.run import run_fused
+from jaxops.fusion.rewrite import fused_p
 from jaxops.settings import FULL_PRECISION_SCOPE
 
 _HIGHER_ORDER = {
@@ -57,8 +57,7 @@ def interpret(rules: Rules, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
             return equations.unchanged(eqn, values)
         return _OURS.get(eqn.primitive, equations.primitive)(here, eqn, values)
 
-    def steps(jaxpr: Any) -> Sequence[JaxprEqn]:
-        return fused_equations(rules, jaxpr) if rules.fusion else jaxpr.eqns
-
     from_literal = functools.partial(constant, half=rules.half)
-    return jaxprs.evaluate(jaxpr, inputs, step, from_literal, rules.argument, steps)
+    return jaxprs.evaluate(
+        fused(rules, jaxpr) if rules.fusion else jaxpr, inputs, step, from_literal, rules.argument
+    )

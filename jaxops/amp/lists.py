@@ -1,5 +1,7 @@
 """Which of JAX's primitives autocast treats how. It leaves any that isn't listed here in its own dtypes."""
 
+from jax.extend.core import JaxprEqn, Literal
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -59,3 +61,13 @@ SOLVERS = _names("""
     cholesky custom_linear_solve eig eigh geqrf hessenberg householder_product lu qr schur svd
     triangular_solve tridiagonal tridiagonal_solve
 """)
+
+
+def listed_name(eqn: JaxprEqn) -> str:
+    """What autocast's lists call the equation."""
+    name = eqn.primitive.name
+    if name == "mul" and eqn.invars[0] is eqn.invars[1]:
+        return "square"
+    if name == "div" and isinstance(eqn.invars[0], Literal):
+        return "reciprocal"
+    return name

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32
-
-CASTABLE = (FLOAT16, BFLOAT16, FLOAT32)
+from jaxops.dtypes import FLOAT32
+from jaxops.jaxprs import is_castable
 
 
 class Role(enum.Enum):
@@ -46,10 +45,6 @@ class Value:
 
     def like(self, aval: Any) -> Any:
         return self.to(aval.dtype) if is_castable(aval) else self.array
-
-
-def is_castable(aval: Any) -> bool:
-    return isinstance(aval, jax.core.ShapedArray) and aval.dtype in CASTABLE
 
 
 def constant(scalar: Any, half: np.dtype) -> Value:

@@ -1,1 +1,1 @@
-"""Finds dense layers, gated activations and gated MLPs in a jaxpr, and runs them as our ops."""
+"""Finds patterns in a jaxpr, and puts one equation in place of each. Only `patterns/` knows the ops."""

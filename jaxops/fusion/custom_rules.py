@@ -18,7 +18,6 @@ from jaxops import jaxprs
 from jaxops.jaxprs import Equation
 
 Function = Callable[[Array], Array]
-_BODIES = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 _KEEP_CONSTANTS = ("broadcast_in_dim", "convert_element_type", "reshard", "transpose")
 _AXES = ("axes", "broadcast_dimensions")
 _SIZES_AND_PLACES = ("shape", "sharding", "out_sharding")
@@ -59,8 +58,8 @@ def _steps(jaxpr: Any) -> _Steps:
 
     def step(eqn: Equation, inputs: list[Any]) -> Sequence[Term]:
         name = eqn.primitive.name
-        if name in _BODIES:
-            results = terms(eqn.params[_BODIES[name]], inputs)
+        if (body := jaxprs.body_of(eqn)) is not None:
+            results = terms(body, inputs)
             return results if name == "jit" else [_of(name, result) for result in results]
         if name == "pvary" or (name in _KEEP_CONSTANTS and isinstance(inputs[0], float)):
             return inputs[:1]

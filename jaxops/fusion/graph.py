@@ -1,88 +1,121 @@
-"""Who makes and who uses each variable of a jaxpr."""
+"""Who makes and who uses each variable of a jaxpr, across its nested calls. Patterns read this."""
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
+import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from jaxops.jaxprs import Equation
+from jaxops.fusion.custom_rules import Function
+from jaxops.fusion.nesting import Call, Nesting
+from jaxops.jaxprs import Equation, Var, is_castable, live_equations, opened, variables
 
-Var = Any
+T = TypeVar("T")
 # Running one of these twice on an array gives the same array twice.
 _REPEATABLE = ("convert_element_type", "pvary", "reshape", "transpose")
 
 
-def variables(atoms: Iterable[Any]) -> list[Var]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
+def fits_our_ops(*variables: Var) -> bool:
+    """They take floats of 16 or 32 bits, unless those are still to be summed across devices."""
 
+    def is_summed(aval: Any) -> bool:
+        spec, manual = aval.sharding.spec, aval.manual_axis_type
+        return not (spec.unreduced or spec.reduced or manual.unreduced or manual.reduced)
 
-def live_equations(
-    equations: Sequence[Equation],
-    outputs: Iterable[Any],
-    replace: Callable[[Equation], Equation] = lambda eqn: eqn,
-) -> list[Equation]:
-    """Those that the outputs need. Each is replaced, last first, before its own needs are counted."""
-    needed, live = set(variables(outputs)), []
-    for eqn in reversed(equations):
-        if eqn.effects or not needed.isdisjoint(eqn.outvars):
-            live.append(replace(eqn))
-            needed.update(variables(live[-1].invars))
-    return live[::-1]
+    return all(is_castable(var.aval) and is_summed(var.aval) for var in variables)
 
 
 class Graph:
-    """`may_absorb` says whether an equation may become part of a fused op."""
+    """Holds the live equations, with those inside `jit` and inside JAX's `functions` in place of the calls.
 
-    def __init__(self, jaxpr: Any, may_absorb: Callable[[Equation], bool]) -> None:
-        self.equations = live_equations(jaxpr.eqns, jaxpr.outvars)
-        self.may_absorb = may_absorb
-        self._outputs = set(variables(jaxpr.outvars))
+    `why_kept` says why an equation may not become part of a fused op, and `is_opaque` which jaxprs stay shut.
+    """
+
+    def __init__(
+        self,
+        jaxpr: Any,
+        functions: Collection[Function],
+        why_kept: Callable[[Equation], str | None] = lambda eqn: None,
+        is_opaque: Callable[[Any], bool] = lambda jaxpr: False,
+    ) -> None:
+        self.nesting, self.why_kept = Nesting(jaxpr, functions, is_opaque), why_kept
+        self.equations = live_equations(
+            list(self.nesting.equations(lambda call: True)), opened(jaxpr).outvars
+        )
+        self.outputs = set(variables(opened(jaxpr).outvars))
         self._makers = {var: eqn for eqn in self.equations for var in eqn.outvars}
         self._users: dict[Var, list[Equation]] = collections.defaultdict(list)
         for eqn in self.equations:
             for var in variables(eqn.invars):
                 self._users[var].append(eqn)
+        self._analyses: dict[Any, Any] = {}
+
+    def analysis(self, analyse: Callable[["Graph"], T]) -> T:
+        """`analyse(self)`, computed once for all the patterns that ask."""
+        if analyse not in self._analyses:
+            self._analyses[analyse] = analyse(self)
+        return self._analyses[analyse]
 
     @property
     def used(self) -> list[Var]:
         return list(self._users)
 
     def maker(self, var: Var, *primitives: str) -> Equation | None:
-        """The equation that makes `var`, if it may be absorbed and is one of the `primitives` given."""
+        """The equation that makes `var`, if it is one of the `primitives`, or none is given."""
         eqn = None if isinstance(var, Literal) else self._makers.get(var)
-        if eqn is None or (primitives and eqn.primitive.name not in primitives):
-            return None
-        return eqn if self.may_absorb(eqn) else None
+        return None if eqn is None or (primitives and eqn.primitive.name not in primitives) else eqn
 
-    def users(self, var: Var) -> list[Equation]:
+    def users(self, var: Var, *primitives: str) -> list[Equation]:
         """An equation that takes `var` twice is listed twice."""
-        return self._users.get(var, [])
+        users = self._users.get(var, [])
+        return [eqn for eqn in users if eqn.primitive.name in primitives] if primitives else users
 
-    def sole_user(self, var: Var) -> Equation | None:
-        users = self.users(var)
-        return users[0] if len(users) == 1 and var not in self._outputs else None
+    def rule_around(self, eqn: Equation) -> Call | None:
+        """The call whose custom rule gives the derivative, in place of the equation's own."""
+        return next((call for call in self.nesting.enclosing(eqn) if call.function), None)
 
-    def inputs(self, var: Var) -> list[Var]:
-        return variables(self._makers[var].invars)
-
-    def serves_only(self, var: Var, results: set[Var]) -> bool:
-        """Whether `var` is used for nothing but making these."""
-        return var not in self._outputs and all(
-            not results.isdisjoint(eqn.outvars) for eqn in self.users(var)
-        )
+    def skippable(self, var: Var, *primitives: str) -> Equation | None:
+        """Like `maker`, for a step on the way to an operand, which stays in the program if others use it."""
+        eqn = self.maker(var, *primitives)
+        return None if eqn is None or self.why_kept(eqn) or self.rule_around(eqn) else eqn
 
     def unvaried(self, var: Var) -> Var:
         """Our ops do `shard_map`'s `pvary` themselves, so that its transpose sums in float32."""
-        while eqn := self.maker(var, "pvary"):
+        while eqn := self.skippable(var, "pvary"):
             var = eqn.invars[0]
+        return var
+
+    def unwidened(self, var: Var) -> Var:
+        """Before any casts that keep every value. One that rounds is part of the program's meaning."""
+        while eqn := self.skippable(var := self.unvaried(var), "convert_element_type"):
+            (source,) = eqn.invars
+            is_exact = fits_our_ops(source, var) and var.aval.dtype in (source.aval.dtype, jnp.float32)
+            if not is_exact or eqn.params["sharding"] is not None:
+                break
+            var = source
         return var
 
     def are_same(self, a: Var, b: Var) -> bool:
         """Layers that share an input may each cast or reshape it."""
-        if a is b:
-            return True
-        first, second = (self.maker(var, *_REPEATABLE) for var in (a, b))
-        if first is None or second is None or first.primitive is not second.primitive:
-            return False
-        return first.params == second.params and self.are_same(first.invars[0], second.invars[0])
+        while a is not b:
+            first, second = (self.skippable(var, *_REPEATABLE) for var in (a, b))
+            if not (
+                first and second and (first.primitive, first.params) == (second.primitive, second.params)
+            ):
+                return False
+            a, b = first.invars[0], second.invars[0]
+        return True
+
+    def step_after(self, is_source: Callable[[Var], Any], var: Var, reach: int = 2) -> Equation | None:
+        """For near misses: the step that takes such a source and, within `reach` steps, leads to `var`."""
+        if not reach or (eqn := self.maker(var)) is None:
+            return None
+        inputs = [
+            each for each in variables(eqn.invars[:3]) if getattr(each.aval, "size", None) == var.aval.size
+        ]
+        if eqn.primitive.name == "dot_general" or not inputs:
+            return None
+        if any(map(is_source, inputs)):
+            return eqn
+        return next(filter(None, (self.step_after(is_source, each, reach - 1) for each in inputs)), None)

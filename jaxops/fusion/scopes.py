@@ -1,16 +1,18 @@
-"""Fused calls are marked with a named scope, which survives every transformation, for `explain` to count."""
+"""Tells `explain` of fused calls and near misses. Named scopes survive every transformation and cache."""
 
 import collections
 import contextlib
 import dataclasses
+import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 _SCOPE = re.compile(r"jaxops_fused\[(\w+),(\w*),(bias)?\]")
+_MISS = re.compile(r"jaxops_near_miss\[(\w+)\]")
 _PASS = re.compile(r"transpose\(|rematted_computation")
 
 
@@ -22,6 +24,28 @@ class Fusion:
     activation: str | None
     bias: bool
     calls: int
+
+
+@dataclasses.dataclass(frozen=True)
+class NearMiss:
+    """Why `op` was not fused, or not as far as it might have been. `source` ends in "file.py:line"."""
+
+    op: str
+    source: str
+    why: str
+
+
+# Scopes end up in compiled programs and profiles, so they hold only a key: one for each line and reason.
+_near_misses: dict[str, NearMiss] = {}
+
+
+def marked(eqn: JaxprEqn, misses: Iterable[NearMiss]) -> JaxprEqn:
+    scopes = eqn.source_info.name_stack
+    for miss in misses:
+        key = hashlib.sha256(repr(miss).encode()).hexdigest()[:12]
+        _near_misses[key] = miss
+        scopes = scopes.extend(f"jaxops_near_miss[{key}]")
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=scopes))
 
 
 def fused_scope(op: str, activation: str | None, has_bias: bool) -> contextlib.AbstractContextManager[None]:
@@ -49,3 +73,15 @@ def fusions(jaxpr: Any) -> tuple[Fusion, ...]:
     return tuple(
         Fusion(op, activation, bias, max(each.values())) for (op, activation, bias), each in counts.items()
     )
+
+
+def _keys(jaxpr: Any) -> Iterator[str]:
+    for eqn in jaxpr.eqns:
+        yield from _MISS.findall(str(eqn.source_info.name_stack))
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _keys(inner)
+
+
+def near_misses(jaxpr: Any) -> tuple[NearMiss, ...]:
+    """A line that runs many times is listed once for each reason."""
+    return tuple(_near_misses[key] for key in dict.fromkeys(_keys(jaxpr)) if key in _near_misses)

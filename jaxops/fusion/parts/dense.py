@@ -1,18 +1,23 @@
 """Recognises dense products, and follows each through transposes, reshapes and its bias."""
 
-import collections
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxops.amp.values import is_castable
-from jaxops.fusion.graph import Graph, Var
-from jaxops.jaxprs import Equation
+from jaxops.backends.stage import Arrays
+from jaxops.dtypes import common_dtype
+from jaxops.fusion.graph import Graph, fits_our_ops
+from jaxops.jaxprs import Equation, Var, variables
 
 Shape = tuple[Any, ...]
 Axes = tuple[int, ...]
+
+_MOST_STEPS = 16  # Of one layer. Nested vmaps leave about five.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,26 +42,42 @@ class Layout:
 
 @dataclasses.dataclass(frozen=True)
 class Dense:
-    """`activation(x @ w + bias)`. K and N may each span several axes, as they do for attention heads."""
+    """`x @ w + bias`. K and N may each span several axes, as they do for attention heads."""
 
-    product: Equation
+    steps: tuple[Equation, ...]  # The product first.
+    x_side: int  # Which of its operands x is.
     x: Var
     x_axes: Axes  # The contracted ones, in the order of w's.
     w: Var
     transpose_w: bool
     layout: Layout
     bias: Var | None = None
-    activation: str | None = None
+
+    @property
+    def product(self) -> Equation:
+        return self.steps[0]
+
+    @property
+    def operand_dtype(self) -> np.dtype:
+        return common_dtype(self.x.aval.dtype, self.w.aval.dtype)
+
+    def parameters(self, suffix: str = "") -> dict[str, Var]:
+        return {f"w{suffix}": self.w} | ({} if self.bias is None else {f"bias{suffix}": self.bias})
+
+    def flattened(self, operands: Arrays, suffix: str = "") -> Arrays:
+        """Its `parameters` among the operands, as a matrix and a vector."""
+        w, split = operands[f"w{suffix}"], len(self.layout.features if self.transpose_w else self.x_axes)
+        matrix = {f"w{suffix}": w.reshape(math.prod(w.shape[:split]), math.prod(w.shape[split:]))}
+        return matrix | ({} if self.bias is None else {f"bias{suffix}": operands[f"bias{suffix}"].ravel()})
 
 
-def _is_plain(aval: Any) -> bool:
-    """Our ops don't take arrays that are still to be summed across devices."""
-    spec, manual = aval.sharding.spec, aval.manual_axis_type
-    return not (spec.unreduced or spec.reduced or manual.unreduced or manual.reduced)
-
-
-def fits_our_ops(*variables: Var) -> bool:
-    return all(is_castable(var.aval) and _is_plain(var.aval) for var in variables)
+def merged(array: Array, axes: Axes, first: bool = False) -> Array:
+    """With `axes` made into one, which comes first or last."""
+    others = [axis for axis in range(array.ndim) if axis not in axes]
+    rest, size = [array.shape[axis] for axis in others], math.prod(array.shape[axis] for axis in axes)
+    if first:
+        return array.transpose(*axes, *others).reshape(size, *rest)
+    return array.transpose(*others, *axes).reshape(*rest, size)
 
 
 def _can_merge(var: Var, axes: Sequence[int]) -> bool:
@@ -78,26 +99,41 @@ def _reading(graph: Graph, eqn: Equation, w_side: int) -> Dense | None:
 
     rows = tuple(size for axis, size in enumerate(x.aval.shape) if axis not in x_axes)
     features, transpose_w = tuple(w.aval.shape[axis] for axis in free), free[0] == 0
-    while (transpose := graph.maker(w, "transpose")) and transpose.params["permutation"] == (1, 0):
+    while (transpose := graph.skippable(w, "transpose")) and transpose.params["permutation"] == (1, 0):
         w, transpose_w = graph.unvaried(transpose.invars[0]), not transpose_w
     axes = tuple(range(len(rows) + len(features)))
     order = axes if w_side else axes[len(rows) :] + axes[: len(rows)]
-    return Dense(eqn, x, tuple(x_axes), w, transpose_w, Layout(rows, features, order))
+    return Dense((eqn,), 1 - w_side, x, tuple(x_axes), w, transpose_w, Layout(rows, features, order))
 
 
-def _is_dense(eqn: Equation) -> bool:
-    if eqn.primitive.name != "dot_general" or not fits_our_ops(*eqn.invars, *eqn.outvars):
+def _is_unbatched_product(eqn: Equation) -> bool:
+    if eqn.primitive.name != "dot_general":
         return False
     summed, batch = eqn.params["dimension_numbers"]
-    has_algorithm = isinstance(eqn.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
-    return len(summed[0]) > 0 and len(batch[0]) == 0 and not has_algorithm
+    return len(summed[0]) > 0 and len(batch[0]) == 0
+
+
+def _why_unsupported(product: Equation) -> str | None:
+    if isinstance(precision := product.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return f"its precision names the algorithm {precision}"
+    if unfit := [var.aval for var in (*product.invars, *product.outvars) if not fits_our_ops(var)]:
+        return f"fusion takes no {unfit[0].str_short()}"
+    return None
+
+
+def why_not_dense(product: Equation) -> str | None:
+    """For a product that `dense_layers` leaves out, if it looks like a layer."""
+    out = product.outvars[0].aval
+    if not (_is_unbatched_product(product) and out.shape and jnp.issubdtype(out.dtype, jnp.floating)):
+        return None
+    return _why_unsupported(product) or "neither operand is a matrix without moving or gathering its axes"
 
 
 def _bias(graph: Graph, term: Var, shape: Shape, axes: Axes) -> Var | None:
     """The array that `term` repeats over the rows of `shape`, if it has one value for each feature."""
     term = graph.unvaried(term)
     sizes = term.aval.shape
-    if (broadcast := graph.maker(term, "broadcast_in_dim")) and len(broadcast.invars) == 1:
+    if (broadcast := graph.skippable(term, "broadcast_in_dim")) and len(broadcast.invars) == 1:
         term = graph.unvaried(broadcast.invars[0])
         kept = dict(zip(broadcast.params["broadcast_dimensions"], term.aval.shape, strict=True))
         sizes = tuple(kept.get(axis, 1) for axis in range(len(sizes)))
@@ -112,6 +148,7 @@ def _bias(graph: Graph, term: Var, shape: Shape, axes: Axes) -> Var | None:
 def _extended(graph: Graph, dense: Dense, var: Var, eqn: Equation) -> Dense | None:
     """`dense`, whose result is `var`, followed by `eqn`."""
     name, layout = eqn.primitive.name, dense.layout
+    dense = dataclasses.replace(dense, steps=(*dense.steps, eqn))
     if name == "transpose":
         order = tuple(layout.order[axis] for axis in eqn.params["permutation"])
         return dataclasses.replace(dense, layout=dataclasses.replace(layout, order=order))
@@ -122,7 +159,7 @@ def _extended(graph: Graph, dense: Dense, var: Var, eqn: Equation) -> Dense | No
                 dense, layout=Layout(new[:-count], new[-count:], tuple(range(len(new))))
             )
     if name == "add" and dense.bias is None:
-        (term,) = (operand for operand in eqn.invars if operand is not var)
+        term = eqn.invars[eqn.invars[0] is var]
         if (bias := _bias(graph, term, var.aval.shape, layout.feature_axes)) is not None:
             return dataclasses.replace(dense, bias=bias)
     return None
@@ -133,15 +170,18 @@ def _awkwardness(dense: Dense) -> tuple[int, bool]:
 
 
 def dense_layers(graph: Graph) -> dict[Var, list[Dense]]:
-    """The ways to read each variable as a dense layer with no activation, the plainest first."""
-    found = collections.defaultdict(list)
-    for product in filter(graph.may_absorb, filter(_is_dense, graph.equations)):
-        for w_side in (1, 0):
-            dense = _reading(graph, product, w_side)
-            var = product.outvars[0]
-            while dense:
-                found[var].append(dense)
-                if not (eqn := graph.sole_user(var)) or len(eqn.outvars) != 1 or not graph.may_absorb(eqn):
-                    break
-                dense, var = _extended(graph, dense, var, eqn), eqn.outvars[0]
+    """The ways to read each variable as a dense layer, the plainest first."""
+    found: dict[Var, list[Dense]] = {}
+    for eqn in graph.equations:
+        if _is_unbatched_product(eqn) and not _why_unsupported(eqn):
+            readings = [_reading(graph, eqn, w_side) for w_side in (1, 0)]
+        else:
+            readings = [
+                _extended(graph, dense, var, eqn)
+                for var in variables(eqn.invars)
+                for dense in found.get(var, ())
+                if len(dense.steps) < _MOST_STEPS
+            ]
+        if any(readings):
+            found[eqn.outvars[0]] = list(filter(None, readings))
     return {var: sorted(each, key=_awkwardness) for var, each in found.items()}

@@ -12,6 +12,7 @@ from typing import Optional
 
 # Constants written with six or seven digits agree, as float32's own roundings do.
 _TOLERANCE = 2e-6
+# No activation has a higher power of z, or of its call. Without a limit, each product could triple the terms.
 _MAX_POWER = 3
 
 
@@ -61,8 +62,10 @@ def _add(a: Formula, b: Formula) -> Formula | None:
 
 
 def _multiply(a: Formula, b: Formula) -> Formula | None:
+    if not (a.terms and b.terms) and (a.value is None or b.value is None):
+        return None  # Zero times infinity is not zero.
     products = [((i + k, j + m), c * d) for (i, j), c in a.terms.items() for (k, m), d in b.terms.items()]
-    return _combined(a, b, products)
+    return None if any(max(powers) > _MAX_POWER for powers, _ in products) else _combined(a, b, products)
 
 
 def _scaled(a: Formula, factor: float) -> Formula:

@@ -1,0 +1,128 @@
+"""A jaxpr with its nested calls laid open, so that a pattern can cross their boundaries."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxops.fusion.custom_rules import Function, own_function
+from jaxops.jaxprs import Equation, Var, body_of, opened
+
+# These keep the work in proportion to the program, since each jitted function is also matched on its own.
+# A longer function is looked into only if it is called from one place.
+_LONGEST_REPEATED_CALL = 64
+_DEEPEST_CALL = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """A `jit`, or a `custom_jvp` of JAX's. Its steps make the same variables as it does."""
+
+    eqn: Equation
+    steps: list[Equation]
+    function: Function | None  # Whose rule it has, if any.
+
+
+def _is_plain_jit(eqn: Equation) -> bool:
+    params = eqn.params
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    layouts = (*params["in_layouts"], *params["out_layouts"])
+    return not (
+        any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+        or any(layout is not None for layout in layouts)
+        or params["compiler_options_kvs"]
+    )
+
+
+def _makes_its_results(body: Any) -> bool:
+    made = {var for eqn in body.eqns for var in eqn.outvars}
+    results = [var for var in body.outvars if not isinstance(var, core.Literal)]
+    return len(made.intersection(results)) == len(body.outvars)
+
+
+class Nesting:
+    def __init__(self, jaxpr: Any, functions: Collection[Function], is_opaque: Callable[[Any], bool]) -> None:
+        self.steps: list[Equation] = list(opened(jaxpr).eqns)
+        self.calls: dict[Equation, Call] = {}
+        self.consts: dict[Var, Any] = {}  # Those of the calls' own jaxprs.
+        self._functions, self._is_opaque = functions, is_opaque
+        self._parents: dict[Equation, Call] = {}
+        self._lengths: dict[Any, int] = {}
+        self._callers: collections.Counter[Any] = collections.Counter()
+        self._measure(opened(jaxpr))
+        for eqn in self.steps:
+            self._look_into(eqn, depth=1)
+
+    def enclosing(self, eqn: Equation) -> list[Call]:
+        """Outermost first."""
+        calls = []
+        while call := self._parents.get(eqn):
+            calls.append(call)
+            eqn = call.eqn
+        return calls[::-1]
+
+    def equations(
+        self, is_open: Callable[[Call], bool], steps: list[Equation] | None = None
+    ) -> Iterator[Equation]:
+        for eqn in self.steps if steps is None else steps:
+            if (call := self.calls.get(eqn)) and is_open(call):
+                yield from self.equations(is_open, call.steps)
+            else:
+                yield eqn
+
+    def _measure(self, jaxpr: Any) -> int:
+        if jaxpr not in self._lengths:
+            bodies = [opened(body) for eqn in jaxpr.eqns if (body := body_of(eqn)) is not None]
+            self._callers.update(bodies)
+            self._lengths[jaxpr] = len(jaxpr.eqns) + sum(map(self._measure, bodies))
+        return self._lengths[jaxpr]
+
+    def _look_into(self, eqn: Equation, depth: int) -> None:
+        if (closed := body_of(eqn)) is None or depth > _DEEPEST_CALL:
+            return
+        body, function = opened(closed), None
+        if self._lengths[body] > _LONGEST_REPEATED_CALL and self._callers[body] > 1:
+            return
+        if (
+            not _makes_its_results(body)
+            or any(step.ctx != eqn.ctx for step in body.eqns)
+            or self._is_opaque(body)
+        ):
+            return
+        if not (
+            _is_plain_jit(eqn)
+            if eqn.primitive.name == "jit"
+            else (function := own_function(eqn, self._functions))
+        ):
+            return
+        call = self.calls[eqn] = Call(eqn, self._copied(eqn, closed), function)
+        for step in call.steps:
+            self._parents[step] = call
+            self._look_into(step, depth + 1)
+
+    def _copied(self, call: Equation, closed: Any) -> list[Equation]:
+        """The body's equations on variables of their own, since calls share their jaxprs."""
+        body = opened(closed)
+        renamed = dict(zip([*body.invars, *body.outvars], [*call.invars, *call.outvars], strict=True))
+
+        def rename(var: Var) -> Var:
+            if isinstance(var, core.Literal):
+                return var
+            if var not in renamed:
+                renamed[var] = core.Var(var.aval)
+            return renamed[var]
+
+        self.consts.update(zip(map(rename, body.constvars), closed.consts, strict=True))
+        return [
+            eqn.replace(
+                invars=list(map(rename, eqn.invars)),
+                outvars=list(map(rename, eqn.outvars)),
+                source_info=eqn.source_info.replace(
+                    name_stack=call.source_info.name_stack + eqn.source_info.name_stack
+                ),
+            )
+            for eqn in body.eqns
+        ]

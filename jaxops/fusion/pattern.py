@@ -1,0 +1,78 @@
+"""What a pattern tells the matcher, and what it may ask of autocast."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from jaxops.backends.stage import Arrays
+from jaxops.dispatch import Op
+from jaxops.fusion.custom_rules import Function
+from jaxops.fusion.graph import Graph
+from jaxops.jaxprs import Equation, Var
+
+
+class Autocast(Protocol):
+    """The autocast that is running one match."""
+
+    @property
+    def casts(self) -> bool:
+        """If not, the policy is float32, and every result must have the dtype that it was traced with."""
+
+    @property
+    def level(self) -> str:
+        """As `autocast` takes it, in capitals."""
+
+    def is_low(self, name: str) -> bool:
+        """Whether the op of this name is on the list for the compute dtype."""
+
+    def is_full(self, name: str) -> bool:
+        """Whether it is on the list for float32."""
+
+    def dtype(self, name: str, *inputs: str | np.dtype) -> np.dtype:
+        """Of an op of this name, given the dtypes of its inputs, or their names among the operands."""
+
+    def product_result(self, product: Equation) -> np.dtype:
+        """The dtype that this `dot_general` would give without fusion."""
+
+    def apply(self, op: Op, operands: Arrays) -> Arrays:
+        """Runs the op under the user's `config`, and has `explain` count it."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Match:
+    """`run` computes the results from the operands, as the steps did.
+
+    The matcher refuses it, and says why, if anything else needs a step that isn't a result, or if the user
+    has kept one out of fusion. So a pattern checks only that the steps mean what its op means.
+    """
+
+    steps: Sequence[Equation]  # In the order in which they run.
+    operands: Mapping[str, Var]
+    results: Mapping[str, Var]
+    run: Callable[[Autocast, Arrays], Arrays]
+    # Our ops that it stands in for. If the user has listed one in `full`, it is refused too.
+    absorbs: tuple[str, ...] = ()
+    # Whether a shorter match is as good, so that a refusal is no near miss.
+    is_optional: bool = False
+    # For `explain`.
+    activation: str | None = None
+    bias: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Miss:
+    """Something that a user might expect to fuse, and the equation that is in the way."""
+
+    at: Equation
+    why: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    op: str
+    # The candidates that end at an equation, best first. It is called for each, so it must not search far.
+    find: Callable[[Graph, Equation], Iterable[Match | Miss]]
+    # JAX's functions with a `custom_jvp` that the graph should show the inside of. Each takes one matrix.
+    looks_into: tuple[Function, ...] = ()

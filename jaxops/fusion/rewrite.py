@@ -1,0 +1,112 @@
+"""A jaxpr with one equation in place of each match."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from jax.extend.core import Primitive
+
+from jaxops.fusion import patterns
+from jaxops.fusion.graph import Graph
+from jaxops.fusion.matcher import Refused, find_matches
+from jaxops.fusion.nesting import Call
+from jaxops.fusion.order import with_replacements
+from jaxops.fusion.pattern import Match, Miss
+from jaxops.fusion.scopes import NearMiss, marked
+from jaxops.jaxprs import Equation, Var, live_equations, opened
+from jaxops.sources import user_line
+
+# Only autocast's interpreter sees it. Its parameter is the match.
+fused_p = Primitive("jaxops_fused")
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """As much of a closed jaxpr as `jaxprs.evaluate` reads."""
+
+    constvars: Sequence[Var]
+    consts: Sequence[Any]
+    invars: Sequence[Var]
+    eqns: Sequence[Equation]
+    outvars: Sequence[Var]
+
+
+def _jits_around(graph: Graph, eqn: Equation) -> list[Call]:
+    """Outermost first, down to any custom rule: that is taken whole or not at all."""
+    return list(itertools.takewhile(lambda call: not call.function, graph.nesting.enclosing(eqn)))
+
+
+def _placed_here(graph: Graph, matches: Iterable[Match]) -> tuple[list[Match], set[Call]]:
+    """The matches to run in this jaxpr, and the jitted calls to inline for them.
+
+    One that lies within any other call is found again there, once for all the calls of that function.
+    """
+    within: dict[Call | None, list[Match]] = collections.defaultdict(list)
+    for match in matches:
+        levels = zip(*(_jits_around(graph, step) for step in match.steps), strict=False)
+        shared = [calls[0] for calls in levels if len(set(calls)) == 1]
+        within[shared[-1] if shared else None].append(match)
+
+    here, inlined = within.pop(None, []), set()
+    for match in here:  # It grows on the way.
+        cut = [call for step in match.steps for call in _jits_around(graph, step)]
+        for var in match.operands.values():
+            if source := graph.maker(var):
+                cut += [call for call in _jits_around(graph, source) if var not in call.eqn.outvars]
+        inlined.update(cut)
+        here += [inner for call in cut for inner in within.pop(call, [])]
+    return here, inlined
+
+
+def _fused(match: Match) -> Equation:
+    operands, results = list(match.operands.values()), list(match.results.values())
+    return match.steps[-1].replace(
+        primitive=fused_p, invars=operands, outvars=results, params={"match": match}
+    )
+
+
+def _near_miss(graph: Graph, refused: Refused) -> NearMiss:
+    at, calls = refused.miss.at, graph.nesting.enclosing(refused.miss.at)
+    tracebacks = [eqn.source_info.traceback for eqn in (at, *(call.eqn for call in reversed(calls)))]
+    return NearMiss(refused.op, user_line(tracebacks), refused.miss.why)
+
+
+def rewritten(
+    jaxpr: Any,
+    why_kept: Callable[[Equation], str | None],
+    kept_apart: Collection[str],
+    is_opaque: Callable[[Any], bool],
+) -> Program:
+    """`kept_apart` names ops of ours that may not be absorbed. The other arguments are as in `Graph`."""
+    functions = dict.fromkeys(function for pattern in patterns.PATTERNS for function in pattern.looks_into)
+    graph, body = Graph(jaxpr, functions, why_kept, is_opaque), opened(jaxpr)
+    found = find_matches(graph, patterns.PATTERNS, kept_apart)
+    here, inlined = _placed_here(graph, found.matches)
+    fused = {match: _fused(match) for match in here}
+    equations, circular = with_replacements(
+        list(graph.nesting.equations(inlined.__contains__)),
+        {var: eqn for eqn in fused.values() for var in eqn.outvars},
+    )
+    for match in [match for match in here if fused[match] in circular]:
+        del fused[match]
+        miss = Miss(match.steps[-1], "one of its operands needs one of its results")
+        found.refused.append(Refused(found.matches[match], miss.at, miss))
+
+    misses: dict[Equation, list[NearMiss]] = {}
+    for refused in found.refused:
+        shut = (call.eqn for call in graph.nesting.enclosing(refused.end) if call not in inlined)
+        owner = found.owners.get(refused.end)
+        carrier = fused[owner] if owner in fused else next(shut, refused.end)
+        misses.setdefault(carrier, []).append(_near_miss(graph, refused))
+    return Program(
+        constvars=[*body.constvars, *graph.nesting.consts],
+        consts=[*getattr(jaxpr, "consts", ()), *graph.nesting.consts.values()],
+        invars=body.invars,
+        eqns=[
+            marked(eqn, misses[eqn]) if eqn in misses else eqn
+            for eqn in live_equations(equations, body.outvars)
+        ],
+        outvars=body.outvars,
+    )
