@@ -13,7 +13,7 @@ ifeq ($(NNX),no)
 endif
 CXX_SOURCES := $(shell find ffi -name '*.cc' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: demo test test-long test-nnx test-slow test-pretrained test-accelerators compile-accelerators compile-tpu bench \
+.PHONY: api demo test test-quick test-long test-nnx test-slow test-pretrained test-accelerators compile-accelerators compile-tpu bench \
 	lint format test-native test-install clean
 
 demo: $(VENV)/installed
@@ -21,6 +21,9 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed
 	$(PYTEST) -q -n 2 --dist worksteal $(ARGS)
+
+test-quick: $(VENV)/installed
+	$(PYTEST) -q -n 2 --dist worksteal --cases=2 --hypothesis-profile=few $(ARGS)
 
 test-long: $(VENV)/installed
 	$(PYTEST) -q -n 2 --dist worksteal -m long $(ARGS)
@@ -48,6 +51,9 @@ compile-tpu:
 
 bench: $(VENV)/installed
 	$(BIN)/python -m bench $(ARGS)
+
+api: $(VENV)/installed
+	$(BIN)/python tools/api_page.py
 
 lint: $(VENV)/installed $(VENV)/linters
 	$(BIN)/ruff check .

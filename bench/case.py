@@ -1,19 +1,20 @@
-"""What a benchmark consists of."""
+"""An op's benchmark, from its spec, at one size and dtype."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-Shape = tuple[int, ...]
+from jaxops.specs.samples import Sample, Shape
+from jaxops.specs.spec import Benchmark, Spec
 
 # Larger arrays repeat this many random values. It is prime, so that their rows still differ.
 _MOST_DRAWS = 1048583
+_LEAST_MAGNITUDE = 1e-6  # No dtype rounds this to 0.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,50 +24,53 @@ class Case:
     group: str
     shape: Shape
     dtype: str
-    # The arguments' shapes and standard deviations.
-    arguments: Sequence[tuple[Shape, float]]
-    ours: Callable[..., jax.Array]
-    plain: Callable[..., jax.Array]
-    torch: Callable[..., Any]
-    # For dropout. Its JAX functions also take a key, and each contender draws its own mask.
-    rate: float | None = None
-    products: int = 0  # Of `shape`, in the forward.
-    backward_reads_arguments: bool = True
-    least_magnitude: float = 1e-6  # No dtype rounds this to 0.
+    spec: Spec
+    benchmark: Benchmark
+    sample: Sample
+    ours: Callable[..., Any]
+    plain: Callable[..., Any]
+
+    @classmethod
+    def of(cls, spec: Spec, group: str, dtype: str, shape: Shape) -> "Case":
+        benchmark = spec.timed[group]
+        sample = benchmark.sample(np.dtype(dtype), *shape)
+        plain = functools.partial(benchmark.keyed or spec.plain, **sample.options)
+        return cls(group, shape, dtype, spec, benchmark, sample, spec.function(sample), plain)
 
     @property
     def size(self) -> str:
         return "x".join(map(str, self.shape))
 
-    @functools.cached_property
-    def out_shape(self) -> Shape:
-        arguments = [jax.ShapeDtypeStruct(shape, self.dtype) for shape, _ in self.arguments]
-        return jax.eval_shape(self.plain, *arguments, **self.keywords()).shape
+    @property
+    def products(self) -> int:
+        return len(self.spec.products(*(operand.shape for operand in self.sample.operands)))
 
     @property
     def flops(self) -> int:
-        return 6 * self.products * math.prod(self.shape)
+        return self.spec.flops(self.sample)
 
     @property
     def traffic(self) -> int:
-        """The bytes that a separate forward and backward can't avoid reading and writing."""
-        arguments = sum(math.prod(shape) for shape, _ in self.arguments)
-        elements = (2 + self.backward_reads_arguments) * arguments + 2 * math.prod(self.out_shape)
-        return elements * jnp.dtype(self.dtype).itemsize
+        return self.spec.traffic(self.sample)
 
     def inputs(self) -> list[jax.Array]:
-        """The arguments, then a cotangent."""
+        """The operands, then a cotangent for each result."""
         rng = np.random.default_rng(0)
-
-        def normal(shape: Shape, scale: float) -> jax.Array:
-            values = rng.standard_normal(min(math.prod(shape), _MOST_DRAWS), np.float32) * scale
-            values += np.copysign(self.least_magnitude, values)
-            return jax.device_put(np.resize(values.astype(jnp.dtype(self.dtype)), shape))
-
-        return [normal(shape, scale) for shape, scale in [*self.arguments, (self.out_shape, 1.0)]]
+        cotangents = [
+            self.sample.cotangent(each.shape, each.dtype) for each in self.spec.result_types(self.sample)
+        ]
+        least = max(_LEAST_MAGNITUDE, *(operand.least for operand in self.sample.operands))
+        inputs = []
+        for operand in (*self.sample.operands, *cotangents):
+            values = (
+                rng.standard_normal(min(math.prod(operand.shape), _MOST_DRAWS), np.float32) * operand.scale
+            )
+            values += np.copysign(least, values)
+            inputs.append(jax.device_put(np.resize(values.astype(operand.dtype), operand.shape)))
+        return inputs
 
     def keywords(self) -> dict[str, jax.Array]:
-        return {} if self.rate is None else {"key": jax.random.key(0)}
+        return {"key": jax.random.key(0)} if self.benchmark.keyed else {}
 
 
 def torch_module() -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 
 import jaxops
 from bench.case import Case, torch_module
+from jaxops.specs.spec import with_gradients
 
 Contender = Callable[[], Sequence[Any]]
 
@@ -20,7 +21,7 @@ _HOPELESS_GFLOPS = 10
 @dataclasses.dataclass(frozen=True)
 class Entrant:
     case: Case
-    inputs: Sequence[jax.Array]  # The arguments, then the cotangent.
+    inputs: Sequence[jax.Array]  # The operands, then the cotangents.
     start: Contender  # It may return before the device is done.
     wait: Callable[[Any], Any]
     ran: str = ""
@@ -35,16 +36,11 @@ class Entrant:
         return results
 
 
-def forward_and_backward(fn: Callable[..., jax.Array], inputs: Sequence[Any], **keywords: Any) -> list[Any]:
-    out, pullback = jax.vjp(functools.partial(fn, **keywords), *inputs[:-1])
-    return [out, *pullback(inputs[-1])]
-
-
 def jax_entrant(
     case: Case, fn: Callable[..., jax.Array], inputs: Sequence[jax.Array], ran: str = ""
 ) -> Entrant:
     keywords = case.keywords()
-    step = jax.jit(functools.partial(forward_and_backward, fn))
+    step = jax.jit(functools.partial(with_gradients, fn, len(case.sample.operands)))
     memory = step.lower(inputs, **keywords).compile().memory_analysis()
     start = functools.partial(step, inputs, **keywords)
     return Entrant(case, inputs, start, jax.block_until_ready, ran, memory and memory.temp_size_in_bytes)
@@ -58,7 +54,7 @@ def kernels(
     case: Case, fn: Callable[..., jax.Array], inputs: Sequence[jax.Array]
 ) -> list[tuple[str, str, str]]:
     """Each stage, its implementation and why. Raises ValueError if a named one can't run."""
-    report = jaxops.explain(forward_and_backward)(fn, inputs, **case.keywords())
+    report = jaxops.explain(with_gradients)(fn, len(case.sample.operands), inputs, **case.keywords())
     return [(row.op, row.implementation, row.why) for row in report.kernels]
 
 
@@ -74,23 +70,29 @@ def torch_entrant(case: Case, inputs: Sequence[jax.Array], dtype: str, compiled:
     if device == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default.
         torch.cuda.empty_cache()  # JAX can't use what it has kept from earlier cases.
-    *leaves, dout = (
+    tensors = [
         torch.from_numpy(
             np.array(array).view(f"i{array.dtype.itemsize}")
         )  # NumPy's bfloat16 is foreign to it.
         .view(getattr(torch, case.dtype))
         .to(device, getattr(torch, dtype))
         for array in inputs
-    )
-    leaves = [leaf.requires_grad_() for leaf in leaves]
-    fn = case.torch
+    ]
+    count = len(case.sample.operands)
+    leaves = [leaf.requires_grad_() for leaf in tensors[:count]]
+
+    def eager(*operands: Any) -> Any:
+        return case.benchmark.torch(torch, *operands)
+
+    fn = eager
     if compiled:
         torch.compiler.reset()  # After a few shapes of one function, it would go back to eager.
-        fn = torch.compile(lambda *arguments: case.torch(*arguments), dynamic=False, fullgraph=True)
+        fn = torch.compile(eager, dynamic=False, fullgraph=True)
 
     def start() -> list[Any]:
         out = fn(*leaves)
-        return [out, *torch.autograd.grad(out, leaves, dout)]
+        results = out if isinstance(out, tuple) else (out,)
+        return [*results, *torch.autograd.grad(results, leaves, tensors[count:])]
 
     return Entrant(case, inputs, start, lambda _: torch.cuda.synchronize() if device == "cuda" else None)
 

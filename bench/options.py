@@ -40,6 +40,7 @@ def _output(text: str) -> Path:
 
 def _parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench", description=description)
+    ops = list(suites.specs())
     add, mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     mode("--quick", action="store_true", help="small sizes in bfloat16, without torch.compile or models")
     mode("--sweep", action="store_true", help="every op and implementation, from tiny to huge, in bfloat16")
@@ -50,7 +51,7 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
         choices=_PARTS,
         help="default: all but smollm2, or ops if any are chosen",
     )
-    add("--ops", nargs="+", type=str.lower, choices=suites.OPS, metavar="OP", help=", ".join(suites.OPS))
+    add("--ops", nargs="+", type=str.lower, choices=ops, metavar="OP", help=", ".join(ops))
     add("--shapes", nargs="+", type=_shape, help="MxKxN for ops that multiply matrices, MxN for the others")
     add("--dtypes", nargs="+", type=str.lower, choices=_DTYPES)
     add(
@@ -85,7 +86,7 @@ def parse(description: str | None, arguments: list[str] | None = None) -> argpar
     options.whole = not (brief or options.shapes or options.ops or options.parts)
     defaults = {
         "parts": _PARTS[:3] if options.whole else ["ops"],
-        "ops": suites.OPS if options.sweep else suites.TABLE_OPS,
+        "ops": list(suites.specs()) if options.sweep else suites.TABLE_OPS,
         "dtypes": _DTYPES[:1] if brief else _DTYPES,
         "seconds": 0.4 if brief else 2,
         "rounds": 3 if brief else 5,

@@ -1,10 +1,12 @@
 """Which ops are timed at which sizes: MxKxN for those that multiply matrices, and MxN for the others."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from bench import elementwise, linear
-from bench.case import Case, Shape
+from bench.case import Case
+from jaxops.ops.specs import SPECS
+from jaxops.specs.samples import Shape
+from jaxops.specs.spec import Spec
 
 TABLE_OPS = ("linear+gelu", "swiglu", "geglu", "multiply-row", "dropout")
 TABLE_SHAPES = [(2048, 768, 3072), (8192, 128, 512), (64, 4096, 4096), (1000, 333, 777), (4096, 4096)]
@@ -18,25 +20,22 @@ SWEEP_SHAPES = [
 ]
 
 
-def _all_ops(dtype: str, shape: Shape) -> Iterator[Case]:
-    return (linear if len(shape) == 3 else elementwise).cases(dtype, shape)
-
-
-OPS = [case.group for shape in QUICK_SHAPES for case in _all_ops("float32", shape)]
+def specs() -> dict[str, Spec]:
+    """By the name of each benchmark."""
+    return {name: spec for spec in SPECS.values() for name in spec.timed}
 
 
 def case(op: str, dtype: str, shape: Shape) -> Case:
-    return next(case for case in _all_ops(dtype, shape) if case.group == op)
+    return Case.of(specs()[op], op, dtype, shape)
 
 
 def cases(ops: Sequence[str], dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Case]:
     return [
-        case
+        case(op, dtype, shape)
         for dtype in dtypes
         for op in ops
         for shape in shapes
-        for case in _all_ops(dtype, shape)
-        if case.group == op
+        if len(shape) == specs()[op].timed[op].rank
     ]
 
 

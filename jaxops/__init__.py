@@ -16,6 +16,7 @@ from jaxops.ops.linear import LinearGrads, linear, linear_grad
 from jaxops.policy import Policy, get_policy, half_dtype
 from jaxops.settings import config
 
+__version__ = "0.1.0"
 __all__ = [
     "DynamicLossScale",
     "LinearGrads",

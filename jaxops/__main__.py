@@ -3,7 +3,9 @@
 import argparse
 
 from jaxops import device_check
+from jaxops.ops.specs import SPECS
 from jaxops.settings import IMPLEMENTATIONS
+from jaxops.specs.samples import DTYPES
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -14,8 +16,8 @@ def main(arguments: list[str] | None = None) -> int:
     ).add_argument
     add("--interpret", action="store_true", help="also interpret the GPU and TPU kernels, on small arrays")
     for flag, choices in (
-        ("ops", device_check.OPS),
-        ("dtypes", device_check.DTYPES),
+        ("ops", SPECS),
+        ("dtypes", DTYPES),
         ("implementations", IMPLEMENTATIONS),
     ):
         add(f"--{flag}", nargs="+", type=str.lower, choices=list(choices), help="only these")

@@ -1,6 +1,8 @@
+import collections
 import contextlib
 import functools
 import os
+import zlib
 
 import hypothesis
 import jax
@@ -23,7 +25,7 @@ hypothesis.settings.register_profile(
     # The fixtures only choose an implementation, and hold no state between examples.
     suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],
 )
-# For the Pallas interpreters, which take seconds over each example.
+# For the quick tests, and for the Pallas interpreters, which take seconds over each example.
 hypothesis.settings.register_profile(
     "few",
     hypothesis.settings.get_profile("seeded"),
@@ -63,11 +65,24 @@ def quick_compilation():
     jax.config.update("jax_disable_most_optimizations", False)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, help="run at most this many of each test's parametrised cases")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("many_tiles") and "pallas_gpu" in item.name:
             item.add_marker("slow")
+    yield  # Markers and -k have their say first.
+    if most := config.getoption("cases"):
+        cases = collections.defaultdict(list)
+        # By a hash, since the first cases would all be of one implementation and dtype.
+        for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+            cases[item.nodeid.partition("[")[0]].append(item)
+        left_out = {item for each in cases.values() for item in each[most:]}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.hookimpl(wrapper=True)

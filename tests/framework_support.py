@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 
 import jaxops
+from tests.constants import F32
 from tests.fusion.support import differentiated, fusing, listed
-from tests.oracles import F32
 from tests.support import assert_tracks_float32, normal, product_dtypes
 
 TOKENS = jnp.arange(24).reshape(3, 8) * 7 % 20

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.specs.float64 import f64, rounded, sum_to, ulp
 from jaxops.testing import assert_within_ulps
-from tests.oracles import BF16, F16, F32, f64, rounded, sum_to, ulp
+from tests.constants import BF16, F16, F32
 
 ROOT = Path(__file__).parents[1]
 NORMWISE = {F32: 2e-5, F16: 7e-4, BF16: 5e-3}
@@ -66,13 +67,6 @@ def assert_rounded_once(got, exact, slack=0.0):
     assert not wrong.any(), f"at {np.argwhere(wrong)[:3]}: got {got[wrong][:3]}, wanted {wanted[wrong][:3]}"
     if dtype != F32:
         assert (~equal).sum() <= max(equal.size // 100, 1)
-
-
-@np.errstate(invalid="ignore")
-def root_slack(activation, x):
-    """Derivatives may be off by 2e-7 near their roots, at -0.75 for both GELUs and -1.28 for SiLU."""
-    root = {"silu": -1.2785, "gelu": -0.7518, "gelu_tanh": -0.7525}.get(activation, np.nan)
-    return 2e-7 * (np.abs(f64(x) - root) < 0.05)
 
 
 def assert_summed_once(got, terms):

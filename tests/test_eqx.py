@@ -12,9 +12,11 @@ import pytest
 import jaxops
 from jaxops import frameworks
 from jaxops.eqx import Dropout, GatedMLP, Linear
+from jaxops.ops.dropout import oracle as dropout_oracle
+from jaxops.ops.linear import oracle as linear_oracle
+from jaxops.specs.float64 import f64
 from jaxops.testing import assert_within_ulps
-from tests import oracles
-from tests.oracles import BF16, F16, F32, f64
+from tests.constants import BF16, F16, F32
 from tests.support import assert_normwise, assert_same_tree, custom_calls, normal, run_python
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -51,7 +53,9 @@ def test_linear_has_the_leaves_and_results_of_equinoxs(arguments, x):
 
 def test_a_vmapped_linear_is_one_kernel_call_that_rounds_once():
     layer = Linear(4, 3, activation="ReLU", policy="c=bf16", key=KEY)
-    out, _, dw, dbias = oracles.linear(X, layer.weight, layer.bias, 1, "relu", transpose_w=True, compute=BF16)
+    out, _, dw, dbias = linear_oracle.linear(
+        X, layer.weight, layer.bias, 1, "relu", transpose_w=True, compute=BF16
+    )
     assert jax.vmap(layer)(X).dtype == BF16
     assert_within_ulps([jax.vmap(layer)(X), layer(X)], [out, out], 0)
     gradient = eqx.filter_jit(eqx.filter_grad(lambda layer: jax.vmap(layer)(X).sum()))(layer)
@@ -104,7 +108,7 @@ def test_a_layer_uses_the_implementation_that_it_names(build):
 
 def test_dropout_follows_equinoxs_keys_and_modes():
     layer, keys, x = Dropout(0.5), jax.random.split(KEY), jnp.ones((2, 64))
-    masks = [oracles.mask(key, (64,), 0.5) for key in jax.random.key_data(keys)]
+    masks = [dropout_oracle.mask(key, (64,), 0.5) for key in jax.random.key_data(keys)]
     np.testing.assert_array_equal(jax.vmap(layer)(x, key=keys), 2.0 * np.array(masks))
     assert layer(x, inference=True) is x
     assert eqx.nn.inference_mode(layer)(x) is x
@@ -116,7 +120,7 @@ def test_dropout_follows_equinoxs_keys_and_modes():
 def test_a_rate_that_is_an_array_is_not_learned():
     loss = eqx.filter_value_and_grad(lambda layer: layer(jnp.ones(64), key=KEY).sum())
     total, gradient = eqx.filter_jit(loss)(Dropout(jnp.array(0.5)))
-    assert (total, gradient.p) == (2 * oracles.mask(jax.random.key_data(KEY), (64,), 0.5).sum(), 0)
+    assert (total, gradient.p) == (2 * dropout_oracle.mask(jax.random.key_data(KEY), (64,), 0.5).sum(), 0)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from jax import P
 import jaxops
 from jaxops import DynamicLossScale
 from jaxops.optim import mixed_precision
-from tests.oracles import BF16, F16, F32, f64, rounded
+from jaxops.specs.float64 import f64, rounded
+from tests.constants import BF16, F16, F32
 from tests.support import ROOT, assert_same_tree, normal
 
 

@@ -1,69 +1,36 @@
-"""What a case consists of, and the inputs that cases share."""
+"""A sample of a spec, with its inputs and the bounds on its results."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxops.device_check.bounds import Bound
-from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32
-
-DTYPES = {dtype.name: dtype for dtype in (BFLOAT16, FLOAT16, FLOAT32)}
-Shape = tuple[int, ...]
-
-# Limits, far tails, a float16 subnormal, and a value that overflows float16 when it grows.
-_SPECIAL_VALUES = (np.inf, -np.inf, np.nan, 0.0, -0.0, 300, -300, 8, -6, -20, 2.0**-20, 60000)
-
-
-@dataclasses.dataclass(frozen=True)
-class Shapes:
-    tidy: Shape
-    ragged_rows: Shape
-    ragged: Shape
-    depth: int  # K of a tidy product.
-    ragged_depth: int
-
-    def __getitem__(self, turn: int) -> Shape:
-        """Cases take turns, which covers each pair of choices without compiling every combination."""
-        return (self.tidy, self.ragged_rows, self.ragged)[turn % 3]
-
-
-# Several tiles each way, on any device.
-LARGE = Shapes((512, 1024), (1237, 384), (301, 203), 512, 77)
-INTERPRETED = Shapes((32, 128), (19, 128), (5, 256), 128, 128)
+from jaxops.specs.bounds import Bound
+from jaxops.specs.float64 import f64
+from jaxops.specs.samples import Sample
+from jaxops.specs.spec import Expected, Spec
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    description: str
     fn: Callable[..., Sequence[Any]]
     arguments: Sequence[np.ndarray]
-    # From the arguments in float64, to the name and bound of each of fn's results.
-    bounds: Callable[..., dict[str, Bound]]
+    bounds: dict[str, Bound]  # For each of fn's results.
 
 
-def with_gradients(op: Callable[..., jax.Array]) -> Callable[..., Sequence[jax.Array]]:
-    """The output and every gradient. The last argument is the cotangent."""
-
-    def fn(*arguments: Any) -> Sequence[jax.Array]:
-        out, pullback = jax.vjp(op, *arguments[:-1])
-        return out, *pullback(arguments[-1])
-
-    return fn
-
-
-def normal(seed: int, shape: Shape, dtype: np.dtype, scale: float = 1) -> np.ndarray:
-    return np.asarray(np.random.default_rng(seed).standard_normal(shape) * scale).astype(dtype)
-
-
-def special(seed: int, shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """Normal values, after a few that kernels get wrong."""
-    values = normal(seed, shape, dtype, 2)
-    values.flat[: len(_SPECIAL_VALUES)] = np.array(_SPECIAL_VALUES).astype(dtype)
-    return values
-
-
-def turn_of(dtype: np.dtype) -> int:
-    return list(DTYPES).index(dtype.name)
+@np.errstate(all="ignore")
+def case_of(spec: Spec, sample: Sample) -> Case:
+    shapes = [result.shape for result in spec.result_types(sample)]
+    results = list(zip(shapes, sample.result_dtypes or [sample.operands[0].dtype] * len(shapes), strict=True))
+    cotangents = [] if spec.is_gradient else [sample.cotangent(*result) for result in results]
+    gradients = [] if spec.is_gradient else [(operand.shape, operand.dtype) for operand in sample.operands]
+    arguments = [operand.values(seed) for seed, operand in enumerate([*sample.operands, *cotangents])]
+    inputs = list(map(f64, arguments))
+    bounds = {
+        name: spec.bound(Expected(name, exact, shape, dtype, sample, inputs))
+        for (name, exact), (shape, dtype) in zip(
+            spec.oracle(sample, *inputs).items(), results + gradients, strict=True
+        )
+    }
+    return Case(spec.step(sample), arguments, bounds)

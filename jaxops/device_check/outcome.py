@@ -9,9 +9,8 @@ import jax
 import numpy as np
 
 import jaxops
-from jaxops.device_check.bounds import Bound
 from jaxops.device_check.case import Case
-from jaxops.testing.ulps import widened
+from jaxops.specs.bounds import Bound
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,13 +39,13 @@ def _violations(bounds: dict[str, Bound], results: Sequence[np.ndarray]) -> Iter
             yield f"{name} {str(error).removeprefix('actual ')}"
 
 
-def _outcome(case: Case, bounds: dict[str, Bound], implementation: str, interpret: bool) -> Outcome:
+def _outcome(case: Case, implementation: str, interpret: bool) -> Outcome:
     with jaxops.config(implementation=implementation, interpret=interpret):
         if why := _why_skipped(case, implementation):
             return Outcome("skip", why)
         run = jax.jit(case.fn)
         results = jax.device_get(run(*case.arguments))
-        violations = list(_violations(bounds, results))
+        violations = list(_violations(case.bounds, results))
         # The interpreters look for races themselves, and XLA makes no such promise.
         if not interpret and implementation != "xla":
             again = jax.device_get(run(*case.arguments))
@@ -56,9 +55,8 @@ def _outcome(case: Case, bounds: dict[str, Bound], implementation: str, interpre
 
 
 def outcomes(case: Case, implementations: Sequence[str], interpret: bool) -> Iterator[Outcome]:
-    bounds = case.bounds(*map(widened, case.arguments))
     for implementation in implementations:
         try:
-            yield _outcome(case, bounds, implementation, interpret)
+            yield _outcome(case, implementation, interpret)
         except Exception as error:  # A kernel that doesn't compile or launch has failed too.
             yield Outcome("FAIL", f"{type(error).__name__}: {error}")

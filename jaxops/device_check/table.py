@@ -2,38 +2,29 @@
 
 import collections
 import concurrent.futures
-import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
-from jaxops.device_check import elementwise, products
-from jaxops.device_check.case import DTYPES, INTERPRETED, LARGE, Case, Shapes
+from jaxops.backends.table import BACKENDS
+from jaxops.device_check.case import case_of
 from jaxops.device_check.outcome import Outcome, outcomes
+from jaxops.ops.specs import SPECS
+from jaxops.specs.samples import DTYPES, Sample, Shapes
+from jaxops.specs.spec import Spec
 
-OPS: dict[str, Callable[[np.dtype, Shapes], Iterator[Case]]] = {
-    "linear": products.linear,
-    "linear_grad": products.linear_grad,
-    "gated_mlp": products.gated_mlp,
-    "gated": elementwise.gated,
-    "glu": elementwise.glu,
-    **{
-        name: functools.partial(elementwise.arithmetic, name)
-        for name in ("add", "subtract", "multiply", "divide")
-    },
-    "dropout": elementwise.dropout,
-    "concatenate": elementwise.concatenate,
-    "stochastic_round": elementwise.stochastic_round,
-}
-_KERNELS = {"cpu": ["ffi"], "gpu": ["ffi", "pallas_gpu"], "tpu": ["pallas_tpu"]}
+# Several tiles each way, on any device.
+LARGE = Shapes((512, 1024), (1237, 384), (301, 203), 512, 77)
+INTERPRETED = Shapes((32, 128), (19, 128), (5, 256), 128, 128)
 _MOST_THREADS = 8  # Most of the time goes to compiling, which threads can share.
 
 
 def implementations_here(interpret: bool = False) -> list[str]:
-    names = ["xla", *_KERNELS.get(jax.default_backend(), []), *["pallas_gpu", "pallas_tpu"] * interpret]
-    return list(dict.fromkeys(names))
+    platform = jax.default_backend().replace("gpu", "cuda")
+    here = (each for each in BACKENDS if each.platform == platform or (interpret and each.has_interpreter))
+    return ["xla", *(backend.implementation for backend in here)]
 
 
 def _print_row(first: str, cells: Sequence[str]) -> None:
@@ -66,19 +57,19 @@ def report(
     _print_row("op", names)
 
     @np.errstate(all="ignore")
-    def run(case: Case) -> list[Outcome]:
-        return list(outcomes(case, names, interpret))
+    def run(spec: Spec, sample: Sample) -> list[Outcome]:
+        return list(outcomes(case_of(spec, sample), names, interpret))
 
     notes: dict[str, int] = {}
     totals, failures = collections.Counter[str](), []
     with concurrent.futures.ThreadPoolExecutor(
         1 if interpret else min(os.cpu_count() or 1, _MOST_THREADS)
     ) as pool:
-        for op in ops or OPS:
+        for op in ops or SPECS:
             cases = [
-                (f"{op}, {dtype}, {case.description}", pool.submit(run, case))
+                (f"{op}, {dtype}, {sample}", pool.submit(run, SPECS[op], sample))
                 for dtype in dtypes or DTYPES
-                for case in OPS[op](DTYPES[dtype], INTERPRETED if interpret else LARGE)
+                for sample in SPECS[op].checked(DTYPES[dtype], INTERPRETED if interpret else LARGE)
             ]
             rows = [future.result() for _, future in cases]
             _print_row(op, [_cell(column, notes) for column in zip(*rows, strict=True)])

@@ -11,7 +11,8 @@ from jax import lax
 
 import jaxops
 from jaxops import autocast
-from tests.oracles import BF16, F16, F32, f64, rounded
+from jaxops.specs.float64 import f64, rounded
+from tests.constants import BF16, F16, F32
 from tests.support import (
     assert_normwise,
     assert_rounded_once,

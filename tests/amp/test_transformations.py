@@ -10,7 +10,7 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 from jaxops import autocast
-from tests.oracles import BF16, F32
+from tests.constants import BF16, F32
 from tests.support import assert_tracks_float32, compiled_text, normal, product_dtypes, run_python
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

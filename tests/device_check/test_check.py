@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from jaxops.__main__ import main
-from jaxops.device_check import bounds, table
-from jaxops.device_check.case import Shapes
+from jaxops.device_check import table
 from jaxops.ops.dropout.stages import Drop
 from jaxops.ops.gated.stages import GluBackward
 from jaxops.ops.linear.stages import LinearBackward
-from tests.oracles import BF16, F32
+from jaxops.ops.specs import SPECS
+from jaxops.specs.samples import Shapes
 from tests.support import run_python
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -83,42 +83,8 @@ def test_a_kernel_that_does_not_repeat_fails(check, monkeypatch):
     assert "a second run gives other bits" in check("dropout", "ffi")[1]
 
 
-EXACT = np.random.default_rng(0).standard_normal((400, 500))
-ONES = np.array([256, *[1] * 30, 2], np.float64)
-
-
-@pytest.mark.parametrize(
-    ("bound", "right", "wrong"),
-    [
-        (bounds.elementwise(EXACT, BF16), EXACT.astype(BF16), (EXACT * (1 + 2**-12)).astype(BF16)),
-        (bounds.elementwise(EXACT, BF16), EXACT.astype(BF16), EXACT.astype(F32)),
-        (bounds.elementwise(EXACT, F32), (EXACT * (1 + 2e-5)).astype(F32), (EXACT * (1 + 4e-5)).astype(F32)),
-        (bounds.summed(ONES, (), BF16), np.array(288, BF16), np.array(286, BF16)),
-        (bounds.summed(ONES, (), BF16), np.array(288, BF16), np.array(np.nan, BF16)),
-        *(
-            (
-                bounds.product(EXACT, BF16, BF16),
-                EXACT.astype(BF16),
-                np.where(EXACT[7, 7] == EXACT, value, EXACT).astype(BF16),
-            )
-            for value in (EXACT[7, 7] + 0.5, np.nan, np.inf)
-        ),
-        (
-            bounds.product(np.array([1, np.inf]), F32, F32),
-            np.array([1, np.nan], F32),
-            np.array([1, 3e38], F32),
-        ),
-    ],
-)
-@np.errstate(all="ignore")
-def test_bounds(bound, right, wrong):
-    bound(right)
-    with pytest.raises(AssertionError):
-        bound(wrong)
-
-
 @pytest.mark.long
 def test_every_op_passes():
     result = run_python("-m", "jaxops", "check", "--dtypes", "float16", "--implementations", "ffi")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert all(re.search(f"^{op} +(pass|skip)", result.stdout, re.MULTILINE) for op in table.OPS)
+    assert all(re.search(f"^{op} +(pass|skip)", result.stdout, re.MULTILINE) for op in SPECS)

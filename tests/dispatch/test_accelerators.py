@@ -8,9 +8,10 @@ import pytest
 from jax.sharding import AbstractDevice
 
 import jaxops
+from jaxops.specs.samples import HUGE, MATRIX
 from tests.backends.pallas import targets
-from tests.backends.pallas.programs import HUGE, MATRIX, PROGRAMS, dropout, layer, step
-from tests.oracles import F16, F32
+from tests.backends.pallas.programs import PROGRAMS, dropout, layer, step
+from tests.constants import F16, F32
 from tests.support import run_python
 
 GPU_KERNELS_RUN = jax.__version_info__ >= (0, 11, 2)

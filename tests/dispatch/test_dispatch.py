@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.oracles import BF16, F32
+from tests.constants import BF16, F32
 from tests.support import compiled_text, custom_calls, layer_inputs, with_gradients
 
 INPUTS = X, W, BIAS, DOUT = layer_inputs((96,), 64, 192, BF16)

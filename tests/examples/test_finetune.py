@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.oracles import BF16, F32, f64
+from jaxops.specs.float64 import f64
+from tests.constants import BF16, F32
 from tests.support import example
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 import jaxops
-from tests.oracles import F32, f64
+from jaxops.specs.float64 import f64
+from tests.constants import F32
 from tests.support import assert_normwise, normal
 
 # A test function's parameters are named after these. Every size differs, so that a wrong axis fails.

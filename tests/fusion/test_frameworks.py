@@ -8,8 +8,8 @@ import jax
 import numpy as np
 import pytest
 
+from tests.constants import BF16, F32
 from tests.framework_support import assert_block_is_fused, assert_fusion_keeps_results, from_layers
-from tests.oracles import BF16, F32
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 

@@ -8,8 +8,8 @@ import pytest
 from jax import lax
 from jax.nn import relu
 
+from tests.constants import F32
 from tests.fusion.support import assert_same_in_float32, fused, fusing, listed
-from tests.oracles import F32
 from tests.support import normal
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -10,10 +10,10 @@ import pytest
 from jax.nn import relu, silu
 
 import jaxops
+from tests.constants import F32
 from tests.fusion.support import differentiated, fusing, inputs_of
 from tests.fusion.test_lookalikes import TANGENTS, with_rule
 from tests.fusion.test_patterns import CASES, NEAR_MISSES
-from tests.oracles import F32
 from tests.support import example
 
 

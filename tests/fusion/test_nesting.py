@@ -13,8 +13,8 @@ from jax.nn import gelu, relu, silu
 
 import jaxops
 from jaxops.fusion.rewrite import rewritten
+from tests.constants import F32
 from tests.fusion.support import assert_same_in_float32, fused, fusing, inputs_of, listed
-from tests.oracles import F32
 from tests.support import normal
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -10,8 +10,8 @@ from jax import lax
 from jax.nn import gelu, relu, sigmoid, silu
 
 import jaxops
+from tests.constants import BF16, F16, F32
 from tests.fusion.support import assert_same_in_float32, fused
-from tests.oracles import BF16, F16, F32
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 

@@ -10,7 +10,7 @@ from flax import nnx
 
 import jaxops
 from jaxops.testing import assert_within_ulps
-from tests.oracles import F32
+from tests.constants import F32
 from tests.support import assert_tracks_float32, normal, product_dtypes
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

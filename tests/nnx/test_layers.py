@@ -12,9 +12,11 @@ from flax import nnx, serialization
 
 import jaxops
 from jaxops.nnx import Dropout, GatedMLP, Linear
+from jaxops.ops.dropout import oracle as dropout_oracle
+from jaxops.ops.linear import oracle as linear_oracle
+from jaxops.specs.float64 import f64
 from jaxops.testing import assert_within_ulps
-from tests import oracles
-from tests.oracles import BF16, F16, F32, f64
+from tests.constants import BF16, F16, F32
 from tests.support import assert_normwise, assert_same_tree, custom_calls, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -54,7 +56,7 @@ def test_linear_has_the_parameters_and_dtypes_of_flaxs(options):
 
 def test_linear_rounds_once_and_its_float32_gradients_not_at_all():
     layer = seeded(Linear, 4, 4, activation=" ReLU", policy="c=bf16", bias_init=nnx.initializers.normal(1))
-    out, _, dw, dbias = oracles.linear(X, layer.kernel[...], layer.bias[...], 1, "relu", compute=BF16)
+    out, _, dw, dbias = linear_oracle.linear(X, layer.kernel[...], layer.bias[...], 1, "relu", compute=BF16)
     assert layer(X).dtype == BF16
     assert_within_ulps(layer(X), out, 0)
     gradients = nnx.jit(nnx.grad(lambda layer: layer(X).sum()))(layer)
@@ -134,7 +136,7 @@ def test_dropout_takes_the_keys_that_flaxs_would():
     x, key = jnp.ones((2, 64)), jax.random.key(7)
 
     def expected(key):
-        return 2.0 * oracles.mask(jax.random.key_data(key), x.shape, 0.5, (0,))
+        return 2.0 * dropout_oracle.mask(jax.random.key_data(key), x.shape, 0.5, (0,))
 
     for call in (Dropout.__call__, nnx.jit(Dropout.__call__)):
         np.testing.assert_array_equal(call(ours, x), expected(theirs.rngs()))

@@ -5,6 +5,7 @@ import functools
 import pytest
 from flax import nnx
 
+from tests.constants import F32
 from tests.framework_support import (
     CAUSAL,
     IMAGES,
@@ -15,7 +16,6 @@ from tests.framework_support import (
     cross_entropy,
     from_layers,
 )
-from tests.oracles import F32
 from tests.support import normal
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests import oracles
-from tests.oracles import BF16, F32, f64
+from jaxops.ops.dropout import oracle as dropout_oracle
+from jaxops.ops.gated import oracle as gated_oracle
+from jaxops.specs.float64 import f64, rounded
+from tests.constants import BF16, F32
 from tests.support import assert_normwise, assert_rounded_once, normal
 
 pytestmark = pytest.mark.slow
@@ -31,7 +33,7 @@ def test_linear():
     x, w = ones_ending_in_3((ROWS, 1)), normal(0, (1, COLS), BF16)
     out = jaxops.linear(x, w, implementation="ffi")
     last = f64(tail(out))
-    np.testing.assert_array_equal(last, oracles.rounded(3 * f64(w[0]), BF16))
+    np.testing.assert_array_equal(last, rounded(3 * f64(w[0]), BF16))
     dx, _, dbias = jaxops.linear_grad(out, x, w, bias_dtype=F32, implementation="ffi")
     assert_rounded_once(dx[-1], f64(w) @ last)
     assert_normwise(dbias, (ROWS - 1) * f64(w[0]) + last)
@@ -39,7 +41,7 @@ def test_linear():
 
 def test_gated(implementation):
     x = ones_ending_in_3((ROWS * COLS,))
-    out, _, dup = oracles.gated(tail(x), tail(x), tail(x), "silu")
+    out, _, dup = gated_oracle.gated(tail(x), tail(x), tail(x), "silu")
     assert_rounded_once(tail(jaxops.swiglu(x, x, implementation=implementation)), out)
     gradient = jax.jit(
         lambda x: jax.vjp(lambda up: jaxops.swiglu(x, up, implementation=implementation), x)[1](x)[0]
@@ -65,5 +67,5 @@ def test_multiply():
 def test_dropout(implementation, shape):
     x = ones_ending_in_3(shape)
     out = jaxops.dropout(x, 0.5, key=jax.random.key(7), implementation=implementation)
-    keep = oracles.keep((0, 7), x.size // shape[-1] - 1, np.arange(shape[-1] - COLS, shape[-1]), 0.5)
+    keep = dropout_oracle.keep((0, 7), x.size // shape[-1] - 1, np.arange(shape[-1] - COLS, shape[-1]), 0.5)
     np.testing.assert_array_equal(f64(tail(out)), 2 * f64(tail(x)) * keep)

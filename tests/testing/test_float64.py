@@ -10,7 +10,7 @@ import pytest
 
 import jaxops
 from jaxops.testing import check_against_float64
-from tests.oracles import BF16, F32
+from tests.constants import BF16, F32
 from tests.support import normal
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -8,8 +8,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from jaxops.specs.float64 import f64
 from jaxops.testing import assert_within_ulps, ulp_distance
-from tests.oracles import BF16, DTYPES, F16, F32, HALVES, f64
+from tests.constants import BF16, DTYPES, F16, F32, HALVES
 
 F64 = np.dtype(np.float64)
 INF, NAN = np.inf, np.nan

@@ -1,4 +1,4 @@
-// Each activation and its derivative, as in jaxops/ops/activations.py, which explains the tails.
+// Each activation and its derivative, as in jaxops/ops/activations/formulas.py, which explains the tails.
 // The CUDA kernel shares these, so they may use only what cuda/floats.h has too.
 #pragma once
 

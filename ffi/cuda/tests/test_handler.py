@@ -12,10 +12,10 @@ import pytest
 from jaxops.backends.native import cuda
 from jaxops.backends.native.call import call
 from jaxops.device_check import table
-from jaxops.device_check.case import Shapes
 from jaxops.ops.linear import cpu
 from jaxops.ops.linear.cuda import KERNELS, TARGET
 from jaxops.ops.linear.stages import LinearBackward
+from jaxops.specs.samples import Shapes
 
 pytestmark = pytest.mark.usefixtures("double")
 X, W, OUT = (np.ones(shape, "f2") for shape in [(2, 3), (3, 4), (2, 4)])

@@ -9,18 +9,20 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jaxops.ops.activations import oracle as activations_oracle
+from jaxops.ops.activations.oracle import root_slack
+from jaxops.ops.linear import oracle as linear_oracle
 from jaxops.ops.linear.cuda import KERNELS
 from jaxops.ops.linear.layer import Layer
 from jaxops.ops.linear.stages import LinearBackward
-from tests import oracles
-from tests.oracles import ACTIVATIONS, BF16, DTYPES, F16, F32, HALVES, f64, rounded, ulp
+from jaxops.specs.float64 import f64, rounded, ulp
+from tests.constants import ACTIVATIONS, BF16, DTYPES, F16, F32, HALVES
 from tests.support import (
     all_values,
     assert_rounded_once,
     assert_summed_once,
     layer_inputs,
     normal,
-    root_slack,
 )
 
 pytestmark = pytest.mark.usefixtures("double")
@@ -48,7 +50,7 @@ def check(rows, k, n, compute, stored, activation="gelu", transposes=(False, Fal
     got = backward(dtypes, compute, activation, transposes)(operands)
     assert {name: result.dtype for name, result in got.items()} == dtypes
 
-    dz = f64(dout) * oracles.activate(activation, operands["preactivation"])[1]
+    dz = f64(dout) * activations_oracle.activate(activation, operands["preactivation"])[1]
     w_sum, bias_sum = (f64(operands.get(name, 0)) for name in ("w_sum", "bias_sum"))
     if "dbias" in got:
         assert_summed_once(
@@ -56,7 +58,7 @@ def check(rows, k, n, compute, stored, activation="gelu", transposes=(False, Fal
         )
 
     def products(x, w, dz):
-        return oracles.linear(x, w, None, dz, None, *transposes, compute)[1:3]
+        return linear_oracle.linear(x, w, None, dz, None, *transposes, compute)[1:3]
 
     # A dz that is all but halfway between two values may round either way.
     doubt = rounded(np.abs(dz) * (1 + 2e-6) + 2e-7, compute) - rounded(
@@ -106,7 +108,7 @@ def test_the_slope_at_every_16_bit_value(activation, dtype):
     z = all_values(dtype)[None]
     operands = {"dout": np.ones_like(z), "preactivation": z, "x": np.ones((1, 1), dtype)}
     got = backward({"dw": dtype, "dbias": F32}, dtype, activation)(operands)
-    exact, slack = oracles.activate(activation, z[0])[1], root_slack(activation, z[0])
+    exact, slack = activations_oracle.activate(activation, z[0])[1], root_slack(activation, z[0])
     normal_input = ~(np.abs(f64(z[0])) < 2.0**-126)  # XLA's CPU threads flush the others.
     for result in (got["dw"][0], got["dbias"]):
         assert_rounded_once(np.asarray(result)[normal_input], exact[normal_input], slack[normal_input])

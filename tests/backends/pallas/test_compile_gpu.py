@@ -9,7 +9,7 @@ import pytest
 import jaxops
 from tests.backends.pallas import targets
 from tests.backends.pallas.programs import PROGRAMS, dropout, layer, step
-from tests.oracles import BF16
+from tests.constants import BF16
 
 pytest.importorskip("jax_plugins.xla_cuda13")
 pytestmark = pytest.mark.accelerator

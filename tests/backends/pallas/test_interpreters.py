@@ -6,7 +6,7 @@ import pytest
 
 from jaxops.ops.gated.pallas import KERNELS
 from jaxops.ops.gated.stages import GatedForward
-from tests.oracles import BF16
+from tests.constants import BF16
 
 pytestmark = [
     pytest.mark.accelerator,

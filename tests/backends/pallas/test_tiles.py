@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests import oracles
-from tests.oracles import BF16, F32, f64
+from jaxops.ops.arithmetic import oracle as arithmetic_oracle
+from jaxops.ops.gated import oracle as gated_oracle
+from jaxops.specs.float64 import f64
+from tests.constants import BF16, F32
 from tests.support import (
     assert_normwise,
     assert_rounded_once,
@@ -30,7 +32,7 @@ pytestmark = [
 def test_one_dimension_of_any_length(implementation, length):
     x, scale, dout = normal(0, (length,), BF16), normal(1, (), F32), normal(2, (length,), F32)
     _, dx, dscale = jitted_with_gradients(jaxops.multiply, implementation=implementation)(x, scale, dout)
-    _, exact, terms = oracles.arithmetic("multiply", x, scale, dout)
+    _, exact, terms = arithmetic_oracle.arithmetic("multiply", x, scale, dout)
     assert_rounded_once(dx, exact)
     assert_summed_once(dscale, terms)
 
@@ -49,7 +51,7 @@ def test_sums_leave_out_what_lies_past_the_edge(implementation, x_shape, y_shape
     """There, a quotient is 0 / 0."""
     x, y, dout = normal(0, x_shape, BF16), 2 + abs(normal(1, y_shape, BF16)), normal(2, x_shape, BF16)
     _, dx, dy = jitted_with_gradients(jaxops.divide, implementation=implementation)(x, y, dout)
-    _, exact, terms = oracles.arithmetic("divide", x, y, dout)
+    _, exact, terms = arithmetic_oracle.arithmetic("divide", x, y, dout)
     assert_rounded_once(dx, exact)
     assert_summed_once(dy, terms)
 
@@ -62,7 +64,7 @@ def test_both_halves_of_glu(implementation, shape, axis):
     up, gate = jnp.split(x, 2, axis)
     dout = normal(1, up.shape, BF16)
     out, dx = jitted_with_gradients(jaxops.glu, axis=axis, implementation=implementation)(x, dout)
-    exact, dgate, dup = oracles.gated(gate, up, dout, "sigmoid")
+    exact, dgate, dup = gated_oracle.gated(gate, up, dout, "sigmoid")
     assert_rounded_once(out, exact)
     assert_rounded_once(dx, np.concatenate([dup, dgate], axis))
 
@@ -98,7 +100,7 @@ def test_the_fused_product(implementation, m, k, n, transpose_x, transpose_w, ou
     out, z = layer(x, w, bias, return_preactivation=True)
     exact = (f64(x).T if transpose_x else f64(x)) @ (f64(w).T if transpose_w else f64(w)) + f64(bias)
     assert_normwise(z, exact)
-    assert_normwise(out, oracles.gated(exact, 1.0, 1.0, "gelu")[0])
+    assert_normwise(out, gated_oracle.gated(exact, 1.0, 1.0, "gelu")[0])
 
 
 def test_many_independent_kernels_in_one_program(implementation):

@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxops
-from tests import oracles
-from tests.oracles import BF16, DTYPES, F16, F32, f64
+from jaxops.ops.arithmetic import oracle
+from jaxops.specs.float64 import f64
+from tests.constants import BF16, DTYPES, F16, F32
 from tests.support import (
     assert_rounded_once,
     assert_summed_once,
@@ -38,7 +39,7 @@ def operands(x_shape, y_shape, dtypes):
 
 def check(op, inputs, results):
     x, y, dout = inputs
-    for got, terms, like in zip(results, oracles.arithmetic(op, *inputs), (dout, x, y), strict=True):
+    for got, terms, like in zip(results, oracle.arithmetic(op, *inputs), (dout, x, y), strict=True):
         assert (got.dtype, got.shape) == (like.dtype, like.shape)
         (assert_rounded_once if got.shape == terms.shape else assert_summed_once)(got, terms)
 
@@ -107,7 +108,7 @@ def test_either_gradient_alone(implementation, op, index):
     x, y, dout = operands((37, 1), (41,), (BF16, F16, F32))
     fn = functools.partial(getattr(jaxops, op), implementation=implementation)
     gradient = jax.grad(lambda x, y: (fn(x, y) * dout).sum(), index)(x, y)
-    assert_summed_once(gradient, oracles.arithmetic(op, x, y, dout)[1 + index])
+    assert_summed_once(gradient, oracle.arithmetic(op, x, y, dout)[1 + index])
 
 
 def test_a_bias_gradient_is_summed_in_float32(implementation):

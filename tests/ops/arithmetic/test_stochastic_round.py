@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.oracles import BF16, F16, F32, HALVES, f64, ulp
+from jaxops.specs.float64 import f64, ulp
+from tests.constants import BF16, F16, F32, HALVES
 from tests.support import all_values
 
 KEY = jax.random.key(0)

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxops
-from tests import oracles
-from tests.oracles import BF16, DTYPES, F32, f64
+from jaxops.ops.dropout import oracle
+from jaxops.specs.float64 import f64
+from tests.constants import BF16, DTYPES, F32
 from tests.support import assert_rounded_once, custom_calls, normal, with_gradients
 
 KEY, WORDS = jax.random.key(7), (0, 7)
@@ -42,7 +43,7 @@ both_rates = pytest.mark.parametrize("run", [with_static_rate, with_traced_rate]
 )
 def test_any_shape_and_shared_axes(implementation, shape, dtype, rate, mode, run, data):
     dims = tuple(data.draw(st.sets(st.integers(-len(shape), len(shape) - 1), max_size=2))) if shape else ()
-    keep = oracles.mask(WORDS, shape, rate, dims)
+    keep = oracle.mask(WORDS, shape, rate, dims)
     np.testing.assert_array_equal(
         jaxops.dropout_mask(KEY, shape, rate, broadcast_dims=dims), keep, strict=True
     )
@@ -64,7 +65,7 @@ def test_the_default_runs_narrow_rows_in_the_kernel(shape, dims):
     drop = jax.vmap(lambda x, key: jaxops.dropout(x, 0.5, key=key, broadcast_dims=dims))
     x, keys = normal(0, (2, *shape), BF16), jnp.stack([KEY, jax.random.key(8)])
     assert custom_calls(drop, x, keys) == ["dropout"]
-    keep = np.stack([oracles.mask(words, shape, 0.5, dims) for words in (WORDS, (0, 8))])
+    keep = np.stack([oracle.mask(words, shape, 0.5, dims) for words in (WORDS, (0, 8))])
     np.testing.assert_array_equal(f64(drop(x, keys)), 2 * f64(x) * keep)
 
 
@@ -83,7 +84,7 @@ def test_the_scale_is_not_rounded(implementation):
 def test_a_small_rate_in_bfloat16_over_many_tasks(implementation):
     shape = (1001, 999)
     out = jaxops.dropout(jnp.ones(shape, BF16), 0.001, key=KEY, implementation=implementation)
-    np.testing.assert_array_equal(out != 0, oracles.mask(WORDS, shape, 0.001))
+    np.testing.assert_array_equal(out != 0, oracle.mask(WORDS, shape, 0.001))
     assert 0.0009 < (out == 0).mean() < 0.0011
 
 
@@ -126,7 +127,7 @@ def test_gradient_of_the_rate(implementation):
         0.25
     )
     np.testing.assert_allclose(
-        gradient, (f64(x) * oracles.mask(WORDS, x.shape, 0.25)).sum() / 0.75**2, rtol=3e-5
+        gradient, (f64(x) * oracle.mask(WORDS, x.shape, 0.25)).sum() / 0.75**2, rtol=3e-5
     )
 
 
@@ -134,7 +135,7 @@ def test_under_checkpoint_the_gradient_of_ones_is_the_output(implementation):
     fn = jax.checkpoint(lambda x: jaxops.dropout(x, 0.5, key=KEY, implementation=implementation))
     out, gradient = with_gradients(fn, jnp.ones((9, 99)), jnp.ones((9, 99)))
     np.testing.assert_array_equal(out, gradient)
-    np.testing.assert_array_equal(out, 2 * oracles.mask(WORDS, (9, 99), 0.5))
+    np.testing.assert_array_equal(out, 2 * oracle.mask(WORDS, (9, 99), 0.5))
 
 
 @pytest.mark.parametrize("spec", [jax.P("a"), jax.P(None, ("a", "b")), jax.P(None, "b", "a")], ids=str)
@@ -144,7 +145,7 @@ def test_a_sharded_array_has_the_unsharded_mask(implementation, spec, dims):
     x = jax.device_put(jnp.ones(shape), jax.NamedSharding(jax.make_mesh((2, 2), ("a", "b")), spec))
     for got in with_traced_rate(x, x, 0.5, broadcast_dims=dims, implementation=implementation):
         assert got.sharding.is_equivalent_to(x.sharding, 3)
-        np.testing.assert_array_equal(got, 2 * oracles.mask(WORDS, shape, 0.5, dims))
+        np.testing.assert_array_equal(got, 2 * oracle.mask(WORDS, shape, 0.5, dims))
 
 
 @pytest.mark.parametrize("axes", [(0, 0, 0), (0, None, None), (None, 0, None), (0, None, 0)], ids=str)
@@ -175,9 +176,9 @@ def test_under_shard_map_axis_name_gives_each_shard_its_own_mask(implementation,
     results = jax.jit(jax.shard_map(local, mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P("a")))(
         jnp.ones((4, 200))
     )
-    keys = [oracles.threefry(WORDS, (2**32 - 1, shard)) if axis_name else WORDS for shard in range(4)]
+    keys = [oracle.threefry(WORDS, (2**32 - 1, shard)) if axis_name else WORDS for shard in range(4)]
     for result in results:
-        np.testing.assert_array_equal(result, [2 * oracles.mask(key, (200,), 0.5) for key in keys])
+        np.testing.assert_array_equal(result, [2 * oracle.mask(key, (200,), 0.5) for key in keys])
 
 
 def test_the_backward_regenerates_the_mask():

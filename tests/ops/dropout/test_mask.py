@@ -9,8 +9,7 @@ import pytest
 
 import jaxops
 from jaxops.backends.native.call import call
-from jaxops.ops.dropout import mask
-from tests import oracles
+from jaxops.ops.dropout import mask, oracle
 
 KEY = jax.random.key(7)
 
@@ -25,7 +24,7 @@ KEY = jax.random.key(7)
     ],
 )
 def test_known_answers(counter, key, answer):
-    assert oracles.threefry(key, counter) == answer
+    assert oracle.threefry(key, counter) == answer
     assert (
         tuple(map(int, mask.threefry(*(tuple(jnp.array(words, np.uint32)) for words in (key, counter)))))
         == answer
@@ -42,9 +41,9 @@ def test_known_answers(counter, key, answer):
 def test_the_mask_for_a_key_never_changes(implementation, key, digest):
     """Users' runs are reproducible only while this holds. Never update these digests."""
     shape = (3, 5, 700)
-    words = key if len(key) == 2 else oracles.threefry(key[:2], key[2:])
+    words = key if len(key) == 2 else oracle.threefry(key[:2], key[2:])
     dropped = jaxops.dropout(jnp.ones(shape), 0.3, key=key, implementation=implementation)
-    for keep in (oracles.mask(words, shape, 0.3), jaxops.dropout_mask(key, shape, 0.3), dropped != 0):
+    for keep in (oracle.mask(words, shape, 0.3), jaxops.dropout_mask(key, shape, 0.3), dropped != 0):
         assert hashlib.sha256(np.packbits(keep)).hexdigest()[:16] == digest
 
 
@@ -67,7 +66,7 @@ def test_blocks_far_into_a_mask(implementation, first_column):
             ][0]
             == 1
         )
-    np.testing.assert_array_equal(keep, oracles.keep((3, 4), rows[:, None], columns, 0.5))
+    np.testing.assert_array_equal(keep, oracle.keep((3, 4), rows[:, None], columns, 0.5))
 
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])

@@ -12,8 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxops
-from tests import oracles
-from tests.oracles import ACTIVATIONS, BF16, DTYPES, F16, F32, HALVES, f64
+from jaxops.ops.activations.oracle import root_slack
+from jaxops.ops.gated import oracle
+from jaxops.specs.float64 import f64
+from tests.constants import ACTIVATIONS, BF16, DTYPES, F16, F32, HALVES
 from tests.support import (
     all_values,
     assert_rounded_once,
@@ -23,7 +25,6 @@ from tests.support import (
     flushed,
     jitted_with_gradients,
     normal,
-    root_slack,
     with_gradients,
 )
 
@@ -35,7 +36,7 @@ def run(op, *inputs, **options):
 def check_gated(results, gate, up, dout, activation):
     slacks = 0, root_slack(activation, gate) * np.abs(f64(up) * f64(dout)), 0
     for got, exact, slack in zip(
-        results, oracles.gated(flushed(gate), up, dout, activation), slacks, strict=True
+        results, oracle.gated(flushed(gate), up, dout, activation), slacks, strict=True
     ):
         assert_rounded_once(got, exact, slack)
 
@@ -105,7 +106,7 @@ def test_mixed_dtypes(implementation, dtypes):
 def test_a_broadcast_gradient_is_summed_in_float32(implementation):
     gate, up, dout = normal(0, (500, 1), BF16), normal(1, (300,), BF16), normal(2, (500, 300), BF16)
     results = run(jaxops.swiglu, gate, up, dout, implementation=implementation)
-    for got, terms in zip(results, oracles.gated(gate, up, dout, "silu"), strict=True):
+    for got, terms in zip(results, oracle.gated(gate, up, dout, "silu"), strict=True):
         assert got.dtype == BF16
         assert_summed_once(got, terms)
     assert jaxops.swiglu(gate, 2).dtype == BF16
@@ -139,7 +140,7 @@ def test_either_gradient_alone(implementation, index):
     gradient = jax.grad(lambda *inputs: jaxops.swiglu(*inputs, implementation=implementation).sum(), index)(
         gate, up
     )
-    assert_rounded_once(gradient, oracles.gated(gate, up, 1, "silu")[1 + index])
+    assert_rounded_once(gradient, oracle.gated(gate, up, 1, "silu")[1 + index])
 
 
 def test_each_direction_is_one_pass_and_only_inputs_are_saved():

@@ -10,8 +10,9 @@ import pytest
 from jax import P
 
 import jaxops
-from tests import oracles
-from tests.oracles import ACTIVATIONS, BF16, F16, F32, f64
+from jaxops.ops.gated import oracle
+from jaxops.specs.float64 import f64, rounded
+from tests.constants import ACTIVATIONS, BF16, F16, F32
 from tests.support import assert_normwise, jitted_with_gradients, normal, with_gradients
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -34,7 +35,7 @@ def kernel_calls(fn, *arguments):
 def test_activations(activation):
     inputs = mlp_inputs()
     results = jitted_with_gradients(jaxops.gated_mlp, activation=activation, implementation="ffi")(*inputs)
-    for got, exact in zip(results, oracles.gated_mlp(*inputs, activation), strict=True):
+    for got, exact in zip(results, oracle.gated_mlp(*inputs, activation), strict=True):
         assert_normwise(got, exact)
 
 
@@ -42,8 +43,8 @@ def test_activations(activation):
 def test_only_the_hidden_arrays_are_rounded(half, implementation):
     inputs = mlp_inputs(out_dtype=half)
     step = jitted_with_gradients(jaxops.gated_mlp, policy=f"c={half}", implementation=implementation)
-    (out, *gradients), (exact_out, *exact) = step(*inputs), oracles.gated_mlp(*inputs, "silu", half)
-    assert out.dtype == half and np.mean(f64(out) == oracles.rounded(exact_out, half)) > 0.97
+    (out, *gradients), (exact_out, *exact) = step(*inputs), oracle.gated_mlp(*inputs, "silu", half)
+    assert out.dtype == half and np.mean(f64(out) == rounded(exact_out, half)) > 0.97
     for got, wanted in zip(gradients, exact, strict=True):
         # The median ignores the few hidden values that float32 rounds the other way.
         assert got.dtype == F32 and np.median(np.abs(f64(got) / wanted - 1)) < 1e-6
@@ -63,7 +64,7 @@ def test_the_two_terms_of_dx_are_added_before_rounding(implementation):
 def test_vectors_and_empty_axes(shape):
     inputs = mlp_inputs(*shape)
     results = jitted_with_gradients(jaxops.gated_mlp, implementation="ffi")(*inputs)
-    for got, exact in zip(results, oracles.gated_mlp(*inputs, "silu"), strict=True):
+    for got, exact in zip(results, oracle.gated_mlp(*inputs, "silu"), strict=True):
         assert_normwise(got, exact)
 
 
@@ -72,7 +73,7 @@ def test_transposed_weights():
     step = jitted_with_gradients(jaxops.gated_mlp, transpose_w=True, implementation="ffi")
     out, dx, *gradients = step(x, *(w.T for w in weights), dout)
     for got, exact in zip(
-        [out, dx, *(g.T for g in gradients)], oracles.gated_mlp(*inputs, "silu"), strict=True
+        [out, dx, *(g.T for g in gradients)], oracle.gated_mlp(*inputs, "silu"), strict=True
     ):
         assert_normwise(got, exact)
 
@@ -88,7 +89,7 @@ def test_one_gradient_costs_only_its_own_products(index):
         return with_gradients(fn, operand, dout)[1]
 
     assert kernel_calls(gradient, operands[index])["linear_backward"] == [3, 2, 2, 1][index]
-    assert_normwise(jax.jit(gradient)(operands[index]), oracles.gated_mlp(*inputs, "silu")[index + 1])
+    assert_normwise(jax.jit(gradient)(operands[index]), oracle.gated_mlp(*inputs, "silu")[index + 1])
 
 
 def test_it_saves_x_and_the_two_projections_in_the_compute_dtype():
@@ -151,8 +152,8 @@ def test_sharded_features_are_summed_before_rounding_and_never_gathered(specs):
         compiled = jax.jit(step).lower(*sharded).compile()
         results = compiled(*sharded)
     assert not re.search(r"\[\d+,\d+,\d+\]\S* all-gather", compiled.as_text())
-    for got, exact in zip(results, oracles.gated_mlp(*operands, dout, "silu", BF16), strict=True):
-        assert np.mean(f64(got) == oracles.rounded(exact, BF16)) > 0.97
+    for got, exact in zip(results, oracle.gated_mlp(*operands, dout, "silu", BF16), strict=True):
+        assert np.mean(f64(got) == rounded(exact, BF16)) > 0.97
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 import jaxops
 from jaxops.backends.native import cuda
 from jaxops.backends.native.loader import Loader
-from tests.oracles import BF16, F16, F32
+from tests.constants import BF16, F16, F32
 
 M, K, N = 2048, 64, 512
 

@@ -7,8 +7,9 @@ import pytest
 
 import jaxops
 from jaxops import LinearGrads
-from tests import oracles
-from tests.oracles import ACTIVATIONS, BF16, DTYPES, F32, f64
+from jaxops.ops.linear import oracle
+from jaxops.specs.float64 import f64
+from tests.constants import ACTIVATIONS, BF16, DTYPES, F32
 from tests.support import assert_normwise, assert_rounded_once, jitted_with_gradients, layer_inputs, normal
 
 
@@ -32,7 +33,7 @@ def test_relu_takes_the_output_as_its_preactivation(implementation):
     gradients = jaxops.linear_grad(
         dout, x, w, preactivation=out, activation="relu", implementation=implementation
     )
-    for got, exact in zip(gradients, oracles.linear(x, w, bias, dout, "relu")[1:], strict=True):
+    for got, exact in zip(gradients, oracle.linear(x, w, bias, dout, "relu")[1:], strict=True):
         assert_normwise(got, exact)
 
 
@@ -45,7 +46,7 @@ def test_accumulates_with_one_rounding_in_the_accumulators_dtype(implementation,
     after = jaxops.linear_grad(
         dout, x, w, transpose_w=transpose_w, accumulate=before, implementation=implementation
     )
-    _, _, dw, dbias = oracles.linear(x, w, None, dout, transpose_w=transpose_w)
+    _, _, dw, dbias = oracle.linear(x, w, None, dout, transpose_w=transpose_w)
     assert (after.x.dtype, after.w.dtype, after.bias.dtype) == (BF16, dtype, dtype)
     assert_rounded_once(after.w, f64(before.w) + dw, slack=1e-7 * rows)
     assert_rounded_once(after.bias, f64(before.bias) + dbias, slack=1e-7 * rows)
@@ -65,7 +66,7 @@ def test_donated_accumulators_are_updated_in_place():
     address = total.w.unsafe_buffer_pointer()
     total = step(step(total))
     assert total.w.unsafe_buffer_pointer() == address
-    assert_normwise(total.w, 2 * oracles.linear(x, w, None, dout)[2])
+    assert_normwise(total.w, 2 * oracle.linear(x, w, None, dout)[2])
 
 
 def test_accumulates_over_a_scan_of_microbatches(implementation):
@@ -76,7 +77,7 @@ def test_accumulates_over_a_scan_of_microbatches(implementation):
         return jaxops.linear_grad(batch[1], batch[0], w, **options), None
 
     total, _ = jax.lax.scan(step, LinearGrads(w=jnp.zeros(w.shape), bias=jnp.zeros(7)), (x, dout))
-    for got, exact in zip(total[1:], oracles.linear(x, w, None, dout)[2:], strict=True):
+    for got, exact in zip(total[1:], oracle.linear(x, w, None, dout)[2:], strict=True):
         assert_normwise(got, exact)
 
 

@@ -11,8 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxops
-from tests import oracles
-from tests.oracles import ACTIVATIONS, BF16, DTYPES, F16, F32, HALVES, f64
+from jaxops.ops.activations import oracle as activations_oracle
+from jaxops.ops.activations.oracle import root_slack
+from jaxops.ops.linear import oracle as linear_oracle
+from jaxops.specs.float64 import f64
+from tests.constants import ACTIVATIONS, BF16, DTYPES, F16, F32, HALVES
 from tests.support import (
     NORMWISE,
     all_values,
@@ -21,7 +24,6 @@ from tests.support import (
     flushed,
     jitted_with_gradients,
     layer_inputs,
-    root_slack,
     with_gradients,
 )
 
@@ -34,7 +36,7 @@ def run(inputs, implementation, **options):
 
 def check(inputs, implementation, **options):
     results = run(inputs, implementation, **options)
-    for got, exact in zip(results, oracles.linear(*inputs, **options), strict=True):
+    for got, exact in zip(results, linear_oracle.linear(*inputs, **options), strict=True):
         assert got.dtype == inputs[0].dtype
         assert_normwise(got, exact)
 
@@ -78,10 +80,10 @@ def test_any_shapes_and_dtypes(implementation, rows, k, n, stored, compute, tran
     options = {"activation": activation, "transpose_x": transposes[0], "transpose_w": transposes[1]}
     policy = compute and f"c={compute}"
     results = run((x, w, bias, dout), implementation, policy=policy, out_dtype=stored[3], **options)
-    expected = oracles.linear(x, w, bias, dout, compute=compute, **options)
+    expected = linear_oracle.linear(x, w, bias, dout, compute=compute, **options)
 
     # A few terms can cancel, so errors are measured against the sizes of the terms.
-    scales = oracles.linear(abs(x), abs(w), None, abs(dout), None, *transposes)
+    scales = linear_oracle.linear(abs(x), abs(w), None, abs(dout), None, *transposes)
     through = compute or jnp.result_type(x, w)
     for got, exact, scale, like in zip(results, expected, scales, (dout, x, w, bias), strict=True):
         if like is not None:
@@ -98,7 +100,7 @@ def test_paddles_case_for_each_subset_of_gradients(implementation, wrt, dtype):
     rng = np.random.default_rng(0)
     shapes = [(8, 4), (4, 128), (128,), (8, 128)]
     x, w, bias, dout = (jnp.asarray(rng.uniform(-0.5, 0.5, shape), dtype) for shape in shapes)
-    expected = oracles.linear(x, w, bias, dout)[1:]
+    expected = linear_oracle.linear(x, w, bias, dout)[1:]
 
     def loss(x, w, bias):
         return (jaxops.linear(x, w, bias, implementation=implementation) * dout).sum()
@@ -117,7 +119,7 @@ def test_every_half_value_through_each_activation(implementation, activation, dt
     z = all_values(dtype)
     x, w, dout = jnp.zeros((1, 1), dtype), jnp.zeros((1, z.size), dtype), jnp.ones((1, z.size), dtype)
     out, _, _, dbias = run((x, w, z, dout), implementation, activation=activation)
-    value, slope = oracles.activate(activation, flushed(z))
+    value, slope = activations_oracle.activate(activation, flushed(z))
     assert_rounded_once(out[0], value)
     assert_rounded_once(dbias, slope, root_slack(activation, z))
 
@@ -130,7 +132,7 @@ def test_float32_activations_keep_their_tails(implementation, activation):
     z = z.astype(F32)
     inputs = jnp.zeros((1, 1)), jnp.zeros((1, z.size)), z, jnp.ones((1, z.size))
     out, _, _, dbias = run(inputs, implementation, activation=activation)
-    value, slope = oracles.activate(activation, z)
+    value, slope = activations_oracle.activate(activation, z)
     assert_rounded_once(out[0], value)
     assert_rounded_once(dbias, slope, root_slack(activation, z))
 
@@ -148,7 +150,7 @@ def test_bias_gradient_sums_unrounded_terms(implementation):
     gradients = jaxops.linear_grad(
         dout, x, w, preactivation=z, activation="gelu", bias_dtype=F32, implementation=implementation
     )
-    assert_normwise(gradients.bias, (f64(dout) * oracles.activate("gelu", z)[1]).sum(0))
+    assert_normwise(gradients.bias, (f64(dout) * activations_oracle.activate("gelu", z)[1]).sum(0))
 
 
 def test_float32_weight_used_in_bfloat16_gets_an_unrounded_gradient(implementation):
@@ -168,7 +170,7 @@ def test_policy_rounds_operands_but_not_the_bias(implementation):
 def test_output_is_rounded_once(implementation, dtype):
     x, w, bias, dout = layer_inputs((64,), 300, 64, dtype)
     out = jaxops.linear(x, w, bias, activation="sigmoid", implementation=implementation)
-    assert_rounded_once(out, oracles.linear(x, w, bias, dout, "sigmoid")[0])
+    assert_rounded_once(out, linear_oracle.linear(x, w, bias, dout, "sigmoid")[0])
 
 
 def test_empty_contraction(implementation):
@@ -214,7 +216,7 @@ def test_gradient_through_the_returned_preactivation(implementation, activation,
         )
         return out + z if uses_out else z
 
-    through_z, through_out = (oracles.linear(x, w, bias, dout, name) for name in (None, activation))
+    through_z, through_out = (linear_oracle.linear(x, w, bias, dout, name) for name in (None, activation))
     for got, first, second in zip(with_gradients(fn, x, w, bias, dout), through_z, through_out, strict=True):
         assert_normwise(got, first + uses_out * second)
 
@@ -248,6 +250,6 @@ def test_float64(activation):
     with jax.enable_x64():
         inputs = layer_inputs((9,), 5, 7, np.float64)
         results = with_gradients(functools.partial(jaxops.linear, activation=activation), *inputs)
-    for got, exact in zip(results, oracles.linear(*inputs, activation), strict=True):
+    for got, exact in zip(results, linear_oracle.linear(*inputs, activation), strict=True):
         assert got.dtype == np.float64
         np.testing.assert_allclose(got, exact, rtol=1e-12, atol=1e-14)

@@ -12,8 +12,10 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import jaxops
-from tests import oracles
-from tests.oracles import BF16, F32, f64
+from jaxops.ops.activations import oracle as activations_oracle
+from jaxops.ops.linear import oracle as linear_oracle
+from jaxops.specs.float64 import f64
+from tests.constants import BF16, F32
 from tests.support import assert_normwise, custom_calls, layer_inputs, normal, with_gradients
 
 layer = functools.partial(jaxops.linear, activation="silu")
@@ -22,7 +24,7 @@ BOTH_CALLS = ["linear_forward", "linear_backward"]
 
 def check(fn, inputs, **options):
     results = jax.jit(functools.partial(with_gradients, fn))(*inputs)
-    for got, exact in zip(results, oracles.linear(*inputs, "silu", **options), strict=True):
+    for got, exact in zip(results, linear_oracle.linear(*inputs, "silu", **options), strict=True):
         assert_normwise(got, exact)
 
 
@@ -83,7 +85,7 @@ def test_hessian(activation):
     x, w, bias, _ = layer_inputs((4,), 5, 6, F32)
     hessian = jax.hessian(lambda bias: jaxops.linear(x, w, bias, activation=activation).sum())(bias)
     z = f64(x) @ f64(w) + f64(bias)
-    above, below = (oracles.activate(activation, z + step)[1] for step in (1e-6, -1e-6))
+    above, below = (activations_oracle.activate(activation, z + step)[1] for step in (1e-6, -1e-6))
     assert_normwise(hessian, np.diag((above - below).sum(0) / 2e-6))
 
 
@@ -131,7 +133,7 @@ def test_linear_grad_sums_across_devices_before_it_accumulates(w_dtype):
 
 def test_out_sharding_and_linear_grad_on_an_explicit_mesh():
     x, w, _, dout = layer_inputs((8,), 12, 16, F32)
-    expected = oracles.linear(x, w, None, dout)
+    expected = linear_oracle.linear(x, w, None, dout)
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
         x, w = jax.device_put((x, w), (P("data", "model"), P("model", "data")))
         out = jaxops.linear(x, w, out_sharding=P(None, "model"))

@@ -9,8 +9,9 @@ import pytest
 import jaxops
 from jaxops import LinearGrads
 from jaxops.backends.native import cpu
-from tests import oracles
-from tests.oracles import BF16, F16, F32, f64
+from jaxops.ops.linear import oracle
+from jaxops.specs.float64 import f64
+from tests.constants import BF16, F16, F32
 from tests.support import assert_normwise, custom_calls, layer_inputs, normal, with_gradients
 
 
@@ -32,7 +33,7 @@ def test_results(activation, transposed):
     assert sorted(custom_calls(step, *inputs)) == ["linear_backward_epilogue"] + [
         "linear_forward_epilogue"
     ] * bool(activation)
-    for got, exact in zip(step(*inputs), oracles.linear(*inputs, **options), strict=True):
+    for got, exact in zip(step(*inputs), oracle.linear(*inputs, **options), strict=True):
         assert_normwise(got, exact)
 
 
@@ -42,7 +43,7 @@ def test_accumulation(rows):
     total = LinearGrads(w=normal(4, w.shape, F32), bias=normal(5, (600,), F32))
     step = jax.jit(lambda dout, x, total: jaxops.linear_grad(dout, x, w, accumulate=total))
     assert custom_calls(step, dout, x, total) == ["linear_backward_epilogue"]
-    expected = oracles.linear(x, w, None, dout)
+    expected = oracle.linear(x, w, None, dout)
     for got, before, exact in zip(step(dout, x, total)[1:], total[1:], expected[2:], strict=True):
         assert_normwise(got, f64(before) + exact)
 

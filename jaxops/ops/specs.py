@@ -1,0 +1,8 @@
+"""Every op's spec."""
+
+from jaxops.ops.arithmetic import spec as arithmetic
+from jaxops.ops.dropout import spec as dropout
+from jaxops.ops.gated import spec as gated
+from jaxops.ops.linear import spec as linear
+
+SPECS = {spec.name: spec for family in (linear, gated, arithmetic, dropout) for spec in family.SPECS}
