@@ -35,6 +35,7 @@ class Row:
 
     @property
     def calls(self) -> int:
+        """In any dtype."""
         return self.float16 + self.bfloat16 + self.float32 + self.other
 
 
@@ -46,7 +47,14 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Prints as a table, with our ops first. Above it are what autocast fused and nearly fused, if any."""
+    """Prints as a table, with our ops first. Above it are what autocast fused and nearly fused, if any.
+
+    Attributes:
+        platform: The one that the implementations were chosen for.
+        rows: A `Row` for each kind of op.
+        fused: A `Fusion` for each kind of layer that `fuse=True` replaced.
+        near_misses: A `NearMiss` for each line and reason that kept something from fusing.
+    """
 
     platform: str
     rows: tuple[Row, ...]

@@ -16,14 +16,23 @@ from jaxops.ops.arithmetic import stochastic_round
 
 
 class MixedPrecisionState(NamedTuple):
-    """Users store this in checkpoints, so its fields can't change without a migration."""
+    """The state of `mixed_precision`. Its fields are a stored format, which later releases will load.
+
+    Attributes:
+        loss_scale: The scale for the next step.
+        skipped: How many calls had gradients that weren't finite.
+        steps: How many other calls there were.
+        inner: The wrapped optimizer's state.
+        master: float32 weights, with None for parameters that need none.
+        accumulated: The mean gradient so far, or None if `every` is 1.
+    """
 
     loss_scale: LossScale
-    skipped: Array  # Calls whose gradients weren't finite.
-    steps: Array  # The other calls.
+    skipped: Array
+    steps: Array
     inner: Any
-    master: Any  # float32 weights, with None for parameters that need none.
-    accumulated: Any  # The mean gradient so far, or None if `every` is 1.
+    master: Any
+    accumulated: Any
 
     @property
     def keeps_its_dtypes(self) -> bool:

@@ -63,15 +63,19 @@ class Policy:
             object.__setattr__(self, field, getattr(jnp, np.dtype(value).name))
 
     def cast_to_param(self, x: Tree, *, keep_full: PathFilter = ()) -> Tree:
+        """Casts the float arrays of a tree to the dtype of the parameters."""
         return cast_floats(x, self.param_dtype, keep_full)
 
     def cast_to_compute(self, x: Tree, *, keep_full: PathFilter = ()) -> Tree:
+        """Casts the float arrays of a tree to the dtype of the computation."""
         return cast_floats(x, self.compute_dtype, keep_full)
 
     def cast_to_output(self, x: Tree, *, keep_full: PathFilter = ()) -> Tree:
+        """Casts the float arrays of a tree to the dtype of the output."""
         return cast_floats(x, self.output_dtype, keep_full)
 
     def with_output_dtype(self, output_dtype: DTypeLike) -> "Policy":
+        """A copy with another output dtype."""
         return dataclasses.replace(self, output_dtype=output_dtype)
 
     def __str__(self) -> str:

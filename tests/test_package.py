@@ -21,6 +21,13 @@ def test_the_api_page_is_current_and_whole():
     assert all(re.search(f"^###? jaxops.{name}$", page, re.MULTILINE) for name in jaxops.__all__)
 
 
+def test_the_code_that_the_contributors_page_quotes_is_current():
+    page = (ROOT / "docs/adding-an-op.md").read_text(encoding="utf-8")
+    quotes = re.findall(r"From `(\S+)`:\n\n```python\n(.*?)```", page, re.DOTALL)
+    assert len(quotes) == page.count("```python")
+    assert [path for path, code in quotes if code not in (ROOT / path).read_text(encoding="utf-8")] == []
+
+
 OPEN_PICKLES = """
 import pickle
 stored = pickle.loads(open("tests/data/pickles_1.pkl", "rb").read())

@@ -41,11 +41,10 @@ def _signature(name: str, item: Any) -> str:
     elif constructor := item.members.get("__new__") or item.members.get("__init__"):
         parameters = list(_parameters(constructor))
     else:
-        parameters = [
-            field.name
-            for field in item.attributes.values()
-            if field.annotation and "property" not in field.labels
-        ]
+        fields = (
+            each for each in item.attributes.values() if each.annotation and "property" not in each.labels
+        )
+        parameters = [each.name if each.value is None else f"{each.name}={each.value}" for each in fields]
     line = f"{name}({', '.join(parameters)})"
     if len(line) > _WIDTH:
         line = "\n".join([f"{name}(", *(f"    {parameter}," for parameter in parameters), ")"])

@@ -68,7 +68,8 @@ def autocast(
 
     Args:
         fn: A JAX function, traced as by `jax.jit`. Arguments and results that aren't arrays stay static.
-        policy: A `Policy`, its string or a `jmp.Policy`. Only its compute dtype matters.
+        policy: A `Policy`, a `jmp.Policy` or a string such as "c=bf16", which means "compute in bfloat16".
+            Only the compute dtype matters.
         level: "OD" runs everything else in float32. "O1" runs sensitive ops, such as exp and sums, in
             float32, and the rest at their widest input. "O2" treats float32 inputs as half too, and keeps
             only look-ups and scatters in float32.
@@ -76,7 +77,7 @@ def autocast(
         low: More ops to run in the compute dtype, by their primitives' names, as `explain` shows them.
         full: More ops to run in float32.
         fuse: Whether to replace dense layers, gated activations and gated MLPs with `linear`, `gated` and
-            `gated_mlp`, even under a float32 policy. `explain` lists what was fused.
+            `gated_mlp`, even under a float32 policy. `explain` lists what was fused, or nearly was.
 
     Example:
         >>> import jax, jax.numpy as jnp, jaxops

@@ -35,6 +35,7 @@ def activate(name: str | None, z: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.where(z == -np.inf, 0, z * cdf), np.where(np.isinf(z), cdf, cdf + z * density)
 
 
+@np.errstate(invalid="ignore")
 def root_slack(name: str, z: Any) -> np.ndarray:
     """How far off the derivative may be: 2e-7 near its root."""
     return 2e-7 * (np.abs(f64(z) - _SLOPE_ROOTS.get(name, np.nan)) < 0.05)
