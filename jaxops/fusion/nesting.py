@@ -50,6 +50,7 @@ class Nesting:
         self.consts: dict[Var, Any] = {}  # Those of the calls' own jaxprs.
         self._functions, self._is_opaque = functions, is_opaque
         self._parents: dict[Equation, Call] = {}
+        self._rules: dict[int, Function | None] = {}
         self._lengths: dict[Any, int] = {}
         self._callers: collections.Counter[Any] = collections.Counter()
         self._measure(opened(jaxpr))
@@ -92,16 +93,21 @@ class Nesting:
             or self._is_opaque(body)
         ):
             return
-        if not (
-            _is_plain_jit(eqn)
-            if eqn.primitive.name == "jit"
-            else (function := own_function(eqn, self._functions))
-        ):
+        if eqn.primitive.name == "jit":
+            if not _is_plain_jit(eqn):
+                return
+        elif (function := self._own_function(eqn)) is None:
             return
         call = self.calls[eqn] = Call(eqn, self._copied(eqn, closed), function)
         for step in call.steps:
             self._parents[step] = call
             self._look_into(step, depth + 1)
+
+    def _own_function(self, call: Equation) -> Function | None:
+        """Tracing a rule is slow, and the copies of one equation share their parameters."""
+        if id(call.params) not in self._rules:
+            self._rules[id(call.params)] = own_function(call, self._functions)
+        return self._rules[id(call.params)]
 
     def _copied(self, call: Equation, closed: Any) -> list[Equation]:
         """The body's equations on variables of their own, since calls share their jaxprs."""
