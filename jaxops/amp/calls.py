@@ -1,6 +1,7 @@
 """Autocast through the primitives that hold jaxprs: jit, remat, shard_map, scan, while and cond."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -80,6 +81,14 @@ class _SeeingProducts:
         return verdict
 
 
+def _taking_consts(closed: Any) -> Any:
+    """A checkpoint's jaxpr has no constants, but fusion may have inlined a call that has some."""
+    if not closed.consts:
+        return opened(closed)
+    evaluate = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
+    return opened(jax.make_jaxpr(evaluate)(closed.consts, *closed.in_avals))
+
+
 def call(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
     """jit and remat, whose inputs and outputs may change dtype."""
     jaxpr = eqn.params["jaxpr"]
@@ -90,11 +99,19 @@ def call(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Val
         for value, var in zip(values, eqn.invars, strict=True)
     ]
     closed, roles = _rewrite(interpret, rules, jaxpr, dtypes, [value.role for value in values], pinned=False)
-    changes = {"jaxpr": closed}
+    operands, changes = [value.array for value in values], {"jaxpr": closed}
     if eqn.primitive.name != "jit":
-        policy = eqn.params["policy"]
-        changes = {"jaxpr": opened(closed), "policy": policy and _SeeingProducts(policy, bool(rules.fusion))}
-    return list(map(Value, jaxprs.bind(eqn, [value.array for value in values], **changes), roles))
+        policy, prevent_cse = eqn.params["policy"], eqn.params["prevent_cse"]
+        changes = {
+            "jaxpr": _taking_consts(closed),
+            "policy": policy and _SeeingProducts(policy, bool(rules.fusion)),
+        }
+        if isinstance(prevent_cse, tuple):
+            changes["prevent_cse"] = (False,) * len(closed.consts) + prevent_cse
+        operands = [*closed.consts, *operands]
+    elif rules.fusion:  # A fused op may read an array later than the step that it replaces did.
+        changes["donated_invars"] = (False,) * len(operands)
+    return list(map(Value, jaxprs.bind(eqn, operands, **changes), roles))
 
 
 def control_flow(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:

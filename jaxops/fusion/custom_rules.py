@@ -65,7 +65,7 @@ def _steps(jaxpr: Any) -> _Steps:
             return inputs[:1]
         if name == "transpose":
             return [_transposed(inputs[0], eqn.params["permutation"])]
-        named = {(key, *map(int, eqn.params[key])) for key in _AXES if key in eqn.params}
+        named = {(key, *map(str, eqn.params[key])) for key in _AXES if key in eqn.params}
         axes.update(named)
         orders = {term.order for term in inputs if isinstance(term, _Varied)}
         order: tuple[int, ...] = ()

@@ -12,9 +12,9 @@ from jaxops.fusion.custom_rules import Function, own_function
 from jaxops.jaxprs import Equation, Var, body_of, opened
 
 # These keep the work in proportion to the program, since each jitted function is also matched on its own.
-# A longer function is looked into only if it is called from one place.
-_LONGEST_REPEATED_CALL = 64
-_DEEPEST_CALL = 8
+# A function that isn't short is looked into only if it is a jit, not too deep, that one place calls.
+_LONGEST_SHORT_CALL = 64
+_DEEPEST_LONG_CALL = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,10 +82,13 @@ class Nesting:
         return self._lengths[jaxpr]
 
     def _look_into(self, eqn: Equation, depth: int) -> None:
-        if (closed := body_of(eqn)) is None or depth > _DEEPEST_CALL:
+        if (closed := body_of(eqn)) is None:
             return
         body, function = opened(closed), None
-        if self._lengths[body] > _LONGEST_REPEATED_CALL and self._callers[body] > 1:
+        is_jit = eqn.primitive.name == "jit"
+        if self._lengths[body] > _LONGEST_SHORT_CALL and not (
+            is_jit and self._callers[body] == 1 and depth <= _DEEPEST_LONG_CALL
+        ):
             return
         if (
             not _makes_its_results(body)
@@ -93,7 +96,7 @@ class Nesting:
             or self._is_opaque(body)
         ):
             return
-        if eqn.primitive.name == "jit":
+        if is_jit:
             if not _is_plain_jit(eqn):
                 return
         elif (function := self._own_function(eqn)) is None:

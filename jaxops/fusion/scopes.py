@@ -11,6 +11,8 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
+from jaxops.sources import user_line
+
 _SCOPE = re.compile(r"jaxops_fused\[(\w+),(\w*),(bias)?\]")
 _MISS = re.compile(r"jaxops_near_miss\[(\w+)\]")
 _PASS = re.compile(r"transpose\(|rematted_computation")
@@ -75,13 +77,16 @@ def fusions(jaxpr: Any) -> tuple[Fusion, ...]:
     )
 
 
-def _keys(jaxpr: Any) -> Iterator[str]:
+def _marks(jaxpr: Any, callers: tuple[Any, ...] = ()) -> Iterator[NearMiss]:
     for eqn in jaxpr.eqns:
-        yield from _MISS.findall(str(eqn.source_info.name_stack))
+        tracebacks = (eqn.source_info.traceback, *callers)
+        for miss in filter(None, map(_near_misses.get, _MISS.findall(str(eqn.source_info.name_stack)))):
+            # A library's jitted function has no line of the user's, and each of its callers has their own.
+            yield dataclasses.replace(miss, source=miss.source or user_line(tracebacks) or "unknown")
         for inner in jaxprs_in_params(eqn.params):
-            yield from _keys(inner)
+            yield from _marks(inner, tracebacks)
 
 
 def near_misses(jaxpr: Any) -> tuple[NearMiss, ...]:
     """A line that runs many times is listed once for each reason."""
-    return tuple(_near_misses[key] for key in dict.fromkeys(_keys(jaxpr)) if key in _near_misses)
+    return tuple(dict.fromkeys(_marks(jaxpr)))

@@ -3,6 +3,7 @@
 import inspect
 import re
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ def near_misses(fn, **options):
 REASONS = {
     "the gate is returned": ["gated_mlp: the result of dot_general is also returned"],
     "their product is returned": ["gated_mlp: the result of mul is also returned"],
-    "two inputs": ["gated_mlp: the gate and up projections read different arrays"],
+    "two inputs": ["gated_mlp: the gate and up projections have different inputs"],
     "a scale in between": ["gated_mlp: mul lies between the gating and the last product"],
     "down sums the rows": ["gated_mlp: transpose lies between the gating and the last product"],
     "up is transposed": ["gated_mlp: the gate and up projections arrange their axes differently"],
@@ -50,6 +51,7 @@ def test_reasons(case):
     [
         (lambda x, w: jnp.maximum(x @ w, 0), {}, "has the slope 0.5 at 0"),
         (lambda x, w: with_rule(relu, TANGENTS["leaky"], True)(x @ w), {}, "a derivative rule of its own"),
+        (lambda x, w: (z := x @ w, jnp.maximum(z, 0) ** 2), {}, "is also returned"),
         (lambda x, w: silu(x @ w), {"full": ["sigmoid"]}, "logistic is listed in full"),
         (lambda x, w, u, d: (silu(x @ w) * (x @ u)) @ d, {"full": ["gated"]}, "gated is listed in full"),
         (lambda x, y: jnp.einsum("akb,ckd->abcd", x, y), {}, "neither operand is a matrix"),
@@ -125,3 +127,10 @@ def test_a_step_in_a_jitted_function_of_jaxs_has_the_line_of_each_call():
         return first, silu(x @ w)
 
     assert len({miss.source for miss in near_misses(fn, full=["sigmoid"])}) == 2
+
+
+def test_a_librarys_jitted_function_has_the_line_of_each_caller():
+    model = eqx.filter_jit(eqx.nn.MLP(4, 4, 4, 1, key=jax.random.key(0)))
+    (first,) = near_misses(lambda v: model(v), full=["max"])
+    (second,) = near_misses(lambda v: model(v), full=["max"])
+    assert first.source.startswith(__file__) and second.source.startswith(__file__) and first != second

@@ -71,6 +71,23 @@ CASES = {
         ["linear"],
     ),
     "a call in full precision": (lambda x, w: relu(jaxops.full_precision()(jit(jnp.matmul))(x, w)), []),
+    "constants of a call that is cut inside a checkpoint": (
+        jax.checkpoint(lambda x: relu(jit(lambda x: x @ CLOSED_OVER)(x))),
+        ["linear relu"],
+    ),
+    "the same, with a barrier for each argument": (
+        jax.checkpoint(lambda x, b: jit(lambda x: x @ CLOSED_OVER)(x) + b, prevent_cse=(True, False)),
+        ["linear bias"],
+    ),
+    "twelve deep": (
+        lambda x, w, u, d, e: (
+            functools.reduce(
+                lambda f, _: jit(lambda x: f(x)), range(12), lambda x: (silu(x @ w) * (x @ u)) @ d
+            )(x)
+            + e
+        ),
+        ["gated_mlp bias silu"],
+    ),
     "a checkpoint": (lambda x, w: relu(jax.checkpoint(jnp.matmul)(x, w)), ["linear"]),
     "a transpose with a rule of its own": (lambda x, wt: x @ reversing(lambda w: w.T)(wt), ["linear"]),
 }
@@ -103,6 +120,25 @@ def test_effects_keep_their_order_in_a_call_that_is_cut():
     jit(fusing(fn))(*inputs_of(fn))
     jax.effects_barrier()
     assert fused(fn) == ["linear relu"] and seen == ["first", "inside", "last"]
+
+
+def test_an_eager_call_that_donates_an_operand_of_a_match():
+    def fn(x, w):
+        z = (y := jnp.sin(x)) @ w
+        later = jit(lambda y: y + 1, donate_argnums=0)(y)
+        return relu(z), later
+
+    assert_same_in_float32(fn, transform=lambda f: f)
+
+
+def test_a_users_rule_around_a_collective():
+    total = reversing(lambda z: lax.psum(z, "examples"))
+    assert_same_in_float32(
+        lambda x, square: total(x @ square),
+        *inputs_of(lambda x, y: None)[:1],
+        normal(0, (2, 4, 4), F32),
+        transform=lambda f: jax.vmap(f, axis_name="examples"),
+    )
 
 
 # Each step takes and gives (the stream, a value kept for later).
@@ -154,7 +190,13 @@ def deep(n, x):
     return jit(lambda x: deep(n - 1, silu(x @ x)))(x) if n else x
 
 
+def doubling(n, x):
+    tree = functools.reduce(lambda f, _: jit(lambda z: f(f(z))), range(n), jnp.sin)
+    return reversing(tree)(x @ x), tree(x @ x)
+
+
 GROWING = {
+    "calls that double at each level": doubling,
     "a polynomial": cubic,
     "blocks": blocks,
     "jitted blocks": functools.partial(blocks, wrap=jit),
@@ -173,7 +215,7 @@ def test_matching_takes_work_in_proportion_to_the_program(program):
             rewritten(jaxpr, lambda eqn: None, (), lambda jaxpr: False)
         return pstats.Stats(profile).total_calls
 
-    sizes = (5, 20) if program == "calls within calls" else (40, 160)
+    sizes = (5, 20) if program.startswith("calls") else (40, 160)
     calls(3)  # Fills the caches.
     assert calls(sizes[1]) <= 5 * calls(sizes[0])
 

@@ -142,10 +142,12 @@ class Activations(_Formulas):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self._by_result: dict[Var, list[Activation]] = collections.defaultdict(list)
+        self.steps: set[Equation] = set()
         for z in graph.used:
             if is_castable(z.aval) and z not in self._constants:
                 for activation in self._applied_to(z):
                     self._by_result[activation.steps[-1].outvars[0]].append(activation)
+                    self.steps.update(activation.steps)
 
     def ending_at(self, var: Var) -> Sequence[Activation]:
         return self._by_result.get(var, ())
@@ -171,8 +173,10 @@ def why_lookalike(graph: Graph, eqn: Equation) -> str | None:
     if len(eqn.outvars) != 1 or not inputs or not is_castable(out.aval):
         return None
     if eqn.primitive.name == "max":
-        functions = graph.analysis(Activations).functions_of
-        if any(functions(z).get(out) == _MAXIMUM for z in inputs):
+        activations = graph.analysis(Activations)
+        if eqn not in activations.steps and any(
+            activations.functions_of(z).get(out) == _MAXIMUM for z in inputs
+        ):
             return "maximum(z, 0) has the slope 0.5 at 0, where jax.nn.relu has 0"
     if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call") and len(eqn.invars) == 1:
         formula = _of_function(eqn.params["call_jaxpr"])

@@ -51,7 +51,7 @@ def _why_not_one_block(graph: Graph, gate: Dense, up: Dense, down: Dense) -> str
     if gate.product is up.product:
         return "the gate and up come from one product"
     if not graph.are_same(gate.x, up.x):
-        return "the gate and up projections read different arrays"
+        return "the gate and up projections have different inputs"
     if (gate.x_axes, gate.layout) != (up.x_axes, up.layout):
         return "the gate and up projections arrange their axes differently"
     if down.x_axes != gate.layout.feature_axes or len(down.x_axes) != 1:
