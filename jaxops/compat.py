@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax._src import cloud_tpu_init
+from jax._src import cloud_tpu_init, source_info_util
 from jax._src import config as private_config
 from jax._src import core as private_core
 from jax.extend.core import JaxprEqn, Primitive
@@ -24,6 +24,35 @@ def register_dead_code_rule(
 def vmapped_mesh_axes() -> frozenset[Hashable]:
     """The Explicit mesh axes that an enclosing `vmap` runs over. `shard_map` refuses them."""
     return private_core.get_axis_env().explicit_mesh_axis_names
+
+
+def scope_names(eqn: JaxprEqn) -> list[str]:
+    """Those of `jax.named_scope`, without the transformations that a printed name stack mixes in."""
+    return [
+        entry.name for entry in eqn.source_info.name_stack.stack if isinstance(entry, source_info_util.Scope)
+    ]
+
+
+def is_transposed(eqn: JaxprEqn) -> bool:
+    """Whether JAX made the equation for a backward pass. No scope's name can look like that."""
+    stack = eqn.source_info.name_stack.stack
+    return any(isinstance(entry, source_info_util.Transform) and entry.name == "transpose" for entry in stack)
+
+
+def scan_carry(eqn: JaxprEqn) -> range:
+    """Which of a scan's operands are its carry."""
+    params = eqn.params
+    consts, carry = (
+        map(len, params["ft_in"].unpack()[:2])
+        if "ft_in" in params
+        else (params["num_consts"], params["num_carry"])
+    )
+    return range(consts, consts + carry)
+
+
+def hides_a_function(eqn: JaxprEqn) -> bool:
+    """Whether it is a checkpoint or a custom rule in hijax form, and not an op such as `searchsorted`."""
+    return eqn.primitive.name == "call_hi_primitive" and type(eqn.params["_prim"]).__name__.endswith("Traced")
 
 
 def _can_fail_on_cpu(operand: Array) -> bool:

@@ -4,16 +4,19 @@ import collections
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jaxops import validate
+from jaxops import compat, validate
+from jaxops.amp import lists
+from jaxops.amp.verdicts import reason_in
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.site import Site
+from jaxops.flops import flops_of
 from jaxops.fusion.scopes import Fusion, NearMiss, fusions, near_misses
 from jaxops.tracing import trace
 
@@ -23,7 +26,10 @@ _PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda", "rocm": "rocm", "tpu"
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """The calls of one op, by the dtype that they compute in. Only our ops have an implementation."""
+    """The calls of one op, by the dtype that they compute in. Only our ops have an implementation.
+
+    `why` gives the reason for a fallback to XLA, or for a product that autocast treats specially.
+    """
 
     op: str
     float16: int = 0
@@ -54,12 +60,16 @@ class Report:
         rows: A `Row` for each kind of op.
         fused: A `Fusion` for each kind of layer that `fuse=True` replaced.
         near_misses: A `NearMiss` for each line and reason that kept something from fusing.
+        flops: Two for each multiply-add of a product, and one for each element of any other arithmetic.
+            Unlike XLA's `cost_analysis`, it counts our kernels. Inside `shard_map`, it counts one device's
+            share.
     """
 
     platform: str
     rows: tuple[Row, ...]
     fused: tuple[Fusion, ...] = ()
     near_misses: tuple[NearMiss, ...] = ()
+    flops: int = 0
 
     @property
     def kernels(self) -> tuple[Row, ...]:
@@ -74,21 +84,28 @@ class Report:
             (["fused", "activation", "bias", "calls"], fused),
             (["near miss", "source", "why"], missed),
         ]
-        return "\n\n".join([*(_table(header, rows) for header, rows in above if rows), ops])
+        return "\n\n".join(
+            [*(_table(header, rows) for header, rows in above if rows), ops, f"{self.flops:,} FLOPs"]
+        )
 
 
-def _walk(jaxpr: Any, repeats: int = 1, mesh: Any = None) -> Iterator[tuple[JaxprEqn, int, Any]]:
-    """Each equation, with how often it runs and the axes that a shard_map around it leaves to XLA."""
+class _Step(NamedTuple):
+    eqn: JaxprEqn
+    repeats: int
+    mesh: Any  # Of a shard_map around it.
+    scopes: tuple[str, ...]
+
+
+def _walk(jaxpr: Any, repeats: int = 1, mesh: Any = None, outer: tuple[str, ...] = ()) -> Iterator[_Step]:
     for eqn in jaxpr.eqns:
-        yield eqn, repeats, mesh
+        scopes = (*outer, *compat.scope_names(eqn))
+        yield _Step(eqn, repeats, mesh, scopes)
         inner_repeats = repeats * eqn.params["length"] if eqn.primitive.name == "scan" else repeats
         for inner in _bodies(eqn):
-            inner_mesh = (
-                inner.outvars[0].aval.sharding.mesh
-                if eqn.primitive.name == "shard_map" and inner.outvars
-                else mesh
+            is_map = eqn.primitive.name == "shard_map" and inner.outvars
+            yield from _walk(
+                inner, inner_repeats, inner.outvars[0].aval.sharding.mesh if is_map else mesh, scopes
             )
-            yield from _walk(inner, inner_repeats, inner_mesh)
 
 
 def _bodies(eqn: JaxprEqn) -> list[Any]:
@@ -113,16 +130,15 @@ def _dtype(eqn: JaxprEqn) -> str:
     return next((dtype.name for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)), "other")
 
 
-def _rows(jaxpr: Any, platform: str) -> tuple[Row, ...]:
-    equations = list(_walk(jaxpr))
-    on_a_mesh = any(_spans_devices(eqn) for eqn, _, _ in equations)
+def _rows(steps: Sequence[_Step], platform: str) -> tuple[Row, ...]:
+    on_a_mesh = any(_spans_devices(step.eqn) for step in steps)
     counts: dict[tuple[str, str, str], collections.Counter[str]] = collections.defaultdict(
         collections.Counter
     )
-    for eqn, repeats, mesh in equations:
+    for eqn, repeats, mesh, scopes in steps:
         if _bodies(eqn):
             continue
-        key = (eqn.primitive.name, "", "")
+        key = (eqn.primitive.name, "", reason_in(scopes) if eqn.primitive.name in lists.PRODUCTS else "")
         if eqn.primitive is kernel_p:
             partitioned = on_a_mesh
             if mesh is not None:
@@ -131,7 +147,8 @@ def _rows(jaxpr: Any, platform: str) -> tuple[Row, ...]:
                 )
             call = eqn.params["call"]
             choice = call.choose([var.aval for var in eqn.invars], Site(platform, partitioned))
-            key = (call.stage.name, choice.implementation, choice.why)
+            request = reason_in(scopes) if call.stage.listed_as else ""
+            key = (call.stage.name, choice.implementation, "; ".join(filter(None, [request, choice.why])))
         dtype = _dtype(eqn)
         counts[key][dtype if dtype in _DTYPES else "other"] += repeats
     rows = [Row(op, **count, implementation=name, why=why) for (op, name, why), count in counts.items()]
@@ -155,6 +172,8 @@ def explain(fn: Callable[..., Any], *, platform: str | None = None) -> Callable[
         >>> jaxops.explain(jaxops.linear, platform="rocm")(x, x)
         op              float16  bfloat16  float32  other  implementation  why
         linear_forward  0        1         0        0      xla             there are no kernels for rocm
+        <BLANKLINE>
+        1,024 FLOPs
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function; got {fn!r}")
@@ -164,7 +183,9 @@ def explain(fn: Callable[..., Any], *, platform: str | None = None) -> Callable[
     def report(*args: Any, **kwargs: Any) -> Report:
         jaxpr = trace(fn, args, kwargs).jaxpr.jaxpr
         live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        steps = list(_walk(live))
+        flops = sum(step.repeats * flops_of(step.eqn) for step in steps if not _bodies(step.eqn))
         platform_here = _PLATFORMS[platform or jax.default_backend()]
-        return Report(platform_here, _rows(live, platform_here), fusions(live), near_misses(jaxpr))
+        return Report(platform_here, _rows(steps, platform_here), fusions(live), near_misses(jaxpr), flops)
 
     return report

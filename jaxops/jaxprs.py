@@ -1,17 +1,43 @@
 """Reading a jaxpr, and evaluating it with a say in each equation."""
 
-from collections.abc import Callable, Iterable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 T = TypeVar("T")
 Equation = Any  # A JaxprEqn. Its variables are annotated with an abstract type that has no dtype.
 Var = Any  # Or a Literal.
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """As much of a closed jaxpr as `evaluate` reads."""
+
+    constvars: Sequence[Var]
+    consts: Sequence[Any]
+    invars: Sequence[Var]
+    eqns: Sequence[Equation]
+    outvars: Sequence[Var]
+
+    @classmethod
+    def of(
+        cls, jaxpr: Any, equations: Sequence[Equation] | None = None, consts: Mapping[Var, Any] | None = None
+    ) -> "Program":
+        """The jaxpr, perhaps with other equations and more constants."""
+        body, consts = opened(jaxpr), consts or {}
+        return cls(
+            constvars=[*body.constvars, *consts],
+            consts=[*getattr(jaxpr, "consts", ()), *consts.values()],
+            invars=body.invars,
+            eqns=body.eqns if equations is None else equations,
+            outvars=body.outvars,
+        )
 
 
 def is_castable(aval: Any) -> bool:
@@ -28,6 +54,36 @@ def body_of(eqn: JaxprEqn) -> Any:
     """The closed jaxpr of a `jit` or a `custom_jvp`, and otherwise None."""
     key = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}.get(eqn.primitive.name)
     return None if key is None else eqn.params[key]
+
+
+def with_equations(jaxpr: Any, equations: list[Equation], always: bool = False) -> Any:
+    """A copy of an open or closed jaxpr. If the equations are its own, the same jaxpr, unless `always`."""
+    body = opened(jaxpr)
+    if not always and all(new is old for new, old in zip(equations, body.eqns, strict=True)):
+        return jaxpr
+    copy = body.replace(eqns=equations)
+    return copy if body is jaxpr else jaxpr.replace(jaxpr=copy)
+
+
+def with_bodies(eqn: Equation, change: Callable[[Any], Any]) -> Equation:
+    """With each jaxpr in its parameters changed. If none is, the same equation."""
+
+    def changed(param: Any) -> Any:
+        if type(param) is tuple:
+            items = tuple(map(changed, param))
+            return param if all(new is old for new, old in zip(items, param, strict=True)) else items
+        return change(param) if isinstance(param, Jaxpr | ClosedJaxpr) else param
+
+    params = {name: changed(param) for name, param in eqn.params.items()}
+    return eqn if all(params[name] is eqn.params[name] for name in params) else eqn.replace(params=params)
+
+
+def in_scope(eqn: Equation, *names: str) -> Equation:
+    """As if it had been traced inside these named scopes too."""
+    stack = eqn.source_info.name_stack
+    for name in names:
+        stack = stack.extend(name)
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=stack))
 
 
 def variables(atoms: Iterable[Var]) -> list[Var]:

@@ -2,12 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from jaxops import validate
+from jaxops.contexts import Context
 
 IMPLEMENTATIONS = ("xla", "ffi", "pallas_gpu", "pallas_tpu")
 # The named scope that autocast leaves alone.
@@ -30,10 +30,13 @@ def _implementation(name: str | None) -> str | None:
     return None if name is None else validate.one_of("implementation", name, IMPLEMENTATIONS)
 
 
-@contextlib.contextmanager
+def _changing(changes: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    return _current(dataclasses.replace(_current.value, **changes))
+
+
 def config(
     implementation: str | None = _INHERIT, interpret: bool = _INHERIT, forward_mode: bool = _INHERIT
-) -> Iterator[None]:
+) -> Context:
     """Sets how the ops called inside run. Jitted functions are traced again when it changes.
 
     An argument left out keeps its value from the enclosing `config`, or else its default.
@@ -50,14 +53,13 @@ def config(
         ...     jaxops.linear(jnp.ones((1, 3)), jnp.ones((3, 2)))
         Array([[3., 3.]], dtype=float32)
     """
-    outer = _current.value
-    inner = Settings(
-        outer.implementation if implementation is _INHERIT else _implementation(implementation),
-        outer.interpret if interpret is _INHERIT else validate.flag("interpret", interpret),
-        outer.forward_mode if forward_mode is _INHERIT else validate.flag("forward_mode", forward_mode),
-    )
-    with _current(inner):
-        yield
+    flags = {"interpret": interpret, "forward_mode": forward_mode}
+    changes: dict[str, Any] = {
+        name: validate.flag(name, value) for name, value in flags.items() if value is not _INHERIT
+    }
+    if implementation is not _INHERIT:
+        changes["implementation"] = _implementation(implementation)
+    return Context(_changing, (changes,))
 
 
 def current_settings(implementation: str | None) -> Settings:

@@ -1,25 +1,47 @@
-"""Finds the user's own line in the traceback that JAX keeps for an equation."""
+"""Finds the user's own line in the traceback that JAX keeps for an equation, or on the stack."""
 
+import inspect
+import linecache
 import os
 import sys
-from collections.abc import Iterable
+import traceback
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 # A layer of theirs is known by the line that calls it.
 _LIBRARIES = ("equinox", "flax", "haiku", "jax", "jaxlib", "jaxops", "optax")
+_BLAME = "Under autocast, this came from"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
+
+
+def _is_users() -> Callable[[str], bool]:
+    packages = (getattr(sys.modules.get(name), "__path__", ()) for name in _LIBRARIES)
+    folders = tuple(os.path.join(folder, "") for package in packages for folder in package)
+    return lambda file: not file.startswith(folders) and os.path.dirname(file) != _STANDARD_LIBRARY
 
 
 def user_line(tracebacks: Iterable[Any]) -> str:
     """As "path/file.py:line", or empty. A traceback ends at a `jit`, so those of its callers follow it."""
-    folders = tuple(
-        os.path.join(folder, "")
-        for name in _LIBRARIES
-        for folder in getattr(sys.modules.get(name), "__path__", ())
-    )
-    for traceback in tracebacks:
-        for frame in traceback.frames if traceback else ():
-            file = frame.file_name
-            if not file.startswith(folders) and os.path.dirname(file) != _STANDARD_LIBRARY:
-                return f"{file}:{frame.line_num}"
-    return ""
+    is_users = _is_users()
+    frames = (frame for each in tracebacks if each for frame in each.frames)
+    return next((f"{frame.file_name}:{frame.line_num}" for frame in frames if is_users(frame.file_name)), "")
+
+
+def warn_user(message: str) -> None:
+    """The warning gets the user's line, however many transformations lie between."""
+    is_users = _is_users()
+    frames = enumerate(traceback.walk_stack(inspect.currentframe()), 1)
+    level = next((level for level, (frame, _) in frames if is_users(frame.f_code.co_filename)), 1)
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
+
+
+def blame(error: BaseException, where: Any) -> None:
+    """The user's function returned long before an equation of it ran, so no traceback has its line."""
+    if (line := user_line([where])) and not any(
+        note.startswith(_BLAME) for note in getattr(error, "__notes__", ())
+    ):
+        file, _, number = line.rpartition(":")
+        error.add_note(
+            f'{_BLAME}\n  File "{file}", line {number}\n    {linecache.getline(file, int(number)).strip()}'
+        )

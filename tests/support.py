@@ -136,3 +136,13 @@ def example(name):
     """A module of examples/, where scripts import their neighbours by bare names."""
     with mock.patch.object(sys, "path", [str(ROOT / "examples"), *sys.path]):
         return importlib.import_module(name)
+
+
+def rounding(fn):
+    """Jitted, with every rounding that the program has. XLA otherwise skips some, which hides faults."""
+    return jax.jit(fn, compiler_options={"xla_allow_excess_precision": False})
+
+
+def saved_for_backward(fn, *arguments):
+    """The types of the arrays that the forward leaves for the backward."""
+    return jax.tree.leaves(jax.eval_shape(lambda *inputs: jax.vjp(fn, *inputs)[1], *arguments))

@@ -1,10 +1,8 @@
 """`autocast`: mixed precision for a function that knows nothing of it."""
 
-import contextlib
 import dataclasses
 import functools
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -12,10 +10,15 @@ import numpy as np
 
 from jaxops import compat, validate
 from jaxops.amp.interpreter import interpret
+from jaxops.amp.plan import ARGUMENT, planned
+from jaxops.amp.regions import checked_patterns, with_named_regions
 from jaxops.amp.rules import checked_rules
+from jaxops.amp.verdicts import why_nothing_is_cast
+from jaxops.contexts import Context
 from jaxops.dtypes import BFLOAT16, FLOAT16
 from jaxops.policy import compute_dtype
 from jaxops.settings import FULL_PRECISION_SCOPE, current_settings
+from jaxops.sources import warn_user
 from jaxops.tracing import trace
 
 Arguments = ParamSpec("Arguments")
@@ -24,8 +27,7 @@ Result = TypeVar("Result")
 _FIRST_CUDA_CAPABILITY = {FLOAT16: (5, 3), BFLOAT16: (8, 0)}
 
 
-@contextlib.contextmanager
-def full_precision() -> Iterator[None]:
+def full_precision() -> Context:
     """Autocast leaves this region in the dtypes that it is written in. It also works as a decorator.
 
     Example:
@@ -36,8 +38,7 @@ def full_precision() -> Iterator[None]:
         >>> jaxops.autocast(product, "c=bf16")(jnp.array([1.0, 16]))
         Array(257., dtype=float32)
     """
-    with jax.named_scope(FULL_PRECISION_SCOPE):
-        yield
+    return Context(jax.named_scope, (FULL_PRECISION_SCOPE,))
 
 
 def _runs(device: Any, dtype: np.dtype) -> bool:
@@ -61,6 +62,7 @@ def autocast(
     low: Iterable[str] = (),
     full: Iterable[str] = (),
     fuse: bool = False,
+    full_scopes: Iterable[str] = (),
 ) -> Callable[Arguments, Result]:
     """Returns `fn` with its products and convolutions, forward and backward, in the policy's compute dtype.
 
@@ -70,40 +72,51 @@ def autocast(
         fn: A JAX function, traced as by `jax.jit`. Arguments and results that aren't arrays stay static.
         policy: A `Policy`, a `jmp.Policy` or a string such as "c=bf16", which means "compute in bfloat16".
             Only the compute dtype matters.
-        level: "OD" runs everything else in float32. "O1" runs sensitive ops, such as exp and sums, in
-            float32, and the rest at their widest input. "O2" treats float32 inputs as half too, and keeps
-            only look-ups and scatters in float32.
-        promote: Whether an op on mixed inputs goes up to float32. Otherwise it goes down.
+        level: "O1" rounds only the operands and results of products, and recomputes the float32 steps
+            between them in the backward. "OD" saves those steps instead. "O2" treats float32 inputs as half
+            too, and keeps only look-ups and scatters in float32.
+        promote: If False, elementwise steps follow their inputs, and go down to half on mixed ones.
         low: More ops to run in the compute dtype, by their primitives' names, as `explain` shows them.
+            Unless they are all products, the other elementwise steps then follow their inputs too.
         full: More ops to run in float32.
         fuse: Whether to replace dense layers, gated activations and gated MLPs with `linear`, `gated` and
             `gated_mlp`, even under a float32 policy. `explain` lists what was fused, or nearly was.
+        full_scopes: Regions to leave in float32. Each is a regular expression, searched for in an op's name
+            stack (`jax.named_scope`, Flax module names) and in its "file.py:line". One that matches nothing
+            raises.
 
     Example:
         >>> import jax, jax.numpy as jnp, jaxops
         >>> loss = jaxops.autocast(lambda w, x: (x @ w).sum(), "c=bf16")
-        >>> w, x = jnp.ones((1, 1)), jnp.array([[256.0], [1.001]])
-        >>> jax.grad(loss)(w, x)  # x was rounded to bfloat16. The gradient was not.
-        Array([[257.]], dtype=float32)
+        >>> w, x = jnp.ones((2, 1)), jnp.array([[256.0, 0], [1.001, 0]])
+        >>> jax.grad(loss)(w, x)[0]  # x was rounded to bfloat16. The gradient was not.
+        Array([257.], dtype=float32)
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function; got {fn!r}")
     dtype, fuse = compute_dtype(policy), validate.flag("fuse", fuse)
     unfused = checked_rules(dtype, level, promote, low, full)
+    patterns = checked_patterns(full_scopes)
 
     # A callable module's attributes stay where they are, or its parameters would be copied here.
     @functools.wraps(fn, updated=())
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         rules = dataclasses.replace(unfused, fusion=current_settings(None) if fuse else None)
-        if not rules.casts and not fuse:
+        if not (rules.casts or fuse or patterns):
             return fn(*args, **kwargs)
         if rules.casts and not _runs(device := _default_device(), dtype):
             message = f"{device.device_kind} can't compute in {dtype}, so autocast falls back to float32"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn_user(message)
             return fn(*args, **kwargs)
         with compat.inspectable_calls():
             traced = trace(fn, args, kwargs)
-            results = interpret(rules, traced.jaxpr, [rules.argument(array) for array in traced.inputs])
+            jaxpr = with_named_regions(traced.jaxpr, patterns)
+            if rules.casts:
+                jaxpr = planned(rules, jaxpr, [ARGUMENT] * len(traced.inputs))
+                if reasons := why_nothing_is_cast(rules, jaxpr):
+                    message = f"autocast runs none of this function's products in {dtype}: {reasons}"
+                    warn_user(f'{message}. To override that, pass low=["matmul"].')
+            results = interpret(rules, jaxpr, [rules.argument(array) for array in traced.inputs])
         return traced.rebuild(
             [result.like(aval) for result, aval in zip(results, traced.jaxpr.out_avals, strict=True)]
         )

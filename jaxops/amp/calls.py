@@ -98,6 +98,8 @@ def call(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Val
         value.aval.dtype if value.is_castable and value.aval.dtype != var.aval.dtype else None
         for value, var in zip(values, eqn.invars, strict=True)
     ]
+    if rules.fusion and eqn.primitive.name != "jit":
+        rules = dataclasses.replace(rules, checkpoint_policy=eqn.params["policy"])
     closed, roles = _rewrite(interpret, rules, jaxpr, dtypes, [value.role for value in values], pinned=False)
     operands, changes = [value.array for value in values], {"jaxpr": closed}
     if eqn.primitive.name != "jit":

@@ -15,6 +15,8 @@ from jax.interpreters import ad
 from jaxops import compat, jaxprs
 from jaxops.amp.calls import Interpret, is_left_alone
 from jaxops.amp.equations import unchanged
+from jaxops.amp.plan import plan_of, planned
+from jaxops.amp.requests import Origin
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Role, Value
 from jaxops.jaxprs import Equation
@@ -25,6 +27,7 @@ class _Call:
 
     def __init__(self, interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> None:
         self.interpret, self.rules, self.eqn = interpret, rules, eqn
+        self.plan = plan_of(eqn)
         self.roles = [value.role for value in values]
         self.avals = [var.aval for var in eqn.invars]
         self.in_types = [value.aval for value in values]
@@ -57,12 +60,24 @@ class _Call:
         return function
 
     def run(
-        self, function: Callable[..., Any], avals: Sequence[Any], values: Sequence[Value], rules: Rules
+        self,
+        function: Callable[..., Any],
+        avals: Sequence[Any],
+        values: Sequence[Value],
+        backward: bool = False,
     ) -> tuple[Any, Any, Any]:
         """Traces `function` for `avals` and runs it on `values`. Also gives the traced types and tree."""
         with compat.inspectable_calls():
             jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*avals)
-        return self.interpret(rules, jaxpr, values), jaxpr.out_avals, jax.tree.structure(shapes)
+        rules = dataclasses.replace(self.rules, backward=True) if backward else self.rules
+        # A forward rule starts with the call's own inputs and results.
+        origins, uses = ((), ()) if backward else (self.plan.origins, self.plan.uses)
+        origins += (Origin(),) * (len(values) - len(origins))
+        return (
+            self.interpret(rules, planned(rules, jaxpr, origins, uses), values),
+            jaxpr.out_avals,
+            jax.tree.structure(shapes),
+        )
 
 
 def _is_perturbed(tangent: Any) -> bool:
@@ -88,8 +103,7 @@ def custom_jvp(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequen
         inputs = call.values(primals) + [Value(tangents[i], call.roles[i]) for i in perturbed]
         types = call.out_types(primals)
         results = [
-            value.like(aval)
-            for value, aval in zip(call.run(jvp, avals, inputs, rules)[0], types * 2, strict=True)
+            value.like(aval) for value, aval in zip(call.run(jvp, avals, inputs)[0], types * 2, strict=True)
         ]
         return results[: len(types)], results[len(types) :]
 
@@ -122,7 +136,7 @@ def custom_vjp(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequen
         def vjp(*arrays: Any) -> Any:
             return jax.vjp(call.original(arrays, perturbed), *(arrays[i] for i in perturbed))
 
-        results, avals, tree = call.run(vjp, call.avals, call.values(arrays), rules)
+        results, avals, tree = call.run(vjp, call.avals, call.values(arrays))
         outputs = [
             value.like(aval) for value, aval in zip(results[:count], call.out_types(arrays), strict=True)
         ]
@@ -142,7 +156,7 @@ def custom_vjp(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequen
 
         avals = saved.avals + [eqn.outvars[i].aval for i in given]
         inputs = [*map(Value, arrays, saved.roles), *(Value(cotangents[i]) for i in given)]
-        results = call.run(pull_back, avals, inputs, dataclasses.replace(rules, backward=True))[0]
+        results = call.run(pull_back, avals, inputs, backward=True)[0]
         gradients = {
             i: result.like(call.in_types[i]) for i, result in zip(saved.perturbed, results, strict=True)
         }

@@ -1,18 +1,23 @@
 """Autocast for one first-order equation: one of JAX's primitives, or one of our ops."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxops import jaxprs
 from jaxops.amp import lists
+from jaxops.amp.plan import plan_of
 from jaxops.amp.product import half_product
+from jaxops.amp.requests import REQUEST_SCOPE, Origin, Request
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Role, Value
+from jaxops.dispatch.op import Op
 from jaxops.dispatch.op_call import apply
 from jaxops.dtypes import FLOAT32
 from jaxops.jaxprs import Equation, is_castable
@@ -53,16 +58,37 @@ def _convert(eqn: Equation, value: Value) -> list[Value]:
 def product_out_dtype(rules: Rules, eqn: Equation, dtype: np.dtype) -> np.dtype:
     """For a product whose operands are rounded to `dtype`."""
     asks_for_float32 = eqn.outvars[0].aval.dtype.itemsize > eqn.invars[0].aval.dtype.itemsize
-    return FLOAT32 if asks_for_float32 or rules.backward else dtype
+    return FLOAT32 if asks_for_float32 or rules.backward or plan_of(eqn).request else dtype
+
+
+def as_operand(rules: Rules, value: Value, origin: Origin) -> Any:
+    """An activation is cast before its product, so that its gradient is a 16-bit result like any other.
+
+    Anything else is cast inside, and its gradient never passes through 16 bits.
+    """
+    return value.to(rules.half) if rules.has_chains and origin.follows_product else value.array
+
+
+def request_scope(request: Request | None) -> contextlib.AbstractContextManager[None]:
+    """Tells `explain`."""
+    return jax.named_scope(f"{REQUEST_SCOPE}{request.name}") if request else contextlib.nullcontext()
 
 
 def _product(rules: Rules, eqn: Equation, values: Sequence[Value], dtype: np.dtype) -> list[Value]:
-    if isinstance(eqn.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        return unchanged(eqn, values)
-    if dtype == FLOAT32:
-        return [Value(*jaxprs.bind(eqn, [value.to(dtype) for value in values], preferred_element_type=dtype))]
-    out_dtype = product_out_dtype(rules, eqn, dtype)
-    return [Value(half_product(eqn, [value.array for value in values], dtype, out_dtype))]
+    plan = plan_of(eqn)
+    with request_scope(plan.request):
+        if plan.request and plan.request.keeps_operands:
+            return unchanged(eqn, values)
+        if dtype == FLOAT32 and not isinstance(
+            eqn.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset
+        ):
+            return [
+                Value(*jaxprs.bind(eqn, [value.to(dtype) for value in values], preferred_element_type=dtype))
+            ]
+        if dtype == FLOAT32:
+            return unchanged(eqn, values)
+        operands = [as_operand(rules, *each) for each in zip(values, plan.origins, strict=True)]
+        return [Value(half_product(eqn, operands, dtype, product_out_dtype(rules, eqn, dtype)))]
 
 
 def primitive(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
@@ -110,6 +136,9 @@ def _scatter(eqn: Equation, values: Sequence[Value], dtype: np.dtype) -> list[Va
 def our_op(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
     """Our ops cast inside, so they are traced again with another dtype, on the operands as they are."""
     call = eqn.params["call"]
+    if call.op.asks_for_precision and not rules.rounds_operands_of(call.op):
+        with request_scope(Request.HIGHEST):
+            return unchanged(eqn, values)
     operands = dict(zip(call.names, values, strict=True))
     # They take scalars of any size.
     floats = [
@@ -118,10 +147,11 @@ def our_op(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
         if value.is_castable and value.role is not Role.MISFIT and call.op.decides_dtype(name)
     ]
     dtype = rules.dtype(call.op.listed_as or call.op.name, floats) if floats else FLOAT32
+    op = call.op.in_dtype(dtype)
+    if rules.has_chains and not all(use.only_feeds_products for use in plan_of(eqn).uses):
+        op = Op.in_dtype(op, call.op.out_dtype)
     arrays = {key: value.array for key, value in operands.items()}
-    return [
-        Value(result) for result in apply(call.settings, call.op.in_dtype(dtype), arrays, call.maps).values()
-    ]
+    return [Value(result) for result in apply(call.settings, op, arrays, call.maps).values()]
 
 
 def our_kernel(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:

@@ -1,36 +1,69 @@
 """Has a jaxpr fused under autocast's rules, and runs each match in the dtypes that they give."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.ad_checkpoint
 import numpy as np
 from jax import Array, lax
 
 from jaxops import dispatch
 from jaxops.amp import lists
 from jaxops.amp.calls import is_left_alone
-from jaxops.amp.equations import product_out_dtype
+from jaxops.amp.equations import as_operand, product_out_dtype, request_scope
+from jaxops.amp.plan import plan_of
+from jaxops.amp.regions import region_of
+from jaxops.amp.requests import Origin, Request
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Value
 from jaxops.backends.stage import Arrays
 from jaxops.dispatch.sharding import varying_axes
-from jaxops.fusion.pattern import Match
-from jaxops.fusion.rewrite import Program, rewritten
+from jaxops.dtypes import FLOAT32
+from jaxops.fusion.pattern import Match, Miss
+from jaxops.fusion.rewrite import rewritten
 from jaxops.fusion.scopes import fused_scope
-from jaxops.jaxprs import Equation
-from jaxops.settings import FULL_PRECISION_SCOPE
+from jaxops.jaxprs import Equation, Program
+
+
+def _epilogue(match: Match) -> Equation | None:
+    """A step after its last product that computes something."""
+    tail = itertools.takewhile(lambda step: step.primitive.name not in lists.PRODUCTS, reversed(match.steps))
+    return next((step for step in tail if step.primitive.name not in lists.MOVES), None)
+
+
+def _is_saved(rules: Rules, match: Match) -> bool:
+    """Whether a checkpoint around it saves its last product."""
+    products = [step for step in match.steps if step.primitive.name in lists.PRODUCTS]
+    if not (products and rules.checkpoint_policy):
+        return False
+    last = products[-1]
+    verdict = rules.checkpoint_policy(last.primitive, *(var.aval for var in last.invars), **last.params)
+    return verdict is not False and verdict is not jax.ad_checkpoint.Recompute
 
 
 def fused(rules: Rules, jaxpr: Any) -> Program:
     def why_kept(eqn: Equation) -> str | None:
-        if FULL_PRECISION_SCOPE in str(eqn.source_info.name_stack):
-            return f"{eqn.primitive.name} is inside full_precision()"
+        if region := region_of(eqn):
+            return f"{eqn.primitive.name} is inside {region}"
+        if (request := plan_of(eqn).request) not in (None, Request.ROUTER):
+            return request.value
         name = lists.listed_name(eqn)
         return f"{name} is listed in full or low" if name in rules.kept_apart else None
 
-    return rewritten(jaxpr, why_kept, rules.kept_apart, is_left_alone)
+    def objection(match: Match) -> Miss | None:
+        if listed := next((name for name in match.absorbs if name in rules.kept_apart), None):
+            return Miss(match.steps[-1], f"{listed} is listed in full or low")
+        if _is_saved(rules, match) and (step := _epilogue(match)):
+            return Miss(
+                step,
+                "the checkpoint's policy saves the product, which takes less memory without what follows",
+            )
+        return None
+
+    return rewritten(jaxpr, why_kept, objection, is_left_alone)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,13 +94,33 @@ class _Autocast:
         ]
         return self.rules.dtype(name, values)
 
+    def is_activation(self, operand: str) -> bool:
+        origins = _rounded_reads(self.match, operand)
+        return self.rules.has_chains and bool(origins) and origins[0].follows_product
+
     def product_result(self, product: Equation) -> np.dtype:
         return product_out_dtype(self.rules, product, self.dtype("dot_general"))
 
     def apply(self, op: dispatch.Op, operands: Arrays) -> Arrays:
         assert self.rules.fusion is not None
-        with fused_scope(op.name, self.match.activation, self.match.bias):
+        if self.rules.has_chains:
+            op = dispatch.Op.in_dtype(op, self._result_dtype())
+        is_router = any(plan_of(step).request for step in self.match.steps)
+        with (
+            request_scope(Request.ROUTER if is_router else None),
+            fused_scope(op.name, self.match.activation, self.match.bias),
+        ):
             return dispatch.apply(self.rules.fusion, op, operands)
+
+    def _result_dtype(self) -> np.dtype:
+        rules, steps = self.rules, self.match.steps
+        if not rules.backward and all(use.only_feeds_products for use in plan_of(steps[-1]).uses):
+            return rules.half
+        products = [step for step in steps if step.primitive.name in lists.PRODUCTS]
+        if _is_saved(rules, self.match):
+            return self.product_result(products[-1])
+        # Where the program itself rounds the last product, and nothing follows, no precision is lost.
+        return steps[-1].outvars[0].aval.dtype if products and not _epilogue(self.match) else FLOAT32
 
 
 def _placed_like(array: Array, aval: Any) -> Array:
@@ -78,10 +131,24 @@ def _placed_like(array: Array, aval: Any) -> Array:
     return array
 
 
+def _rounded_reads(match: Match, operand: str) -> list[Origin]:
+    """Its origin at each of the match's products that read it, unless another step reads it too."""
+    origins = []
+    for step in match.steps:
+        for var, origin, read in zip(step.invars, plan_of(step).origins, plan_of(step).reads, strict=True):
+            if var is match.operands[operand]:
+                if step.primitive.name not in lists.PRODUCTS or not read.products:
+                    return []
+                origins.append(origin)
+    return origins
+
+
 def run_fused(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
     match: Match = eqn.params["match"]
     operands = dict(zip(match.operands, values, strict=True))
-    results = match.run(
-        _Autocast(rules, match, operands), {name: value.array for name, value in operands.items()}
-    )
+    arrays = {name: value.array for name, value in operands.items()}
+    for name, value in operands.items():
+        if len(origins := _rounded_reads(match, name)) == 1:
+            arrays[name] = as_operand(rules, value, origins[0])
+    results = match.run(_Autocast(rules, match, operands), arrays)
     return [Value(_placed_like(results[name], var.aval)) for name, var in match.results.items()]

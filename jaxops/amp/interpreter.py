@@ -8,15 +8,18 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from jaxops import jaxprs
-from jaxops.amp import calls, custom_rules, equations
+from jaxops import compat, jaxprs
+from jaxops.amp import calls, custom_rules, equations, lists
+from jaxops.amp.chains import chain_p, chained
 from jaxops.amp.fused import fused, run_fused
+from jaxops.amp.recompute import run_chain
+from jaxops.amp.regions import region_of
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Value, constant
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.op_call import op_p
 from jaxops.fusion.rewrite import fused_p
-from jaxops.settings import FULL_PRECISION_SCOPE
+from jaxops.sources import blame
 
 _HIGHER_ORDER = {
     "jit": calls.call,
@@ -35,29 +38,44 @@ _OPAQUE_CALL = (
 )
 
 
-def interpret(rules: Rules, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
-    def step(eqn: JaxprEqn, values: list[Value]) -> list[Value]:
-        scopes = str(eqn.source_info.name_stack)
-        if FULL_PRECISION_SCOPE in scopes:
-            return equations.unchanged(eqn, values)
-        here = dataclasses.replace(rules, backward=True) if "transpose(" in scopes else rules
-        if eqn.primitive.name in _HIGHER_ORDER:
-            return _HIGHER_ORDER[eqn.primitive.name](interpret, here, eqn, values)
-        if eqn.primitive is fused_p:
-            return run_fused(here, eqn, values)
-        if not rules.casts:
-            return equations.unchanged(eqn, values)
-        if eqn.primitive.name in _CUSTOM_RULES:
-            # JAX transposes the products in a rule, and our ops have no transpose.
-            unfused = dataclasses.replace(here, fusion=None)
-            return _CUSTOM_RULES[eqn.primitive.name](interpret, unfused, eqn, values)
-        if eqn.primitive.name == "call_hi_primitive":
-            warnings.warn(_OPAQUE_CALL, RuntimeWarning, stacklevel=1)
-        if equations.has_other_floats(eqn):
-            return equations.unchanged(eqn, values)
-        return _OURS.get(eqn.primitive, equations.primitive)(here, eqn, values)
+def _step(rules: Rules, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
+    if eqn.primitive.name in _HIGHER_ORDER:
+        return _HIGHER_ORDER[eqn.primitive.name](interpret, rules, eqn, values)
+    if eqn.primitive is fused_p:
+        return run_fused(rules, eqn, values)
+    if eqn.primitive is chain_p:
+        return run_chain(interpret, rules, eqn, values)
+    if not rules.casts:
+        return equations.unchanged(eqn, values)
+    if eqn.primitive.name in _CUSTOM_RULES:
+        # JAX transposes the products in a rule, and neither our ops nor the rules of chains have a transpose.
+        plain = dataclasses.replace(rules, fusion=None, recomputes=False)
+        return _CUSTOM_RULES[eqn.primitive.name](interpret, plain, eqn, values)
+    if compat.hides_a_function(eqn):
+        warnings.warn(_OPAQUE_CALL, RuntimeWarning, stacklevel=1)
+    if equations.has_other_floats(eqn):
+        return equations.unchanged(eqn, values)
+    if eqn.primitive in _OURS:
+        return _OURS[eqn.primitive](rules, eqn, values)
+    results = equations.primitive(rules, eqn, values)
+    if not rules.has_chains or rules.is_inside_chain or eqn.primitive.name in lists.PRODUCTS:
+        return results
+    return [result.at_most(var.aval) for result, var in zip(results, eqn.outvars, strict=True)]
 
-    from_literal = functools.partial(constant, half=rules.half)
-    return jaxprs.evaluate(
-        fused(rules, jaxpr) if rules.fusion else jaxpr, inputs, step, from_literal, rules.argument
-    )
+
+def interpret(rules: Rules, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
+    """Takes a jaxpr that `plan.planned` has been over, if the rules cast."""
+
+    def step(eqn: JaxprEqn, values: list[Value]) -> list[Value]:
+        try:
+            return equations.unchanged(eqn, values) if region_of(eqn) else _step(rules.at(eqn), eqn, values)
+        except FloatingPointError as error:  # From jax_debug_nans or jax_debug_infs.
+            blame(error, eqn.source_info.traceback)
+            raise
+
+    if rules.fusion:
+        jaxpr = fused(rules, jaxpr)
+    if rules.has_chains and not rules.is_inside_chain:
+        jaxpr = chained(jaxpr)
+    from_literal = functools.partial(constant, half=rules.half, exactly=rules.has_chains)
+    return jaxprs.evaluate(jaxpr, inputs, step, from_literal, rules.argument)

@@ -36,6 +36,19 @@ _OTHER = _names("""
     concatenate cummax cummin dynamic_update_slice pad reduce_max reduce_min reduce_window_max
     reduce_window_min select_and_gather_add select_and_scatter_add stack
 """)
+SELECTIONS = _names("approx_top_k argmax argmin reduce_max reduce_min sort top_k")
+REDUCTIONS = _names("argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum")
+# What a chain may hold: not communication, updates in place, or names that checkpoint policies read.
+RECOMPUTABLE = (
+    ELEMENTWISE
+    | COMPARISONS
+    | REDUCTIONS
+    | _names("""
+    and broadcast_in_dim concatenate convert_element_type copy dynamic_slice expand_dims gather iota not or
+    pad pvary reshape rev sharding_constraint slice split squeeze stack stop_gradient tile transpose unstack
+    xor
+""")
+)
 
 FULL = {
     # With reduce_max in float32, softmax subtracts its maximum in float32 too.

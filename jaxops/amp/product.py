@@ -20,6 +20,8 @@ from jaxops import compat, jaxprs
 from jaxops.amp import lists
 from jaxops.dtypes import FLOAT32
 
+_GPUS = ("cuda", "rocm")
+
 
 @dataclasses.dataclass(frozen=True)
 class Product:
@@ -27,6 +29,7 @@ class Product:
     params: tuple[tuple[str, Any], ...]
     half: np.dtype
     out_dtype: np.dtype
+    is_kernel_gradient: bool = False  # Of a convolution.
 
     def __repr__(self) -> str:
         return f"{self.primitive.name} in {self.half}"
@@ -36,12 +39,15 @@ class Product:
             *operands, **dict(self.params), precision=None, preferred_element_type=result
         )
 
-    def evaluate(self, a: Array, b: Array, *sizes: Array, on_cpu: bool = False) -> Array:
+    def evaluate(self, a: Array, b: Array, *sizes: Array, platform: str | None = None) -> Array:
         a, b = (lax.convert_element_type(operand, self.half) for operand in (a, b))
-        # cuDNN sums a 16-bit convolution in float32 anyway, and has no fast path to a float32 result.
-        result = self.out_dtype if self.primitive is lax.conv_general_dilated_p else FLOAT32
-        if on_cpu and self.primitive is lax.dot_general_p:
+        if platform == "cpu" and self.primitive is lax.dot_general_p:
             return compat.cpu_dot_to_float32(a, b, **dict(self.params)).astype(self.out_dtype)
+        # The libraries sum in float32 whatever they store, and a cast afterwards is another pass over memory.
+        # cuDNN can store float32 only by widening its operands first, which costs more than the convolution.
+        result = self.half if self.is_kernel_gradient and platform in _GPUS else self.out_dtype
+        if platform == "cpu" and self.primitive is not lax.conv_general_dilated_p:
+            result = FLOAT32
         return self.uncast(a, b, *sizes, result=result).astype(self.out_dtype)
 
 
@@ -49,17 +55,25 @@ product_p = Primitive("jaxops_product")
 _trace = jax.make_jaxpr(Product.evaluate, static_argnums=0)
 
 
+# Equal products are traced once, and so are their transposes.
+@functools.partial(jax.jit, static_argnums=0, inline=True)
 def _bind(product: Product, *operands: Array) -> Array:
     # The jaxpr gives the type, and shows the half-precision product to whoever reads the program.
     return product_p.bind(*operands, product=product, jaxpr=_trace(product, *operands))
 
 
-def half_product(eqn: JaxprEqn, operands: Sequence[Array], half: np.dtype, out_dtype: np.dtype) -> Array:
+def half_product(
+    eqn: JaxprEqn,
+    operands: Sequence[Array],
+    half: np.dtype,
+    out_dtype: np.dtype,
+    is_kernel_gradient: bool = False,
+) -> Array:
     """Runs the product `eqn` on operands rounded to `half`, summing in float32."""
     params = tuple(
         item for item in eqn.params.items() if item[0] not in ("precision", "preferred_element_type")
     )
-    return _bind(Product(eqn.primitive, params, half, out_dtype), *operands)
+    return _bind(Product(eqn.primitive, params, half, out_dtype, is_kernel_gradient), *operands)
 
 
 def _widened(aval: Any) -> Any:
@@ -71,13 +85,17 @@ def _widened(aval: Any) -> Any:
 
 
 def _like_float32(
-    function: Callable[..., Array], operands: Sequence[Array], half: np.dtype, out_dtype: np.dtype
+    function: Callable[..., Array],
+    operands: Sequence[Array],
+    half: np.dtype,
+    out_dtype: np.dtype,
+    is_kernel_gradient: bool,
 ) -> Array:
     """Runs what `function` does in float32, which is products and moves, with the products in `half`."""
 
     def step(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
         if eqn.primitive.name in lists.PRODUCTS:
-            return [half_product(eqn, inputs, half, out_dtype)]
+            return [half_product(eqn, inputs, half, out_dtype, is_kernel_gradient)]
         return jaxprs.bind(eqn, inputs)
 
     jaxpr = jax.make_jaxpr(function)(*(_widened(jax.typeof(operand)) for operand in operands))
@@ -95,21 +113,26 @@ def _jvp(
     return product_p.bind(*primals, product=product, jaxpr=jaxpr), tangent.astype(product.out_dtype)
 
 
-def _transpose(cotangent: Any, *operands: Any, product: Product, jaxpr: Any) -> list[Any]:
-    gradients: list[Any] = [None] * len(operands)
-    if type(cotangent) is ad.Zero:
-        return gradients
-    index = 0 if ad.is_undefined_primal(operands[0]) else 1
-    aval = operands[index].aval
-
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _gradient(product: Product, index: int, aval: Any, cotangent: Array, *known: Array) -> Array:
     def transposed(cotangent: Array, *known: Array) -> Array:
         def linear(operand: Array) -> Array:
             return product.uncast(*known[:index], operand, *known[index:])
 
         return jax.linear_transpose(linear, _widened(aval))(cotangent)[0]
 
-    known = [*operands[:index], *operands[index + 1 :]]
-    gradients[index] = _like_float32(transposed, [cotangent, *known], product.half, aval.dtype)
+    is_kernel = product.primitive is lax.conv_general_dilated_p and index == 1
+    return _like_float32(transposed, [cotangent, *known], product.half, aval.dtype, is_kernel)
+
+
+def _transpose(cotangent: Any, *operands: Any, product: Product, jaxpr: Any) -> list[Any]:
+    gradients: list[Any] = [None] * len(operands)
+    if type(cotangent) is not ad.Zero:
+        index = 0 if ad.is_undefined_primal(operands[0]) else 1
+        known = [*operands[:index], *operands[index + 1 :]]
+        # The operand's own type: where that is `reduced`, its gradient's is `unreduced`.
+        aval = jaxpr.in_avals[index]
+        gradients[index] = _gradient(product, index, aval, cotangent, *known)
     return gradients
 
 
@@ -118,23 +141,33 @@ def _batch(
 ) -> Any:
     if all(axis is None for axis in axes):
         return product_p.bind(*operands, product=product, jaxpr=jaxpr), None
-    return _like_float32(jax.vmap(product.uncast, tuple(axes)), operands, product.half, product.out_dtype), 0
+    return _like_float32(
+        jax.vmap(product.uncast, tuple(axes)),
+        operands,
+        product.half,
+        product.out_dtype,
+        product.is_kernel_gradient,
+    ), 0
 
 
-def _lowering(on_cpu: bool) -> Any:
+def _lowering(platform: str | None) -> Any:
     return mlir.lower_fun(
-        lambda *operands, product, jaxpr: product.evaluate(*operands, on_cpu=on_cpu), multiple_results=False
+        lambda *operands, product, jaxpr: product.evaluate(*operands, platform=platform),
+        multiple_results=False,
     )
 
 
 @product_p.def_impl
 def _impl(*operands: Array, product: Product, jaxpr: Any) -> Array:
-    return product.evaluate(*operands, on_cpu=jax.default_backend() == "cpu")
+    return product.evaluate(*operands, platform=jax.default_backend().replace("gpu", "cuda"))
 
 
+# Newer JAX rewrites whatever has an `unreduced` type into other primitives before it lowers.
+product_p.to_lojax = _impl  # type: ignore[method-assign, assignment, unused-ignore]
 product_p.def_abstract_eval(lambda *avals, product, jaxpr: jaxpr.out_avals[0])
-mlir.register_lowering(product_p, _lowering(on_cpu=False))
-mlir.register_lowering(product_p, _lowering(on_cpu=True), platform="cpu")
+mlir.register_lowering(product_p, _lowering(None))
+for _platform in ("cpu", *_GPUS):
+    mlir.register_lowering(product_p, _lowering(_platform), platform=_platform)
 ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose
 batching.fancy_primitive_batchers[product_p] = _batch

@@ -1,16 +1,17 @@
 """Autocast's choice of dtype for one op."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxops import validate
+from jaxops import compat, validate
 from jaxops.amp import lists
 from jaxops.amp.values import Role, Value
-from jaxops.dispatch.op import listed_ops
+from jaxops.dispatch.op import Op, listed_ops
 from jaxops.dtypes import FLOAT32, common_dtype
+from jaxops.jaxprs import Equation
 from jaxops.settings import Settings
 
 
@@ -22,12 +23,34 @@ class Rules:
     products: frozenset[str]  # JAX's and ours.
     low: frozenset[str]
     full: frozenset[str]
+    forced: frozenset[str]  # Those that the user listed in `low`, which no request for precision overrides.
+    # Whether elementwise steps are float32, in chains. Otherwise they follow their inputs and the lists.
+    has_chains: bool
     # The ops that the user listed, and that fusion would run in another dtype than the list says.
     kept_apart: frozenset[str] = frozenset()
     # The settings of the ops that fusion makes, if it is on.
     fusion: Settings | None = None
     # In a backward pass, products keep their float32 sums, which may be a float32 weight's gradient.
     backward: bool = False
+    # That of the `jax.checkpoint` around, if fusion is on.
+    checkpoint_policy: Callable[..., Any] | None = None
+    # Whether chains have a derivative rule that recomputes them.
+    recomputes: bool = True
+    is_inside_chain: bool = False
+
+    def at(self, eqn: Equation) -> "Rules":
+        return (
+            dataclasses.replace(self, backward=True)
+            if not self.backward and compat.is_transposed(eqn)
+            else self
+        )
+
+    def inside_chain(self) -> "Rules":
+        return dataclasses.replace(self, is_inside_chain=True, fusion=None)
+
+    def rounds_operands_of(self, op: Op) -> bool:
+        name = op.listed_as or op.name
+        return name in self.low and (name in self.forced or not op.asks_for_precision)
 
     @property
     def casts(self) -> bool:
@@ -40,6 +63,8 @@ class Rules:
             misfit = name not in self.products and any(value.role is Role.MISFIT for value in values)
             return FLOAT32 if misfit else self.half
         if name in self.full or self.level == "OD" or any(value.role is Role.MISFIT for value in values):
+            return FLOAT32
+        if self.has_chains and name in lists.ELEMENTWISE:
             return FLOAT32
         if name in lists.COMPARISONS:  # Rounding an operand could change the answer.
             return common_dtype(*(value.aval.dtype for value in values))
@@ -76,14 +101,17 @@ def checked_rules(half: np.dtype, level: Any, promote: Any, low: Any, full: Any)
     low, full = _listed("low", low), _listed("full", full)
     if low & full:
         raise ValueError(f"an op can't be in both low and full; got {sorted(low & full)}")
+    promote = validate.flag("promote", promote)
     products = lists.PRODUCTS | {op for op, multiplies in listed_ops().items() if multiplies}
     return Rules(
         half,
         name,
-        validate.flag("promote", promote),
+        promote,
         products,
         (products - full) | low,
         (lists.FULL[name] - low) | full,
+        forced=low | products if "dot_general" in low else low,
+        has_chains=half.itemsize == 2 and name == "O1" and promote and low <= products,
         # A fused op takes its dtype from its product.
         kept_apart=(full | low) - products if "dot_general" in full else full,
     )

@@ -47,6 +47,10 @@ class Stage(Batchable, abc.ABC):
         """The kernel of the "xla" implementation. It is never differentiated, so it may work in blocks."""
         return self.reference(operands)
 
+    def xla_on_accelerator(self, operands: Arrays) -> Arrays:
+        """The same for whole arrays on a GPU or TPU, whose libraries sum in float32 whatever they store."""
+        return self.xla(operands)
+
     @property
     def results(self) -> tuple[str, ...]:  # type: ignore[override]
         return tuple(name for name, _ in self.result_dtypes)

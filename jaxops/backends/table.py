@@ -37,6 +37,8 @@ class Backend:
     hardware: Hardware | None = None  # The default uses the back end only there.
     runs_on_other_hardware: bool = True
     has_interpreter: bool = False
+    # Whether its kernels have run on such a device. Until then, they run only by name.
+    is_proven: bool = False
 
     def listed(self, stage: Stage) -> Sequence[Any]:
         return _table(stage.family, self.file).get(type(stage), ())
@@ -94,7 +96,7 @@ _TPU_V5 = Hardware(r"TPU ?v?[5-9]", "a TPU v5 or newer")
 
 # On each platform, best first.
 BACKENDS = (
-    _Cpu(name="cpu", implementation="ffi", platform="cpu", file="cpu"),
+    _Cpu(name="cpu", implementation="ffi", platform="cpu", file="cpu", is_proven=True),
     _Cuda(name="cuda", implementation="ffi", platform="cuda", file="cuda", hardware=_HOPPER),
     _MosaicGpu(name="pallas_gpu", implementation="pallas_gpu", platform="cuda", hardware=_HOPPER),
     _Pallas(name="pallas_tpu", implementation="pallas_tpu", platform="tpu", hardware=_TPU_V5),

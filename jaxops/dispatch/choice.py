@@ -11,6 +11,7 @@ from jaxops.dispatch.site import Site
 from jaxops.settings import Settings
 
 _XLA = Kernel(lambda stage, operands: stage.xla(operands))
+_XLA_ON_ACCELERATOR = Kernel(lambda stage, operands: stage.xla_on_accelerator(operands))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +55,13 @@ def _lacks_kernel(backend: Backend) -> str:
     return f"it has no {backend.implementation} kernel for {backend.platform}"
 
 
+def _why_unproven(backend: Backend) -> str | None:
+    if backend.is_proven:
+        return None
+    name, platform = backend.implementation, backend.platform
+    return f"the {name} kernels have never run on {platform} hardware, so they run only by name"
+
+
 def _default(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Choice:
     here = [backend for backend in BACKENDS if backend.platform == site.platform and backend.is_opted_in()]
     if not here:
@@ -68,7 +76,7 @@ def _default(stage: Stage, operands: Avals, settings: Settings, site: Site) -> C
     reasons: dict[str, None] = {}
     for backend in (backend for backend in here if backend.listed(stage)):
         assumption = site.assumption_of(backend)
-        why = (site.lowering and assumption) or site.why_not_hardware_of(backend)
+        why = site.why_not_hardware_of(backend) or _why_unproven(backend) or (site.lowering and assumption)
         for outcome in [why] if why else _candidates(backend, stage, operands, settings, site):
             if isinstance(outcome, Kernel):
                 return Choice(
@@ -103,9 +111,12 @@ def _named(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Cho
 
 def choose(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Choice:
     """Raises if `settings` names an implementation that can't run the stage."""
-    if settings.implementation == "xla" or stage.left_to_xla == EVERY_BACKEND:
-        return Choice()
-    choice = (_named if settings.implementation else _default)(stage, operands, settings, site)
+    choice: Choice | str = Choice()
+    if settings.implementation != "xla" and stage.left_to_xla != EVERY_BACKEND:
+        choice = (_named if settings.implementation else _default)(stage, operands, settings, site)
     if isinstance(choice, str):
         raise ValueError(f"implementation={settings.implementation!r} can't run {stage.name}: {choice}")
+    # Across the devices of an Auto mesh, XLA would add up parts that are already rounded.
+    if choice.kernel is _XLA and site.platform != "cpu" and not site.partitioned:
+        return dataclasses.replace(choice, kernel=_XLA_ON_ACCELERATOR)
     return choice

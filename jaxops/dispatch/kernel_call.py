@@ -66,12 +66,12 @@ def run(settings: Settings, stage: Stage, operands: Arrays) -> Arrays:
     return dict(zip(stage.results, results, strict=True))
 
 
-_trace = jax.make_jaxpr(KernelCall.evaluate, static_argnums=0)
+reference_jaxpr = jax.make_jaxpr(KernelCall.evaluate, static_argnums=0)
 
 
 @kernel_p.def_abstract_eval
 def _abstract_eval(*avals: Any, call: KernelCall) -> list[Any]:
-    return [aval.update(weak_type=False) for aval in _trace(call, *avals).out_avals]
+    return [aval.update(weak_type=False) for aval in reference_jaxpr(call, *avals).out_avals]
 
 
 def _lower(platform: str | None, ctx: Any, *operands: Any, call: KernelCall) -> Any:

@@ -38,6 +38,15 @@ class Op(Batchable, abc.ABC):
         """The op as autocast runs it."""
         return self if self.out_dtype_is_explicit else dataclasses.replace(self, out_dtype=dtype)
 
+    @property
+    def asks_for_precision(self) -> bool:
+        """Whether it multiplies at a precision that the user chose, which autocast then leaves alone."""
+        return False
+
+    def rounds(self, operand: str) -> bool:
+        """If it `multiplies`, whether it takes only a copy of this operand in the compute dtype."""
+        return False
+
     def decides_dtype(self, operand: str) -> bool:
         """Whether autocast counts this operand when it picks the widest."""
         return True

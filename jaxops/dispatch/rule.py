@@ -10,7 +10,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jaxops.backends.stage import Arrays
 from jaxops.dispatch.kernel_call import run
 from jaxops.dispatch.op import Op
-from jaxops.dispatch.sharding import summed_over, varying_axes
+from jaxops.dispatch.sharding import summed_over, unreducing, varying_axes
 from jaxops.dtypes import working_dtype
 from jaxops.settings import Settings
 
@@ -70,5 +70,6 @@ _with_rule.defvjp(_forward, _backward, symbolic_zeros=True)
 
 def differentiable(settings: Settings, op: Op, operands: Arrays) -> Arrays:
     """Runs an op on local arrays. Without its own rule, it has the derivatives of its stages."""
+    operands = {name: unreducing(operand) for name, operand in operands.items()}
     has_rule = type(op).backward is not Op.backward and not settings.forward_mode
     return (_with_rule if has_rule else _primal)(settings, op, operands)

@@ -23,6 +23,12 @@ def summed_over(array: Array, axes: Iterable[Any]) -> Array:
     return lax.psum(array, names) if names else array
 
 
+def unreducing(array: Array) -> Array:
+    """Varying along any axes that it is `reduced` over, so that JAX leaves its gradient's parts apart."""
+    axes = tuple(sorted(jax.typeof(array).manual_axis_type.reduced, key=str))
+    return lax.pcast(array, axes, to="varying") if axes else array
+
+
 def explicit_mesh(arrays: Iterable[Array]) -> AbstractMesh | None:
     meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays))
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
@@ -42,7 +48,9 @@ def _assign(labels: Labels, operands: Arrays) -> dict[Hashable, tuple[Any, ...]]
     """Gives labels the mesh axes that the operands have, first come first served."""
     assigned: dict[Hashable, tuple[Any, ...]] = {}
     for name in (name for name in labels if name in operands):
-        for label, entry in zip(labels[name], jax.typeof(operands[name]).sharding.spec, strict=True):
+        for label, entry in zip(
+            labels[name], jax.typeof(operands[name]).sharding.spec.partitions, strict=True
+        ):
             axes = entry if isinstance(entry, tuple) else (entry,)
             taken = {axis for used in assigned.values() for axis in used}
             if label is not None and entry is not None and label not in assigned and taken.isdisjoint(axes):
@@ -63,10 +71,20 @@ def on_local_shards(
         return function(operands, {})
     assigned = _assign(labels, operands)
     specs = {name: PartitionSpec(*map(assigned.get, axes)) for name, axes in labels.items()}
+    in_specs = {}
+    for name, operand in operands.items():
+        # A weight that is `reduced` over an axis that shards the others leaves its gradient unsummed there.
+        reduced = jax.typeof(operand).sharding.spec.reduced & set(jax.tree.leaves(list(assigned.values())))
+        in_specs[name] = specs[name].update(reduced=reduced - set(jax.tree.leaves(specs[name].partitions)))
+
+    def local(shards: Arrays) -> Arrays:
+        return function(shards, assigned)
+
     return jax.shard_map(
-        lambda shards: function(shards, assigned),
+        # Inside another shard_map, JAX shards what this one saves wrongly. So it saves only its inputs.
+        jax.checkpoint(local) if mesh.manual_axes else local,
         mesh=mesh,
         axis_names=axis_names,
-        in_specs=({name: specs[name] for name in operands},),
+        in_specs=(in_specs,),
         out_specs={name: specs[name] for name in results},
-    )({name: resharded(operand, NamedSharding(mesh, specs[name])) for name, operand in operands.items()})
+    )({name: resharded(operand, NamedSharding(mesh, in_specs[name])) for name, operand in operands.items()})

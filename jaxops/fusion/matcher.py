@@ -1,12 +1,15 @@
 """Chooses among the patterns' matches, and refuses those that would change the program or repeat its work."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from jaxops.fusion.graph import Graph
 from jaxops.fusion.pattern import Match, Miss, Pattern
 from jaxops.jaxprs import Equation
+
+# A reason of the caller's against a match that is otherwise sound.
+Objection = Callable[[Match], Miss | None]
 
 
 class Refused(NamedTuple):
@@ -46,7 +49,7 @@ def _cut_rule(graph: Graph, match: Match, steps: Collection[Equation]) -> Equati
     return None
 
 
-def _refusal(graph: Graph, match: Match, kept_apart: Collection[str]) -> Miss | None:
+def _refusal(graph: Graph, match: Match, objection: Objection) -> Miss | None:
     steps = set(match.steps)
     if call := _cut_rule(graph, match, steps):
         return Miss(call, "it would take a part of a function that has a derivative rule of its own")
@@ -58,13 +61,11 @@ def _refusal(graph: Graph, match: Match, kept_apart: Collection[str]) -> Miss | 
             return Miss(step, f"{name} has side effects")
         if use := _other_use(graph, match, step, steps):
             return Miss(step, f"the result of {name} {use}")
-    if listed := next((name for name in match.absorbs if name in kept_apart), None):
-        return Miss(match.steps[-1], f"{listed} is listed in full or low")
-    return None
+    return objection(match)
 
 
 def _first_accepted(
-    graph: Graph, pattern: Pattern, end: Equation, taken: Collection[Equation], kept_apart: Collection[str]
+    graph: Graph, pattern: Pattern, end: Equation, taken: Collection[Equation], objection: Objection
 ) -> Match | Miss | None:
     """Or else the first miss."""
     first = None
@@ -72,13 +73,13 @@ def _first_accepted(
         if isinstance(candidate, Miss):
             first = first or candidate
         elif not any(step in taken for step in candidate.steps):
-            if (miss := _refusal(graph, candidate, kept_apart)) is None:
+            if (miss := _refusal(graph, candidate, objection)) is None:
                 return candidate
             first = first or (None if candidate.is_optional else miss)
     return first
 
 
-def find_matches(graph: Graph, patterns: Sequence[Pattern], kept_apart: Collection[str]) -> Found:
+def find_matches(graph: Graph, patterns: Sequence[Pattern], objection: Objection) -> Found:
     """An earlier pattern wins. Each goes from the last equation to the first, so its longest match wins."""
     found = Found()
     for pattern in patterns:
@@ -86,7 +87,7 @@ def find_matches(graph: Graph, patterns: Sequence[Pattern], kept_apart: Collecti
         for end in reversed(graph.equations):
             if end in found.owners or not end.outvars:
                 continue
-            outcome = _first_accepted(graph, pattern, end, found.owners, kept_apart)
+            outcome = _first_accepted(graph, pattern, end, found.owners, objection)
             if isinstance(outcome, Match):
                 found.matches[outcome] = pattern.op
                 found.owners.update(dict.fromkeys(outcome.steps, outcome))

@@ -33,6 +33,9 @@ class Autocast(Protocol):
     def dtype(self, name: str, *inputs: str | np.dtype) -> np.dtype:
         """Of an op of this name, given the dtypes of its inputs, or their names among the operands."""
 
+    def is_activation(self, operand: str) -> bool:
+        """Whether, without fusion, each product that reads it would round its share of the gradient."""
+
     def product_result(self, product: Equation) -> np.dtype:
         """The dtype that this `dot_general` would give without fusion."""
 

@@ -1,36 +1,24 @@
 """A jaxpr with one equation in place of each match."""
 
 import collections
-import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jax.extend.core import Primitive
 
 from jaxops.fusion import patterns
 from jaxops.fusion.graph import Graph
-from jaxops.fusion.matcher import Refused, find_matches
+from jaxops.fusion.matcher import Objection, Refused, find_matches
 from jaxops.fusion.nesting import Call
 from jaxops.fusion.order import with_replacements
 from jaxops.fusion.pattern import Match, Miss
 from jaxops.fusion.scopes import NearMiss, marked
-from jaxops.jaxprs import Equation, Var, live_equations, opened
+from jaxops.jaxprs import Equation, Program, live_equations, opened
 from jaxops.sources import user_line
 
 # Only autocast's interpreter sees it. Its parameter is the match.
 fused_p = Primitive("jaxops_fused")
-
-
-@dataclasses.dataclass(frozen=True)
-class Program:
-    """As much of a closed jaxpr as `jaxprs.evaluate` reads."""
-
-    constvars: Sequence[Var]
-    consts: Sequence[Any]
-    invars: Sequence[Var]
-    eqns: Sequence[Equation]
-    outvars: Sequence[Var]
 
 
 def _jits_around(graph: Graph, eqn: Equation) -> list[Call]:
@@ -41,12 +29,15 @@ def _jits_around(graph: Graph, eqn: Equation) -> list[Call]:
 def _placed_here(graph: Graph, matches: Iterable[Match]) -> tuple[list[Match], set[Call]]:
     """The matches to run in this jaxpr, and the jitted calls to inline for them.
 
-    One that lies within any other call is found again there, once for all the calls of that function.
+    One that lies within any other call is found again there, once for all the calls of that function. That
+    goes only for functions with a product: autocast takes the others whole, as elementwise steps.
     """
     within: dict[Call | None, list[Match]] = collections.defaultdict(list)
+    products = (eqn for eqn in graph.equations if eqn.primitive.name == "dot_general")
+    layers = {call for eqn in products for call in graph.nesting.enclosing(eqn)}
     for match in matches:
         levels = zip(*(_jits_around(graph, step) for step in match.steps), strict=False)
-        shared = [calls[0] for calls in levels if len(set(calls)) == 1]
+        shared = [calls[0] for calls in levels if len(set(calls)) == 1 and calls[0] in layers]
         within[shared[-1] if shared else None].append(match)
 
     here, inlined = within.pop(None, []), set()
@@ -76,13 +67,13 @@ def _near_miss(graph: Graph, refused: Refused) -> NearMiss:
 def rewritten(
     jaxpr: Any,
     why_kept: Callable[[Equation], str | None],
-    kept_apart: Collection[str],
+    objection: Objection,
     is_opaque: Callable[[Any], bool],
 ) -> Program:
-    """`kept_apart` names ops of ours that may not be absorbed. The other arguments are as in `Graph`."""
+    """`why_kept` and `is_opaque` are as in `Graph`."""
     functions = dict.fromkeys(function for pattern in patterns.PATTERNS for function in pattern.looks_into)
-    graph, body = Graph(jaxpr, functions, why_kept, is_opaque), opened(jaxpr)
-    found = find_matches(graph, patterns.PATTERNS, kept_apart)
+    graph = Graph(jaxpr, functions, why_kept, is_opaque)
+    found = find_matches(graph, patterns.PATTERNS, objection)
     here, inlined = _placed_here(graph, found.matches)
     fused = {match: _fused(match) for match in here}
     equations, circular = with_replacements(
@@ -100,13 +91,7 @@ def rewritten(
         owner = found.owners.get(refused.end)
         carrier = fused[owner] if owner in fused else next(shut, refused.end)
         misses.setdefault(carrier, []).append(_near_miss(graph, refused))
-    return Program(
-        constvars=[*body.constvars, *graph.nesting.consts],
-        consts=[*getattr(jaxpr, "consts", ()), *graph.nesting.consts.values()],
-        invars=body.invars,
-        eqns=[
-            marked(eqn, misses[eqn]) if eqn in misses else eqn
-            for eqn in live_equations(equations, body.outvars)
-        ],
-        outvars=body.outvars,
+    live = live_equations(equations, opened(jaxpr).outvars)
+    return Program.of(
+        jaxpr, [marked(eqn, misses[eqn]) if eqn in misses else eqn for eqn in live], graph.nesting.consts
     )

@@ -11,11 +11,12 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
+from jaxops import compat
+from jaxops.jaxprs import in_scope
 from jaxops.sources import user_line
 
 _SCOPE = re.compile(r"jaxops_fused\[(\w+),(\w*),(bias)?\]")
 _MISS = re.compile(r"jaxops_near_miss\[(\w+)\]")
-_PASS = re.compile(r"transpose\(|rematted_computation")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,12 +43,9 @@ _near_misses: dict[str, NearMiss] = {}
 
 
 def marked(eqn: JaxprEqn, misses: Iterable[NearMiss]) -> JaxprEqn:
-    scopes = eqn.source_info.name_stack
-    for miss in misses:
-        key = hashlib.sha256(repr(miss).encode()).hexdigest()[:12]
-        _near_misses[key] = miss
-        scopes = scopes.extend(f"jaxops_near_miss[{key}]")
-    return eqn.replace(source_info=eqn.source_info.replace(name_stack=scopes))
+    keyed = {hashlib.sha256(repr(miss).encode()).hexdigest()[:12]: miss for miss in misses}
+    _near_misses.update(keyed)
+    return in_scope(eqn, *(f"jaxops_near_miss[{key}]" for key in keyed))
 
 
 def fused_scope(op: str, activation: str | None, has_bias: bool) -> contextlib.AbstractContextManager[None]:
@@ -58,7 +56,11 @@ def _calls(jaxpr: Any, outer: tuple[str, ...] = (), repeats: int = 1) -> Iterato
     """Each fused call's description, the pass that it belongs to, and how often it runs."""
     for eqn in jaxpr.eqns:
         scopes = str(eqn.source_info.name_stack)
-        stage = (*outer, *_PASS.findall(scopes))
+        stage = (
+            *outer,
+            *["backward"] * compat.is_transposed(eqn),
+            *["again"] * ("rematted_computation" in compat.scope_names(eqn)),
+        )
         if eqn.primitive.name in ("jit", "jaxops_op") and (match := _SCOPE.search(scopes)):
             yield (match[1], match[2] or None, bool(match[3])), stage, repeats
         for inner in jaxprs_in_params(eqn.params):

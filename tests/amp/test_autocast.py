@@ -45,6 +45,7 @@ def test_a_product_rounds_its_operands_and_its_result_but_not_float32_gradients(
     assert_normwise(dw, x.T @ f64(dout))
 
 
+@pytest.mark.filterwarnings("ignore:autocast runs none")
 @pytest.mark.parametrize(
     "spec", ["ij,kj->ik", "ji,kj->ki", "bqhd,bkhd->bhqk", "abc,dca->db", "i,i->", "ab,cd->cadb"]
 )
@@ -64,9 +65,9 @@ def test_any_contraction(spec):
 
 
 def test_a_convolutions_weight_gradient_is_not_rounded():
-    x, w = jnp.array([[[256.0, 1]]]), jnp.ones((1, 1, 1))
+    x, w = jnp.array([[[256.0, 1], [0, 0]]]), jnp.ones((1, 2, 1))
     step = jax.grad(autocast(lambda w: lax.conv(x, w, (1,), "SAME").sum(), "c=bf16"))
-    assert step(w).item() == 257
+    assert step(w)[0, 0].item() == 257
     assert set(product_dtypes(step, w)) == {"bf16"}
 
 
@@ -81,10 +82,11 @@ def test_sums_in_the_gradients_of_float32_parameters(level):
     assert (gradients["table"][0, 0], gradients["bias"][0], gradients["gain"]) == (4097, 4097, 8194)
 
 
-def test_a_half_activation_that_is_broadcast_has_its_gradient_summed_in_float32():
-    column = jnp.array([256, *[1] * 30, 2], F32)[:, None]
-    loss = autocast(lambda w: ((w @ w) * (column @ jnp.ones((1, 1)))).sum(), "c=bf16")
-    assert jax.grad(loss)(jnp.ones((1, 1))).item() == 2 * 288
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_half_activation_that_is_broadcast_has_its_gradient_summed_in_float32(level):
+    column, first = jnp.array([256, *[1] * 30, 2], F32)[:, None], jnp.array([[1.0, 0]])
+    loss = autocast(lambda w: ((w @ w.T) * (column * first @ first.T)).sum(), "c=bf16", level=level)
+    assert jax.grad(loss)(first)[0, 0].item() == 2 * 288
 
 
 def paddles_model(x, kernel, kernel_bias, w, bias):
@@ -120,7 +122,8 @@ def test_paddles_promotion_table(options, halves):
     ("options", "same", "mixed", "wide"),
     [
         ({"level": "OD"}, "float32", "float32", "float32"),
-        ({"level": "O1"}, "float16", "float32", "float32"),
+        ({"level": "O1"}, "float32", "float32", "float32"),
+        ({"level": "O1", "low": ["exp"]}, "float16", "float32", "float32"),
         ({"level": "O1", "promote": False}, "float16", "float16", "float32"),
         ({"level": "o2 "}, "float16", "float32", "float32"),
         ({"level": "O2", "promote": False}, "float16", "float16", "float16"),
@@ -153,8 +156,9 @@ def test_float16_stays_finite_and_right(fn, expected):
     np.testing.assert_allclose(result, expected, rtol=1e-6)
 
 
-def test_constants_that_fit_do_not_promote():
-    fn = autocast(lambda x: jnp.tanh(jnp.where(x > 0, 0.5 * (x @ W) + 1, 0)), "c=bf16")
+@pytest.mark.parametrize("options", [{"level": "O2"}, {"low": ["exp"]}], ids=str)
+def test_where_steps_follow_their_inputs_constants_that_fit_do_not_promote(options):
+    fn = autocast(lambda x: jnp.tanh(jnp.where(x > 0, 0.5 * (x @ W) + 1, 0)), "c=bf16", **options)
     assert dtypes_of("tanh", fn, X) == ["bfloat16"]
 
 
@@ -250,6 +254,14 @@ def test_full_precision_opts_a_region_out_forward_and_backward():
     ):
         assert set(product_dtypes(step, X)) == {"f32"}
     assert set(product_dtypes(autocast(lambda x: exact(x @ W), "c=bf16"), X)) == {"bf16", "f32"}
+
+
+def test_our_op_gives_float32_to_anything_but_a_product():
+    def model(x, w):
+        return 1 - jaxops.linear(x, w, activation="sigmoid")
+
+    result = autocast(model, "c=bf16")(jnp.full((1, 2), 4.0), jnp.ones((2, 1)))
+    assert result.item() == pytest.approx(1 / (1 + np.exp(8)), rel=3e-4)
 
 
 def test_our_ops_follow_it():

@@ -92,7 +92,8 @@ def test_while_loop():
     assert_tracks_float32(autocast(fn, "c=bf16")(W, X)[1:], fn(W, X)[1:])
 
 
-COLUMN = jnp.array([256.0, 1, 1, 1]).reshape(4, 1, 1)
+# With a column of zeros: a product that sums over one element would stay in float32.
+COLUMN = jnp.array([[256.0, 0], [1, 0], [1, 0], [1, 0]]).reshape(4, 1, 2)
 SHARING = {
     "a loop": lambda cast: cast(lambda w: lax.scan(lambda _, x: (None, x @ w), None, COLUMN)[1]),
     "an unrolled loop": lambda cast: cast(lambda w: jnp.stack([x @ w for x in COLUMN])),
@@ -116,11 +117,11 @@ SHARING = {
 @pytest.mark.parametrize("sharing", SHARING)
 def test_a_shared_float32_weight_has_its_gradient_summed_in_float32(sharing, level):
     fn = SHARING[sharing](functools.partial(autocast, policy="c=bf16", level=level))
-    assert jax.jit(jax.grad(lambda w: fn(w).sum()))(jnp.ones((1, 1))).item() == 259
+    assert jax.jit(jax.grad(lambda w: fn(w).sum()))(jnp.ones((2, 1)))[0].item() == 259
 
 
 def test_grad_inside_does_not_round_a_weights_gradient():
-    assert autocast(jax.grad(lambda w: (COLUMN @ w).sum()), "c=bf16")(jnp.ones((1, 1))).item() == 259
+    assert autocast(jax.grad(lambda w: (COLUMN @ w).sum()), "c=bf16")(jnp.ones((2, 1)))[0].item() == 259
 
 
 def test_vmap_outside_makes_no_gradient_per_example():

@@ -26,6 +26,12 @@ def no_cuda_library(monkeypatch):
     monkeypatch.setattr("jaxops.backends.native.cuda.is_built", lambda: False)
 
 
+@pytest.fixture
+def proven():
+    with targets.as_if_proven():
+        yield
+
+
 def explained(target, program, implementation=None):
     with targets.pretending(target), jaxops.config(implementation):
         return jaxops.explain(program[0], platform=target[0])(*program[1]).kernels
@@ -35,6 +41,7 @@ def explained(target, program, implementation=None):
 @pytest.mark.parametrize(
     "name", ["gated silu", "gated 1-D", "glu", "multiply row", "dropout", "linear any rows"]
 )
+@pytest.mark.usefixtures("proven")
 def test_large_inputs_take_the_memory_bound_kernels_and_explain_agrees(target, name):
     rows = explained(target, PROGRAMS[name])
     for row in rows:
@@ -68,6 +75,7 @@ def test_large_inputs_take_the_memory_bound_kernels_and_explain_agrees(target, n
         (targets.V5E, step(jaxops.glu, (8192, 1000)), "halves of 500 columns"),
     ],
 )
+@pytest.mark.usefixtures("proven")
 def test_a_fallback_has_its_reason(target, program, why):
     if target == targets.H100 and not GPU_KERNELS_RUN:
         why = "need JAX 0.11.2 or newer"
@@ -78,6 +86,7 @@ def test_a_fallback_has_its_reason(target, program, why):
 
 
 @pytest.mark.parametrize("target", [H100, V5E])
+@pytest.mark.usefixtures("proven")
 def test_more_than_2_to_the_31_elements_stay_in_the_kernel(target):
     assert {row.implementation for row in explained(target, step(jaxops.swiglu, HUGE, HUGE))} == {
         PALLAS[target]
@@ -85,6 +94,7 @@ def test_more_than_2_to_the_31_elements_stay_in_the_kernel(target):
 
 
 @pytest.mark.parametrize("target", [H100, V5E])
+@pytest.mark.usefixtures("proven")
 def test_the_product_runs_only_when_named(target):
     program = layer(1024, 128, 1024)
     assert "has not been timed" in explained(target, program)[0].why
@@ -115,6 +125,7 @@ def test_a_named_implementation_raises(target, implementation, program, why):
 
 
 @needs_mosaic_gpu
+@pytest.mark.usefixtures("proven")
 def test_the_cuda_call_comes_first_once_it_is_built(monkeypatch):
     monkeypatch.setattr("jaxops.backends.native.cuda.is_built", lambda: True)
     monkeypatch.setattr("jaxops.backends.native.cuda.why_unavailable", lambda: None)
@@ -128,11 +139,22 @@ def test_the_cuda_call_comes_first_once_it_is_built(monkeypatch):
 
 
 @pytest.mark.skipif(jax.default_backend() == "tpu", reason="a TPU is attached")
+@pytest.mark.usefixtures("proven")
 def test_with_no_device_explain_says_what_it_assumes_and_lowering_assumes_nothing():
     fn, arguments = SWIGLU
     for row in jaxops.explain(fn, platform="tpu")(*arguments).kernels:
         assert row.implementation == "pallas_tpu" and "no tpu device is attached" in row.why
     assert "custom_call" not in jax.jit(fn).trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
+
+
+@pytest.mark.parametrize("target", [H100, V5E])
+@pytest.mark.parametrize("name", ["gated silu", "multiply row", "dropout", "linear any rows"])
+def test_kernels_that_have_never_run_on_a_device_are_not_its_default(target, name, monkeypatch):
+    monkeypatch.setattr("jaxops.backends.native.cuda.is_built", lambda: True)
+    rows = explained(target, PROGRAMS[name])
+    assert {row.implementation for row in rows} == {"xla"} and "have never run on" in rows[-1].why
+    assert "custom_call" not in targets.lowered(target, *PROGRAMS[name]).as_text()
+    assert explained(target, PROGRAMS[name], PALLAS[target])[-1].implementation == PALLAS[target]
 
 
 @pytest.mark.long

@@ -129,7 +129,12 @@ def test_float64_goes_to_xla_and_says_so():
 def test_other_platforms_lower_to_plain_xla(platform):
     text = jax.jit(training_step).trace(*INPUTS).lower(lowering_platforms=(platform,)).as_text()
     assert "custom_call" not in text
-    assert len(re.findall(r"dot_general.*xbf16>, tensor<\w+xbf16>\) -> tensor<\w+xf32>", text)) == 3
+    # The forward's epilogue needs float32. The gradients are asked for in the dtype that they are stored in.
+    assert re.findall(r"dot_general.*xbf16>, tensor<\w+xbf16>\) -> tensor<\w+x(bf16|f32)>", text) == [
+        "f32",
+        "bf16",
+        "bf16",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -161,3 +166,15 @@ def test_explain_counts_calls_by_dtype_and_keeps_other_arguments_static():
     counts = {row.op: (row.float16, row.bfloat16, row.float32) for row in report.rows}
     assert counts == {"linear_forward": (0, 3, 1), "exp": (0, 0, 1)}
     assert str(report).splitlines()[1].split() == ["linear_forward", "0", "3", "1", "0", "ffi"]
+
+
+@pytest.mark.parametrize("implementation", ["ffi", "xla"])
+def test_explain_counts_the_flops_that_cost_analysis_cannot_see(implementation):
+    def model(x, w):
+        return jax.lax.scan(lambda x, _: (jaxops.linear(x, w) + 1, None), x, length=3)[0]
+
+    with jaxops.config(implementation=implementation):
+        report = jaxops.explain(model)(X, W[:, :64])
+        step = jaxops.explain(functools.partial(with_gradients, jaxops.linear))(X, W, DOUT)
+    assert report.flops == 3 * 96 * 64 * (2 * 64 + 1) and str(report).endswith("2,377,728 FLOPs")
+    assert step.flops == 6 * 96 * 64 * 192

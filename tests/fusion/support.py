@@ -51,12 +51,12 @@ def fused(fn, dtype=F32, **options):
     return listed(fusing(fn, **options), *inputs_of(fn, dtype))
 
 
-def differentiated(fn):
+def differentiated(fn, jit=jax.jit):
     def step(*inputs):
         out, pullback = jax.vjp(fn, *inputs)
         return out, pullback(jax.tree.map(jnp.cos, out))
 
-    return jax.jit(step)
+    return jit(step)
 
 
 def assert_same_in_float32(fn, *inputs, transform=differentiated):

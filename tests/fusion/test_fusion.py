@@ -14,7 +14,7 @@ import jaxops
 from jaxops.specs.float64 import f64
 from tests.constants import BF16, F32
 from tests.fusion.support import assert_same_in_float32, differentiated, fused, fusing, inputs_of, listed
-from tests.support import assert_tracks_float32
+from tests.support import assert_tracks_float32, rounding, saved_for_backward
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 MLP = ["gated_mlp silu"]
@@ -50,17 +50,21 @@ def test_it_is_off_by_default_and_checks_its_flag():
 
 def test_a_fused_mlp_is_the_op():
     def op(*inputs):
-        return jaxops.gated_mlp(*inputs, policy="c=bf16").astype(F32)
+        return jaxops.gated_mlp(*inputs, policy="c=bf16")
 
-    got, wanted = (differentiated(fn)(*inputs_of(mlp)) for fn in (fusing(mlp), op))
+    def found(*inputs):
+        return fusing(mlp)(*inputs).astype(BF16)
+
+    got, wanted = (differentiated(fn, rounding)(*inputs_of(mlp)) for fn in (found, op))
     jax.tree.map(np.testing.assert_array_equal, got, wanted)
 
 
 @pytest.mark.parametrize("level", ["OD", "O1", "O2"])
 def test_a_weights_gradient_is_not_rounded(level):
     loss = fusing(lambda w, b, x: relu(x @ w + b).sum(), level=level)
-    x = jnp.array([[256.0], [1.001]])
-    assert [f64(g).item() for g in jax.jit(jax.grad(loss, (0, 1)))(x[:1] / 256, jnp.zeros(1), x)] == [257, 2]
+    inputs = jnp.ones((2, 1)), jnp.zeros(1), jnp.array([[256.0, 0], [1.001, 0]])
+    assert listed(loss, *inputs) == ["linear bias relu"]
+    assert [f64(g)[0].item() for g in jax.jit(jax.grad(loss, (0, 1)))(*inputs)] == [257, 2]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +72,9 @@ def test_a_weights_gradient_is_not_rounded(level):
     [
         (lambda one: one @ one + 256 * one[0], {}, 257),  # A float32 bias, or residual, promotes.
         (lambda one: one @ one + 256 * one[0], {"low": ["add"]}, 256),
-        (lambda one: relu(one @ one + 256 * one[0]), {}, 256),
+        (lambda one: relu(one @ one + 256 * one[0]), {}, 257),
+        (lambda one: relu(one @ one + 256 * one[0]) @ one, {}, 256),
+        (lambda one: relu(one @ one + 256 * one[0]), {"promote": False}, 256),
         (lambda one: relu(one @ one + 256 * one[0]), {"level": "OD"}, 257),
         (lambda one: relu(257 * one) * abs(one), {}, 257),
         (lambda one: relu(257 * one) * abs(one), {"low": ["multiply"]}, 256),
@@ -85,8 +91,8 @@ def test_a_weights_gradient_is_not_rounded(level):
     ],
 )
 def test_the_dtype_of_a_result(fn, options, expected):
-    fn, one = fusing(fn, **options), jnp.ones((1, 1))
-    assert listed(fn, one) and jax.jit(fn)(one).item() == expected
+    fn, one = fusing(fn, **options), jnp.eye(2)
+    assert listed(fn, one) and rounding(fn)(one)[0, 0].item() == expected
 
 
 @pytest.mark.parametrize(
@@ -179,8 +185,8 @@ def test_inside_a_while_loop():
 
 def test_a_gradient_inside_autocast_keeps_its_float32_sums():
     step = fusing(jax.grad(lambda w, x: jnp.square(x @ w).sum() / 2))
-    w, x = jnp.ones((1, 1)), jnp.array([[[16.0], [1]]])
-    assert listed(step, w, x) and jax.jit(step)(w, x).item() == 257
+    w, x = jnp.ones((2, 1)), jnp.array([[[16.0, 0], [1, 0]]])
+    assert listed(step, w, x) and jax.jit(step)(w, x)[0].item() == 257
 
 
 def test_eager_calls_and_effects():
@@ -204,10 +210,37 @@ def test_jaxs_checkpoint_policies_see_fused_products(policy, products):
     assert calls(differentiated(fn), *inputs_of(mlp))["linear_forward", "bfloat16"] == products
 
 
+@pytest.mark.parametrize("policy", ["c=f32", "c=bf16"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x, w, v, b: jnp.tanh(x @ w + b) * (x @ v + b),
+        lambda x, w, v, b: silu(x @ w + b) * x,
+        lambda x, w, v, b: jax.nn.gelu(x @ w + b) @ v,
+        lambda x, w, v, b: jnp.tanh(mlp(x, w, v, w) + b),
+    ],
+)
+def test_under_a_policy_that_saves_products_fusion_saves_no_more(step, policy):
+    def scanned(x, *weights):
+        body = jax.checkpoint(step, policy=jax.checkpoint_policies.dots_with_no_batch_dims_saveable)
+        return lax.scan(lambda h, _: (body(h, *weights), None), x, length=3)[0]
+
+    def saved(fuse):
+        inputs = [jax.ShapeDtypeStruct(shape, F32) for shape in [(64, 4), (4, 4), (4, 4), (4,)]]
+        fn = fusing(scanned, policy=policy, fuse=fuse)
+        assert bool(listed(fn, *inputs)) == fuse
+        return sum(
+            each.size * each.dtype.itemsize for each in saved_for_backward(fn, *inputs) if each.size > 64
+        )
+
+    assert saved(True) <= saved(False)
+
+
 def test_a_shared_bfloat16_weight_is_summed_across_devices_before_rounding():
     layer = jax.shard_map(jnp.matmul, mesh=MESH, in_specs=(P("data"), P()), out_specs=P("data"))
-    x = jnp.array([[256], [1], [1], [0]], BF16)  # Rounding each device's part, 257 and 1, would give 256.
-    assert jax.jit(jax.grad(fusing(lambda w: layer(x, w).sum())))(jnp.ones((1, 1), BF16)).item() == 258
+    # Rounding each device's part, 257 and 1, would give 256.
+    x = jnp.array([[256, 0], [1, 0], [1, 0], [0, 0]], BF16)
+    assert jax.jit(jax.grad(fusing(lambda w: layer(x, w).sum())))(jnp.ones((2, 1), BF16))[0].item() == 258
 
 
 @pytest.mark.long

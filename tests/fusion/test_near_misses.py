@@ -17,6 +17,8 @@ from tests.fusion.test_lookalikes import TANGENTS, with_rule
 from tests.fusion.test_patterns import CASES, NEAR_MISSES
 from tests.support import example
 
+pytestmark = pytest.mark.filterwarnings("ignore:autocast runs none")
+
 
 def near_misses(fn, **options):
     return jaxops.explain(fusing(fn, **options))(*inputs_of(fn)).near_misses

@@ -12,6 +12,11 @@ std::string Describe(const Shape& shape) {
 
 namespace {
 
+std::vector<const char*>& HandlerNames() {
+  static std::vector<const char*> names;
+  return names;
+}
+
 std::vector<std::string_view> Names(std::string_view list, std::size_t buffers) {
   std::vector<std::string_view> names;
   for (std::size_t begin = 0; begin < list.size();) {
@@ -66,6 +71,11 @@ Output Floats(const ffi::AnyBuffer* buffer, std::string_view name, const Shape& 
 }
 
 }  // namespace
+
+bool ListHandler(const char* name) {
+  HandlerNames().push_back(name);
+  return true;
+}
 
 Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
     : attributes_(attributes) {
@@ -131,6 +141,11 @@ const ffi::AnyBuffer* Call::Find(const std::vector<Named>& buffers, std::string_
 }  // namespace jaxops
 
 // Raise this, and its twin in loader.py, whenever a handler's buffers or attributes change.
-JAXOPS_EXPORT int jaxops_interface_version() { return 1; }
+JAXOPS_EXPORT int jaxops_interface_version() { return 2; }
+
+// The handlers' names, then null.
+JAXOPS_EXPORT const char* jaxops_handler_name(unsigned index) {
+  return index < jaxops::HandlerNames().size() ? jaxops::HandlerNames()[index] : nullptr;
+}
 
 JAXOPS_EXPORT const char* jaxops_jaxlib_version() { return JAXOPS_JAXLIB_VERSION; }

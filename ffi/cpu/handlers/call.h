@@ -90,6 +90,9 @@ ffi::Error Guarded(const char* name, Body body) noexcept {
   }
 }
 
+// Adds a name to those that the library tells Python of.
+bool ListHandler(const char* name);
+
 }  // namespace jaxops
 
 #define JAXOPS_EXPORT extern "C" __attribute__((visibility("default")))
@@ -97,6 +100,7 @@ ffi::Error Guarded(const char* name, Body body) noexcept {
 // Exports `symbol`, which calls invoke(its name, handler, XLA's `context`, operands, results, attributes).
 #define JAXOPS_BIND(symbol, invoke, context, handler)                                   \
   JAXOPS_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame*);                              \
+  [[maybe_unused]] static const bool symbol##_is_listed = jaxops::ListHandler(#symbol); \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                        \
       symbol, [](auto... arguments) { return invoke(#symbol, handler, arguments...); }, \
       xla::ffi::Ffi::Bind().Ctx<context>().RemainingArgs().RemainingRets().Attrs())

@@ -15,22 +15,21 @@ _SMALLEST_ARRAY = 2048
 
 
 def call(
-    target: str,
+    handler: str,
     operands: Arrays,
     results: Mapping[str, tuple[tuple[int, ...], np.dtype]],
     aliases: Mapping[str, str] | None = None,
-    register: Callable[[str], None] = cpu.register,
+    target: Callable[[str], str] = cpu.target,
     **attributes: Any,
 ) -> Arrays:
     """`results` gives shapes and dtypes. `aliases` maps operands to the results that may overwrite them."""
-    register(target)
     in_place = {
         list(operands).index(operand): list(results).index(result)
         for operand, result in (aliases or {}).items()
         if operand in operands and result in results and operands[operand].dtype == results[result][1]
     }
     types = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in results.values()]
-    values = jax.ffi.ffi_call(target, types, input_output_aliases=in_place)(
+    values = jax.ffi.ffi_call(target(handler), types, input_output_aliases=in_place)(
         *operands.values(), operands=",".join(operands), results=",".join(results), **attributes
     )
     return dict(zip(results, values, strict=True))

@@ -1,5 +1,6 @@
 """The native CPU library, and its choice of instruction set."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -28,9 +29,7 @@ def _select(library: ctypes.CDLL, argument: str, name: str) -> None:
     library.jaxops_select_isa(name.encode())
 
 
-@functools.cache
-def _library() -> ctypes.CDLL:
-    library = _LOADER.library()
+def _configured(library: ctypes.CDLL) -> ctypes.CDLL:
     for text in (library.jaxops_available_isa, library.jaxops_active_isa):
         text.restype = ctypes.c_char_p
     if forced := os.environ.get("JAXOPS_CPU_ISA", "").strip():
@@ -38,9 +37,20 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def register(target: str) -> None:
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return _configured(_LOADER.library())
+
+
+def register_early() -> None:
+    if library := _LOADER.register_early():
+        with contextlib.suppress(ValueError):  # The first use raises it.
+            _configured(library)
+
+
+def target(handler: str) -> str:
     _library()  # The instruction set is chosen before any kernel runs.
-    _LOADER.register(target)
+    return _LOADER.target(handler)
 
 
 def instruction_sets() -> list[str]:

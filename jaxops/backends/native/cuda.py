@@ -11,7 +11,7 @@ _LOADER = Loader(
     "--no-cache-dir -C cmake.define.JAXOPS_CUDA=ON` and the path or URL that you used.",
 )
 _OLDEST_CAPABILITY = 8.0  # The first that multiplies bfloat16.
-why_unavailable, register = _LOADER.why_unavailable, _LOADER.register
+why_unavailable, target, register_early = _LOADER.why_unavailable, _LOADER.target, _LOADER.register_early
 
 
 def is_built() -> bool:

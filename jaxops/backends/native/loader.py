@@ -1,8 +1,10 @@
-"""Finds and loads a native library, on first use."""
+"""Finds and loads a native library."""
 
+import collections
 import ctypes
 import dataclasses
 import functools
+import itertools
 import os
 import re
 import sys
@@ -11,7 +13,7 @@ from pathlib import Path
 import jax
 import jaxlib.version
 
-_INTERFACE_VERSION = 1  # The twin of jaxops_interface_version() in ffi/cpu/handlers/call.cc.
+_INTERFACE_VERSION = 2  # The twin of jaxops_interface_version() in ffi/cpu/handlers/call.cc.
 
 
 def _release(version: str) -> list[int]:
@@ -42,8 +44,17 @@ class Loader:
             raise RuntimeError(library)
         return library
 
-    def register(self, target: str) -> None:
-        _register(self, target)
+    def target(self, handler: str) -> str:
+        """The name that XLA knows the handler by."""
+        return handler + _register(self, self.library())
+
+    def register_early(self) -> ctypes.CDLL | None:
+        """On import. Whatever is wrong is reported later, when a program needs the library."""
+        try:
+            _register(self, library := _open(self.path()))
+        except (OSError, AttributeError):
+            return None
+        return library
 
 
 def _open(path: Path | None) -> ctypes.CDLL:
@@ -69,7 +80,19 @@ def _load(loader: Loader) -> ctypes.CDLL | str:
         return f"the native {loader.platform.upper()} library is unavailable: {error}. {loader.remedy}"
 
 
-@functools.cache
-def _register(loader: Loader, target: str) -> None:
-    handler = jax.ffi.pycapsule(getattr(loader.library(), target))
-    jax.ffi.register_ffi_target(target, handler, platform=loader.platform)
+# For each library that XLA has been told of, by its handle: the suffix of its handlers' names.
+_suffixes: dict[Loader, dict[int, str]] = collections.defaultdict(dict)
+
+
+def _register(loader: Loader, library: ctypes.CDLL) -> str:
+    """Tells XLA of all its handlers, which starts no back end. Returns their suffix."""
+    suffixes = _suffixes[loader]
+    if library._handle not in suffixes:
+        # XLA takes each name once, and the variable may name another library after the import.
+        suffix = "_late" * len(suffixes)
+        library.jaxops_handler_name.restype = ctypes.c_char_p
+        for name in itertools.takewhile(bool, map(library.jaxops_handler_name, itertools.count())):
+            handler = jax.ffi.pycapsule(getattr(library, name.decode()))
+            jax.ffi.register_ffi_target(name.decode() + suffix, handler, platform=loader.platform)
+        suffixes[library._handle] = suffix
+    return suffixes[library._handle]

@@ -24,6 +24,7 @@ def _run(
         gate=layer_of(autocast, gate),
         up=layer_of(autocast, up),
         down=layer_of(autocast, down),
+        rounds_dx_terms=autocast.is_activation("x"),
         out_dtype=result_dtype(autocast, down, "bias_down"),
     )
     # Whatever moves the rows of the projections can move those of x instead.

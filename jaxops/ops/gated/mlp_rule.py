@@ -30,6 +30,8 @@ class GatedMlp(Op):
     down: Layer
     # The mesh axes over which x's features are sharded.
     feature_axes: tuple[Any, ...] = ()
+    # Whether the two terms of x's gradient are rounded before their sum, as autocast's products would be.
+    rounds_dx_terms: bool = False
 
     def _stage(self, projection: str, dtype: Any) -> LinearForward:
         return LinearForward(layer=getattr(self, projection), result_dtypes=(("out", dtype),))
@@ -97,16 +99,24 @@ class GatedMlp(Op):
         dout = cotangents["out"]
         hidden, douts = (saved["hidden"], {}) if "hidden" in saved else self._through_gate(run, saved, dout)
         gradients = self._pull_back(run, "down", {"dout": dout, "x": hidden}, wanted)
-        dx_dtype, dx_terms = working_dtype(self.gate.compute_dtype) if "x" in wanted else None, []
+        compute, dx_terms = self.gate.compute_dtype, []
+        dx_dtype = None if "x" not in wanted else compute if self.rounds_dx_terms else working_dtype(compute)
         for name, dprojection in douts.items():
             operands = {key: saved[kept] for key, kept in (("x", "x"), ("w", f"w_{name}")) if kept in saved}
             gradients |= self._pull_back(run, name, {"dout": dprojection, **operands}, wanted, dx_dtype)
-            dx_terms += [gradients.pop("x")] if "x" in wanted else []
+            dx_terms += [gradients.pop("x").astype(working_dtype(compute))] if "x" in wanted else []
         return gradients | {"x": lax.add(*dx_terms)} if dx_terms else gradients
 
     def in_dtype(self, dtype: Any) -> Op:
         layers = {name: getattr(self, name).in_dtype(dtype) for name in PROJECTIONS}
         return Op.in_dtype(dataclasses.replace(self, **layers), dtype)
+
+    @property
+    def asks_for_precision(self) -> bool:
+        return self.down.asks_for_precision
+
+    def rounds(self, operand: str) -> bool:
+        return not operand.startswith("bias")
 
     def labels(self, shapes: Shapes) -> Labels:
         rows = tuple(range(len(shapes["x"]) - 1))
@@ -127,7 +137,10 @@ class GatedMlp(Op):
             return call(op, operands)
         # Each device has a part of every output. The last bias and the rounding wait for the whole.
         op = dataclasses.replace(
-            op, out_dtype=working_dtype(self.down.compute_dtype), out_dtype_is_explicit=True
+            op,
+            out_dtype=working_dtype(self.down.compute_dtype),
+            out_dtype_is_explicit=True,
+            rounds_dx_terms=False,
         )
         part = call(op, {name: array for name, array in operands.items() if name != "bias_down"})["out"]
         return self._stage("down", self.out_dtype).epilogue(

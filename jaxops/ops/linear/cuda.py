@@ -46,7 +46,7 @@ def _call_with_workspace(
     target: str, operands: Arrays, results: Any, aliases: Any, **attributes: Any
 ) -> Arrays:
     workspace = {"workspace": ((_WORKSPACE_BYTES // FLOAT32.itemsize,), FLOAT32)}
-    values = call(target, operands, results | workspace, aliases, cuda.register, **attributes)
+    values = call(target, operands, results | workspace, aliases, cuda.target, **attributes)
     return {name: values[name] for name in results}
 
 

@@ -63,6 +63,10 @@ class LinearGrad(Op):
     def in_dtype(self, dtype: Any) -> Op:
         return dataclasses.replace(self, layer=self.layer.in_dtype(dtype))
 
+    @property
+    def asks_for_precision(self) -> bool:
+        return self.layer.asks_for_precision
+
     def labels(self, shapes: Shapes) -> Labels:
         labels = layer_labels(self.layer, len(shapes["x"]))
         twins = {"dx": "x", "dw": "w", "w_sum": "w", "dbias": "bias", "bias_sum": "bias"}

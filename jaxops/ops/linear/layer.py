@@ -25,6 +25,12 @@ class Layer:
         precision = self.precision if dtype.itemsize > 2 else lax.Precision.DEFAULT
         return dataclasses.replace(self, compute_dtype=dtype, precision=precision)
 
+    @property
+    def asks_for_precision(self) -> bool:
+        if isinstance(self.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+            return True
+        return isinstance(self.precision, tuple) and lax.Precision.HIGHEST in self.precision
+
     def batch_axis(self, name: str) -> int | None:
         if name in ("x", "dx"):
             return int(self.transpose_x)

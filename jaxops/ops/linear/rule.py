@@ -62,6 +62,13 @@ class Linear(Op):
     def in_dtype(self, dtype: Any) -> Op:
         return Op.in_dtype(dataclasses.replace(self, layer=self.layer.in_dtype(dtype)), dtype)
 
+    @property
+    def asks_for_precision(self) -> bool:
+        return self.layer.asks_for_precision
+
+    def rounds(self, operand: str) -> bool:
+        return operand != "bias"
+
     def labels(self, shapes: Shapes) -> Labels:
         return layer_labels(self.layer, len(shapes["x"]))
 

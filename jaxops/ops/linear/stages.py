@@ -1,7 +1,7 @@
 """The stages of `linear`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from jaxops.backends.xla import rounded
 from jaxops.dtypes import working_dtype
 from jaxops.ops import activations
 from jaxops.ops.linear.layer import Layer
-from jaxops.ops.linear.xla import contract, forward_product, plus
+from jaxops.ops.linear.xla import Axes, contract, forward_product, plus, stored_product
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,11 @@ class _LinearStage(Stage):
         return self.layer.batch_axis(name)
 
     def in_dtype(self, dtype: np.dtype) -> Stage:
-        return dataclasses.replace(self, layer=self.layer.in_dtype(dtype))
+        return (
+            self
+            if self.layer.asks_for_precision
+            else dataclasses.replace(self, layer=self.layer.in_dtype(dtype))
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,6 +45,11 @@ class LinearForward(_LinearStage):
 
     def reference(self, operands: Arrays) -> Arrays:
         return self.epilogue(forward_product(self.layer, operands["x"], operands["w"]), operands.get("bias"))
+
+    def xla_on_accelerator(self, operands: Arrays) -> Arrays:
+        if self.layer.activation or "bias" in operands or set(self.dtypes.values()) != {self.compute_dtype}:
+            return self.reference(operands)
+        return self.epilogue(forward_product(self.layer, operands["x"], operands["w"], stored_product), None)
 
     def epilogue(self, product: Array, bias: Array | None) -> Arrays:
         z, activation = plus(product, bias), self.layer.activation
@@ -67,35 +76,38 @@ class LinearBackward(_LinearStage):
 
     name = "linear_backward"
 
-    def reference(self, operands: Arrays) -> Arrays:
+    def xla_on_accelerator(self, operands: Arrays) -> Arrays:
+        rounded_at_once = [name for name, dtype in self.result_dtypes if dtype == self.compute_dtype]
+        return self.reference(operands, set(rounded_at_once) - ({"dw"} if "w_sum" in operands else set()))
+
+    def reference(self, operands: Arrays, stored: Collection[str] = ()) -> Arrays:
         dout, activation = operands["dout"], self.layer.activation
         dz = dout.astype(working_dtype(dout.dtype, self.layer.compute_dtype))
         if activation:
             dz = dz * activations.slope(activation, operands["preactivation"].astype(dz.dtype))
-        results = self.products(dz, operands)
+        results = self.products(dz, operands, stored)
         if "dbias" in self.results:
             dbias = dz.sum(tuple(range(dz.ndim - 1)))
             results["dbias"] = plus(dbias, operands.get("bias_sum")).astype(self.dtypes["dbias"])
         return results
 
-    def products(self, dz: Array, operands: Arrays) -> Arrays:
-        """Whichever of dx and dw the stage asks for."""
+    def products(self, dz: Array, operands: Arrays, stored: Collection[str] = ()) -> Arrays:
+        """Whichever of dx and dw the stage asks for. Those named in `stored` are rounded by their product."""
         layer, results = self.layer, {}
 
-        def product(
-            a: Array, a_axes: Sequence[int], b: Array, b_axes: Sequence[int], transposed: bool
-        ) -> Array:
-            if transposed:
-                return contract(layer, (b_axes, a_axes), b, a)
-            return contract(layer, (a_axes, b_axes), a, b)
+        def product(name: str, a: Array, b: Array, axes: Axes, transposed: bool) -> Array:
+            multiply = stored_product if name in stored else contract
+            return multiply(layer, axes[::-1], b, a) if transposed else multiply(layer, axes, a, b)
 
         rows = tuple(range(dz.ndim - 1))
         if "dx" in self.results:
-            dx = product(dz, (dz.ndim - 1,), operands["w"], (int(not layer.transpose_w),), layer.transpose_x)
-            results["dx"] = dx.astype(self.dtypes["dx"])
+            axes: Axes = (dz.ndim - 1,), (int(not layer.transpose_w),)
+            results["dx"] = product("dx", dz, operands["w"], axes, layer.transpose_x).astype(
+                self.dtypes["dx"]
+            )
         if "dw" in self.results:
-            x_rows = tuple(axis + layer.transpose_x for axis in rows)
-            dw = product(operands["x"], x_rows, dz, rows, layer.transpose_w)
+            axes = tuple(axis + layer.transpose_x for axis in rows), rows
+            dw = product("dw", operands["x"], dz, axes, layer.transpose_w)
             results["dw"] = plus(dw, operands.get("w_sum")).astype(self.dtypes["dw"])
         return results
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -50,6 +51,12 @@ def _rounded(x: Array, dtype: np.dtype) -> Array:
 _rounded.defjvp(lambda dtype, xs, dxs: (_rounded(xs[0], dtype), dxs[0].astype(working_dtype(dtype))))
 
 
+def stored_product(layer: Layer, axes: Axes, a: Array, b: Array) -> Array:
+    """`contract`, rounded to the compute dtype as it is written. A cast would be another pass over memory."""
+    a, b = a.astype(layer.compute_dtype), b.astype(layer.compute_dtype)
+    return lax.dot_general(a, b, (axes, ((), ())), layer.precision, layer.compute_dtype)
+
+
 def plus(total: Array, term: Array | None) -> Array:
     """Adds along the trailing axes, without rounding."""
     if term is None:
@@ -58,5 +65,5 @@ def plus(total: Array, term: Array | None) -> Array:
     return total.astype(working) + lax.expand_dims(term.astype(working), range(total.ndim - term.ndim))
 
 
-def forward_product(layer: Layer, x: Array, w: Array) -> Array:
-    return contract(layer, ((0 if layer.transpose_x else x.ndim - 1,), (int(layer.transpose_w),)), x, w)
+def forward_product(layer: Layer, x: Array, w: Array, multiply: Any = contract) -> Array:
+    return multiply(layer, ((0 if layer.transpose_x else x.ndim - 1,), (int(layer.transpose_w),)), x, w)

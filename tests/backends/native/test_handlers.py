@@ -91,7 +91,8 @@ def test_bad_calls(target, operands, results, attributes, message):
 
 
 def test_names_must_match_the_buffers():
-    cpu.register("jaxops_linear_forward")
-    forward = jax.ffi.ffi_call("jaxops_linear_forward", jax.ShapeDtypeStruct(OUT.shape, OUT.dtype))
+    forward = jax.ffi.ffi_call(
+        cpu.target("jaxops_linear_forward"), jax.ShapeDtypeStruct(OUT.shape, OUT.dtype)
+    )
     with pytest.raises(jax.errors.JaxRuntimeError, match="got 1 buffers for the names 'x,w'"):
         forward(X, operands="x,w", results="out", **ATTRIBUTES).block_until_ready()

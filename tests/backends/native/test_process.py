@@ -31,6 +31,37 @@ def test_an_instruction_set_can_be_forced():
     )
 
 
+STORE = """
+import pickle, sys, jax, jax.numpy as jnp, jaxops
+from jax.experimental import serialize_executable
+x = jnp.full(4096, 20.0)
+if sys.argv[2] == "store":
+    compiled = jax.jit(jaxops.swiglu).lower(x, x).compile()
+    assert "jaxops_gated_forward" in compiled.as_text()
+    pickle.dump(serialize_executable.serialize(compiled), open(sys.argv[1], "wb"))
+else:
+    print(serialize_executable.deserialize_and_load(*pickle.load(open(sys.argv[1], "rb")))(x, x)[-1])
+"""
+
+
+def test_a_stored_executable_runs_in_a_new_process(tmp_path):
+    assert [output("-c", STORE, tmp_path / "stored", step) for step in ("store", "load")] == ["", "400.0\n"]
+
+
+NAMED_LATE = """
+import os, shutil, sys, jax.numpy as jnp, jaxops
+from jaxops.backends.native import cpu
+shutil.copy(cpu._LOADER.path(), sys.argv[1])
+os.environ["JAXOPS_LIBRARY"] = sys.argv[2]
+print(jaxops.swiglu(jnp.full(8, 20.0), jnp.full(8, 20.0), implementation="ffi")[0])
+"""
+
+
+def test_a_library_may_be_named_after_the_import(tmp_path):
+    assert output("-c", NAMED_LATE, tmp_path / "copy.so", tmp_path / "copy.so") == "400.0\n"
+    assert "missing.so" in run_python("-c", NAMED_LATE, tmp_path / "copy.so", tmp_path / "missing.so").stderr
+
+
 WITHOUT_THE_LIBRARY = """
 import warnings, jax.numpy as jnp, jaxops
 x = jnp.ones((2, 2))

@@ -1,17 +1,31 @@
 """Compiles a program for a device that need not be there."""
 
+import contextlib
+import dataclasses
 import functools
-from pathlib import Path
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, make_single_device_sharding, use_abstract_mesh
 
 import jaxops
+from jaxops.backends import table
+from tests.support import ROOT
 
 H100 = "cuda", AbstractDevice("NVIDIA H100", 132, "gpu")
 V5E = "tpu", AbstractDevice("TPU v5 lite", 1, "tpu")
 V6E = "tpu", AbstractDevice("TPU v6 lite", 1, "tpu")
+
+
+@contextlib.contextmanager
+def as_if_proven():
+    """Lets the default take the accelerator kernels, as it will once they have run on such a device."""
+    proven = tuple(dataclasses.replace(backend, is_proven=True) for backend in table.BACKENDS)
+    with mock.patch("jaxops.dispatch.choice.BACKENDS", proven):
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
 
 
 def pretending(target):
@@ -26,7 +40,7 @@ def lowered(target, fn, arguments, implementation=None):
 @functools.cache
 def devices(target):
     if target == H100:
-        description = Path(__file__).with_name("h100.txtpb").read_text()
+        description = (ROOT / "bench/h100.txtpb").read_text()
         return topologies.get_topology_desc(
             platform="cuda", target_config=description, topology="1x1x1"
         ).devices

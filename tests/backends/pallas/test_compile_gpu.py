@@ -74,12 +74,14 @@ def test_a_store_that_is_not_clipped_stays_out_of_its_neighbours(build, program,
         assert "1x70x2x128xbf16" in results
 
 
+@targets.as_if_proven()
 def test_tidy_arrays_are_not_copied():
     for program in (step(jaxops.swiglu, (4096, 1024), (4096, 1024)), step(dropout, (4096, 1024))):
         assert targets.compiled(targets.H100, *program).memory_analysis().temp_size_in_bytes < 2**16
 
 
 @pytest.mark.parametrize("x64", [False, True])
+@targets.as_if_proven()
 def test_the_default_compiles_inside_shard_map(x64):
     mesh = jax.sharding.Mesh(targets.devices(targets.H100), ("rows",))
     rows, whole = jax.P("rows"), jax.P()

@@ -48,6 +48,7 @@ def test_fits_vmem_and_has_a_cost_estimate(target, name):
         step(dropout, (8, 4096, 1024)),
     ],
 )
+@targets.as_if_proven()
 def test_tidy_arrays_are_not_copied(target, program):
     compiled = targets.compiled(target, *program)
     assert "tpu_custom_call" in compiled.as_text()
@@ -55,6 +56,7 @@ def test_tidy_arrays_are_not_copied(target, program):
 
 
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Explicit, None], ids=["explicit", "shard_map"])
+@targets.as_if_proven()
 def test_the_default_compiles_on_a_mesh_and_gathers_nothing(axis_type):
     mesh = jax.sharding.Mesh(
         targets.devices(targets.V5E), ("rows",), (axis_type or jax.sharding.AxisType.Auto,)

@@ -26,6 +26,7 @@ def test_lowers_with_a_cost_estimate_or_refuses_float16(target, name):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "shard_map"])
+@targets.as_if_proven()
 def test_the_default_lowers_on_a_mesh(axis_type):
     mesh = AbstractMesh((4,), ("rows",), (axis_type,), abstract_device=targets.V5E[1])
     rows, whole = jax.P("rows"), jax.P()

@@ -13,6 +13,7 @@ import pytest
 import jaxops
 from jaxops.backends.native import cuda
 from jaxops.backends.native.loader import Loader
+from tests.backends.pallas import targets
 from tests.constants import BF16, F16, F32
 
 M, K, N = 2048, 64, 512
@@ -23,7 +24,7 @@ def built(monkeypatch):
     """Lowering needs only the handler's name."""
     monkeypatch.setattr(cuda, "is_built", lambda: True)
     monkeypatch.setattr(cuda, "why_unavailable", lambda: None)
-    monkeypatch.setattr(cuda, "register", lambda target: None)
+    monkeypatch.setattr(cuda, "target", lambda handler: handler)
     yield
     jax.clear_caches()
 
@@ -85,7 +86,8 @@ def test_refusals_give_the_value(built, monkeypatch):
     assert cuda.why_card_is_too_old().endswith("8.0 or more; got 7.5")
 
 
-def test_it_is_the_default_for_a_large_epilogue(built):
+@targets.as_if_proven()
+def test_once_proven_it_is_the_default_for_a_large_epilogue(built):
     def implementation(*arguments, **options):
         (row,) = jaxops.explain(functools.partial(gradients, **options), platform="cuda")(*arguments).kernels
         return row.implementation

@@ -1,0 +1,151 @@
+"""Random programs of layers, near misses and moves of axes mean the same when fused.
+
+Each pattern adds its steps.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.nn import gelu, relu, sigmoid, silu
+
+import jaxops
+from jaxops.fusion.patterns import PATTERNS
+from jaxops.specs.float64 import f64
+from tests.constants import F32
+from tests.fusion.support import assert_same_in_float32, differentiated, fusing
+from tests.fusion.test_lookalikes import TANGENTS, with_rule
+from tests.support import normal, rounding
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+SIDE = 4  # Of every axis, so that a wrong one still fits, and gives wrong values.
+SEEDS = range(60)
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+def activation(rng):
+    exact = functools.partial(gelu, approximate=False)
+    ours = relu, silu, gelu, exact, sigmoid, lambda z: relu(z) ** 2, lambda z: sigmoid(z) * z
+    near = (
+        lambda z: jnp.maximum(z, 0),
+        lambda z: z * sigmoid(1.702 * z),
+        lambda z: z * lax.stop_gradient(sigmoid(z)),
+        with_rule(relu, TANGENTS["straight through"], True),
+        jnp.tanh,
+    )
+    return pick(rng, *ours, *near)
+
+
+def move(rng):
+    order = tuple(rng.permutation(3))
+    return pick(
+        rng,
+        lambda h: h.transpose(order),
+        lambda h: h.reshape(-1, SIDE).reshape(h.shape),
+        lambda h: h.reshape(SIDE, -1).T.reshape(h.shape),
+        lambda h: lax.reshape(h, h.shape, order),
+        lambda h: h[::-1],
+    )
+
+
+def product(rng):
+    w, cube = rng.integers(3), rng.integers(2)
+    spec = pick(rng, "btk,kn->btn", "btk,nk->btn", "bkt,kn->btn", "kbt,nk->nbt", "btk,kn->tnb")
+    wide = pick(rng, "bkj,kjn->bn", "bkj,njk->nb", "btk,bkn->btn")
+    return pick(
+        rng,
+        lambda h, p: h @ p["w"][w],
+        lambda h, p: h @ p["w"][w].T,
+        lambda h, p: jnp.einsum(spec, h, p["w"][w]),
+        lambda h, p: jax.vmap(jax.vmap(lambda row: p["w"][w] @ row))(h),
+        lambda h, p: jnp.einsum("bk,khd->bhd", h[0], p["cube"][cube]),
+        lambda h, p: jnp.broadcast_to(jnp.einsum(wide, h, p["cube"][cube]) / 2, h.shape),
+    )
+
+
+def bias(rng):
+    axis, axes = int(rng.integers(3)), sorted(map(int, rng.choice(3, 2, replace=False)))
+    return pick(
+        rng,
+        lambda z, p: z + p["b"],
+        lambda z, p: p["b"] + z,
+        lambda z, p: z - p["b"],
+        lambda z, p: z + lax.broadcast_in_dim(p["b"], z.shape, (axis,)),
+        lambda z, p: z + lax.broadcast_in_dim(p["w"][0], z.shape, axes),
+        lambda z, p: z + lax.broadcast_in_dim(p["w"][0], z.shape, axes[::-1]),
+    )
+
+
+def sometimes(rng, chance, step):
+    return step if rng.random() < chance else lambda h, *_: h
+
+
+def dense(rng):
+    multiply, before, add = product(rng), sometimes(rng, 0.3, move(rng)), sometimes(rng, 0.5, bias(rng))
+    return lambda h, p: add(before(multiply(h, p)), p)
+
+
+def layer(rng):
+    first, between, activate = dense(rng), sometimes(rng, 0.2, move(rng)), activation(rng)
+    shares = rng.random() < 0.2
+    return lambda h, p: activate(z := between(first(h, p))) + (z if shares else 0)
+
+
+def gating(rng):
+    activate, other = activation(rng), move(rng)
+    return lambda h, p: other(h) * activate(h)
+
+
+def mlp(rng):
+    plain = [lambda h, p, i=i: h @ p["w"][i] for i in range(3)]
+    gate, up, down = (dense(rng) if rng.random() < 0.3 else each for each in plain)
+    activate, between = activation(rng), sometimes(rng, 0.2, move(rng))
+    return lambda h, p: down(between(activate(gate(h, p)) * up(h, p)), p)
+
+
+STEPS = {"linear": layer, "gated": gating, "gated_mlp": mlp}
+
+
+def program(seed):
+    rng = np.random.default_rng(seed)
+    calls = lambda step: step, lambda step: step, jax.jit, jax.checkpoint
+    steps = [pick(rng, *calls)(pick(rng, *STEPS.values())(rng)) for _ in range(3)]
+    return lambda x, p: functools.reduce(lambda h, step: step(h, p), steps, x)
+
+
+def inputs():
+    weights = [normal(seed, (SIDE,) * 2, F32, 0.5) for seed in range(3)]
+    cubes = [normal(seed, (SIDE,) * 3, F32, 0.5) for seed in (3, 4)]
+    return normal(5, (SIDE,) * 3, F32), {"w": weights, "cube": cubes, "b": normal(6, (SIDE,), F32, 0.5)}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_values_and_gradients_are_kept(seed):
+    assert_same_in_float32(program(seed), *inputs())
+
+
+def test_the_programs_fuse_and_nearly_fuse_every_pattern():
+    reports = [jaxops.explain(fusing(program(seed), policy="c=f32"))(*inputs()) for seed in SEEDS[:30]]
+    fused = {fusion.op for report in reports for fusion in report.fused}
+    missed = {miss.op for report in reports for miss in report.near_misses}
+    assert fused == set(STEPS) == {pattern.op for pattern in PATTERNS} and missed >= {"linear", "gated_mlp"}
+
+
+@pytest.mark.long
+def test_in_16_bits_fusion_is_no_less_accurate():
+    errors = {False: [], True: []}
+    for seed in SEEDS[:30]:
+        fn = program(seed)
+        exact = np.concatenate([f64(leaf).ravel() for leaf in jax.tree.leaves(differentiated(fn)(*inputs()))])
+        for fuse, each in errors.items():
+            results = rounding(differentiated(fusing(fn, fuse=fuse), jit=lambda step: step))(*inputs())
+            got = np.concatenate([f64(leaf).ravel() for leaf in jax.tree.leaves(results)])
+            each.append(np.linalg.norm(got - exact) / np.linalg.norm(exact))
+    # Roundings fall differently, so either may win on one program.
+    assert np.median(errors[False]) < 0.02 and np.mean(np.log(errors[True]) - np.log(errors[False])) <= 0
