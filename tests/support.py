@@ -93,9 +93,9 @@ def assert_tracks_float32(got, wanted):
         assert np.linalg.norm(ours - theirs) <= 0.03 * np.linalg.norm(theirs)
 
 
-def product_dtypes(fn, *arguments):
+def product_dtypes(fn, *arguments, platform=None):
     """The operand dtypes of every product and convolution in the lowered program, by StableHLO's names."""
-    text = jax.jit(fn).lower(*arguments).as_text()
+    text = jax.jit(fn).trace(*arguments).lower(lowering_platforms=platform and (platform,)).as_text()
     operands = re.findall(r"stablehlo\.(?:dot_general|convolution).* : \((.*)\) ->", text)
     return [dtype for pair in operands for dtype in re.findall(r"(bf16|f16|f32|f64|i32)>", pair)]
 

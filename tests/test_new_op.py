@@ -39,7 +39,7 @@ BLOCK = 4
 
 
 def scores_of(q, k):
-    return jnp.einsum("...td,...sd->...ts", q, k, precision="highest")
+    return jnp.einsum("...td,...sd->...ts", q, k)
 
 
 def plain(q, k, gain):

@@ -166,7 +166,9 @@ def test_a_router_picks_the_right_expert(cast, call, select, level):
     x, w = jnp.ones((8, 64)), jnp.ones((64, 8)).at[0, 5].set(1.125)
     fn = cast(lambda x, w: call(select)(call(jnp.matmul)(x, w)), level=level)
     assert rounding(fn)(x, w).tolist() == [5] * 8
-    assert product_dtypes(fn, x, w) == ["bf16"] * 2 and reasons(fn, x, w)[0].startswith("a router")
+    # On a CPU, older versions of JAX need some rounded operands to be widened again.
+    assert product_dtypes(fn, x, w, platform="tpu") == ["bf16"] * 2
+    assert reasons(fn, x, w)[0].startswith("a router")
 
 
 @pytest.mark.parametrize(

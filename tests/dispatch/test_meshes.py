@@ -21,14 +21,14 @@ def plain(x, w):
 
 
 def gated(x, w):
-    return jax.nn.silu(x @ w) * (x @ -w)
+    return jax.nn.silu(x @ w) * (-x @ w)
 
 
 linear = functools.partial(jaxops.linear, activation="gelu")
 # Ours, its twin in plain JAX, and the dtype whose bound holds.
 LAYERS = {
     "linear": (linear, plain, F32),
-    "swiglu": (lambda x, w: jaxops.swiglu(x @ w, x @ -w), gated, F32),
+    "swiglu": (lambda x, w: jaxops.swiglu(x @ w, -x @ w), gated, F32),
     "autocast": (jaxops.autocast(plain, "c=bf16"), plain, BF16),
     "fused": (jaxops.autocast(plain, "c=bf16", fuse=True), plain, BF16),
 }
