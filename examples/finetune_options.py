@@ -12,7 +12,12 @@ import pretrained
 
 
 def _text(path: str) -> str:
-    return arguments.contents(path, lambda file: file.read_text(encoding="utf-8-sig"))
+    text = arguments.contents(path, lambda file: file.read_text(encoding="utf-8-sig"))
+    if "\0" in text:
+        raise argparse.ArgumentTypeError(
+            f"{path!r} holds NUL characters, as UTF-16 does; save it as UTF-8 text"
+        )
+    return text
 
 
 def _rate(text: str) -> float:

@@ -142,6 +142,7 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encod
         (["--text", "absent.txt"], "can't read 'absent.txt': No such file"),
         (["--text", "my model"], "can't read 'my model': Is a directory"),
         (["--text", "utf-16"], "'utf-16' must be saved as UTF-8 text"),
+        (["--text", "unmarked"], "'unmarked' holds NUL characters"),
         (["--text", "empty"], "the text has 0 tokens"),
         (["--length", "21"], "the text has 210 tokens, and --length 21 needs at least 220"),
         (["--steps", "0"], "got '0'"),
@@ -159,6 +160,7 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encod
 )
 def test_it_names_a_bad_argument(finetune, tmp_path, arguments, message):
     (tmp_path / "utf-16").write_text(TEXT, encoding="utf-16")
+    (tmp_path / "unmarked").write_text(TEXT, encoding="utf-16-le")
     (tmp_path / "empty").touch()
     printed, succeeded = finetune(*arguments)
     assert not succeeded
