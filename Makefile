@@ -5,7 +5,7 @@ JAX ?= jax
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 EXTRA := test
-NNX_TESTS := tests/nnx jaxops/nnx docs/layers.md
+NNX_TESTS := tests/nnx jaxops/nnx docs/layers.md docs/loops.md
 # Flax NNX can hold JAX back from its newest release. NNX=no leaves it and its tests out.
 ifeq ($(NNX),no)
   EXTRA := test-without-nnx

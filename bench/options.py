@@ -12,7 +12,7 @@ from bench import suites
 from jaxops.settings import IMPLEMENTATIONS
 
 _DTYPES = ["bfloat16", "float16", "float32"]
-_PARTS = ["ops", "demo", "mlps", "smollm2"]
+_PARTS = ["ops", "demo", "mlps", "optimizer", "smollm2"]
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -85,7 +85,7 @@ def parse(description: str | None, arguments: list[str] | None = None) -> argpar
     brief = options.quick or options.sweep
     options.whole = not (brief or options.shapes or options.ops or options.parts)
     defaults = {
-        "parts": _PARTS[:3] if options.whole else ["ops"],
+        "parts": _PARTS[:-1] if options.whole else ["ops"],
         "ops": list(suites.specs()) if options.sweep else suites.TABLE_OPS,
         "dtypes": _DTYPES[:1] if brief else _DTYPES,
         "seconds": 0.4 if brief else 2,

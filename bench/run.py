@@ -92,7 +92,12 @@ def run(options: argparse.Namespace, malloc: str, earlier: list[dict[str, Any]])
 
         record["demo"] = demo.report(2 * options.seconds, compilations=min(options.rounds, 3))
         save()
-    if names := [part for part in options.parts if part not in ("ops", "demo")]:
+    if "optimizer" in options.parts:
+        from bench import optimizer
+
+        record["optimizer"] = optimizer.report(options.dtypes, options.seconds)
+        save()
+    if names := [part for part in options.parts if part not in ("ops", "demo", "optimizer")]:
         from bench import models
 
         record["models"] = models.report(names, options.seconds)

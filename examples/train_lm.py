@@ -47,8 +47,7 @@ def training_step(ops: transformer.PlainOps, optimizer: Any, overflow_at: int | 
                 number == (overflow_at or -1), jnp.inf, 1
             )
 
-        updates, new_state = optimizer.update(jax.grad(scaled_loss)(params), optimizer_state, params)
-        return optax.apply_updates(params, updates), new_state
+        return jaxops.optim.apply_gradients(optimizer, jax.grad(scaled_loss)(params), optimizer_state, params)
 
     return jax.jit(step)
 

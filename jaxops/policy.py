@@ -9,8 +9,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops import validate
-from jaxops.casts import PathFilter, cast_floats
+from jaxops.casts import cast_floats
 from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS
+from jaxops.paths import PathFilter
 
 Tree = TypeVar("Tree")
 
@@ -83,8 +84,24 @@ class Policy:
         return "p={},c={},o={}".format(*(_SHORT_NAMES[np.dtype(dtype)] for dtype in dtypes))
 
 
+def _is_dtype(value: Any) -> bool:
+    """NumPy's and `jax.numpy`'s scalar types count."""
+    if isinstance(value, type):
+        return issubclass(value, np.generic) or isinstance(getattr(value, "dtype", None), np.dtype)
+    return isinstance(value, np.dtype)
+
+
+def is_policy(value: Any) -> bool:
+    """Whether `get_policy` reads its kind. A module may have a `compute_dtype` too, but is callable."""
+    return (
+        isinstance(value, str)
+        or _is_dtype(value)
+        or (hasattr(value, "compute_dtype") and not callable(value))
+    )
+
+
 def get_policy(policy_name: Any) -> Policy:
-    """Reads a policy from a string, ignoring case and spaces. A `Policy` or `jmp.Policy` is accepted too.
+    """Reads a policy from a string, ignoring case and spaces, or from a dtype, `Policy` or `jmp.Policy`.
 
     Args:
         policy_name: One dtype for all three roles, or comma-separated `role=dtype` parts. The roles are `p`
@@ -98,8 +115,13 @@ def get_policy(policy_name: Any) -> Policy:
     """
     if hasattr(policy_name, "compute_dtype"):
         return Policy(policy_name.param_dtype, policy_name.compute_dtype, policy_name.output_dtype)
+    if _is_dtype(policy_name):
+        validate.float_dtype("a policy's dtype", policy_name)
+        return Policy(policy_name, policy_name, policy_name)
     if not isinstance(policy_name, str):
-        raise TypeError(f"policy must be a Policy or a string such as 'p=f32,c=bf16'; got {policy_name!r}")
+        raise TypeError(
+            f"policy must be a Policy, a dtype or a string such as 'p=f32,c=bf16'; got {policy_name!r}"
+        )
     if "=" not in policy_name:
         dtype = _parse_dtype("a policy without '='", policy_name)
         return Policy(dtype, dtype, dtype)

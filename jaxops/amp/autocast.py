@@ -2,21 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 import numpy as np
 
 from jaxops import compat, validate
 from jaxops.amp.interpreter import interpret
+from jaxops.amp.nnx_state import run_keeping_state
 from jaxops.amp.plan import ARGUMENT, planned
 from jaxops.amp.regions import checked_patterns, with_named_regions
-from jaxops.amp.rules import checked_rules
+from jaxops.amp.rules import Rules, checked_rules
 from jaxops.amp.verdicts import why_nothing_is_cast
 from jaxops.contexts import Context
 from jaxops.dtypes import BFLOAT16, FLOAT16
-from jaxops.policy import compute_dtype
+from jaxops.policy import compute_dtype, is_policy
 from jaxops.settings import FULL_PRECISION_SCOPE, current_settings
 from jaxops.sources import warn_user
 from jaxops.tracing import trace
@@ -25,6 +26,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _FIRST_CUDA_CAPABILITY = {FLOAT16: (5, 3), BFLOAT16: (8, 0)}
+_LEFT_OUT: Any = object()
 
 
 def full_precision() -> Context:
@@ -53,9 +55,19 @@ def _default_device() -> Any:
     return jax.local_devices(backend=default)[0] if default is None or isinstance(default, str) else default
 
 
+@overload
+def autocast(fn: Callable[Arguments, Result], policy: Any, **options: Any) -> Callable[Arguments, Result]: ...
+
+
+@overload
 def autocast(
-    fn: Callable[Arguments, Result],
-    policy: Any,
+    policy: Any, **options: Any
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]: ...
+
+
+def autocast(  # type: ignore[misc]
+    fn: Any = _LEFT_OUT,
+    policy: Any = _LEFT_OUT,
     *,
     level: str = "O1",
     promote: bool = True,
@@ -63,15 +75,17 @@ def autocast(
     full: Iterable[str] = (),
     fuse: bool = False,
     full_scopes: Iterable[str] = (),
-) -> Callable[Arguments, Result]:
+) -> Any:
     """Returns `fn` with its products and convolutions, forward and backward, in the policy's compute dtype.
 
-    Outputs keep `fn`'s own dtypes. Gradients of float32 inputs are accumulated and returned in float32.
+    Outputs keep `fn`'s own dtypes. Gradients of float32 inputs are accumulated and returned in float32. Given
+    only a policy, as in `@autocast("c=bf16")`, it is a decorator.
 
     Args:
         fn: A JAX function, traced as by `jax.jit`. Arguments and results that aren't arrays stay static.
-        policy: A `Policy`, a `jmp.Policy` or a string such as "c=bf16", which means "compute in bfloat16".
-            Only the compute dtype matters.
+            What it does to Flax NNX modules among its arguments, such as updating statistics, is kept.
+        policy: A `Policy`, a `jmp.Policy`, a dtype, or a string such as "c=bf16", which means "compute in
+            bfloat16". Only the compute dtype matters.
         level: "O1" rounds only the operands and results of products, and recomputes the float32 steps
             between them in the backward. "OD" saves those steps instead. "O2" treats float32 inputs as half
             too, and keeps only look-ups and scatters in float32.
@@ -92,33 +106,55 @@ def autocast(
         >>> jax.grad(loss)(w, x)[0]  # x was rounded to bfloat16. The gradient was not.
         Array([257.], dtype=float32)
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function; got {fn!r}")
+    if policy is _LEFT_OUT and is_policy(fn):
+        fn, policy = _LEFT_OUT, fn
+    if policy is _LEFT_OUT:
+        received = "no arguments" if fn is _LEFT_OUT else f"only {fn!r}"
+        raise TypeError(
+            f'autocast needs a policy, as in autocast(fn, "c=bf16") or @autocast("c=bf16"); got {received}'
+        )
+    if fn is not _LEFT_OUT:  # First, in case the two arguments were swapped.
+        _check_function(fn)
     dtype, fuse = compute_dtype(policy), validate.flag("fuse", fuse)
     unfused = checked_rules(dtype, level, promote, low, full)
     patterns = checked_patterns(full_scopes)
 
-    # A callable module's attributes stay where they are, or its parameters would be copied here.
-    @functools.wraps(fn, updated=())
-    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        rules = dataclasses.replace(unfused, fusion=current_settings(None) if fuse else None)
-        if not (rules.casts or fuse or patterns):
-            return fn(*args, **kwargs)
-        if rules.casts and not _runs(device := _default_device(), dtype):
-            message = f"{device.device_kind} can't compute in {dtype}, so autocast falls back to float32"
-            warn_user(message)
-            return fn(*args, **kwargs)
-        with compat.inspectable_calls():
-            traced = trace(fn, args, kwargs)
-            jaxpr = with_named_regions(traced.jaxpr, patterns)
-            if rules.casts:
-                jaxpr = planned(rules, jaxpr, [ARGUMENT] * len(traced.inputs))
-                if reasons := why_nothing_is_cast(rules, jaxpr):
-                    message = f"autocast runs none of this function's products in {dtype}: {reasons}"
-                    warn_user(f'{message}. To override that, pass low=["matmul"].')
-            results = interpret(rules, jaxpr, [rules.argument(array) for array in traced.inputs])
-        return traced.rebuild(
-            [result.like(aval) for result, aval in zip(results, traced.jaxpr.out_avals, strict=True)]
-        )
+    def decorate(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        _check_function(fn)
 
-    return wrapped
+        # A callable module's attributes stay where they are, or its parameters would be copied here.
+        @functools.wraps(fn, updated=())
+        def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            rules = dataclasses.replace(unfused, fusion=current_settings(None) if fuse else None)
+            if not (rules.casts or fuse or patterns):
+                return fn(*args, **kwargs)
+            if rules.casts and not _runs(device := _default_device(), dtype):
+                warn_user(f"{device.device_kind} can't compute in {dtype}, so autocast falls back to float32")
+                return fn(*args, **kwargs)
+            return run_keeping_state(functools.partial(_run, rules, dtype, patterns), fn, args, kwargs)
+
+        return wrapped
+
+    return decorate if fn is _LEFT_OUT else decorate(fn)
+
+
+def _check_function(fn: Any) -> None:
+    if not callable(fn) or is_policy(fn):
+        raise TypeError(f"fn must be a function; got {fn!r}")
+
+
+def _run(
+    rules: Rules, dtype: np.dtype, patterns: Any, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    with compat.inspectable_calls():
+        traced = trace(fn, args, kwargs)
+        jaxpr = with_named_regions(traced.jaxpr, patterns)
+        if rules.casts:
+            jaxpr = planned(rules, jaxpr, [ARGUMENT] * len(traced.inputs))
+            if reasons := why_nothing_is_cast(rules, jaxpr):
+                message = f"autocast runs none of this function's products in {dtype}: {reasons}"
+                warn_user(f'{message}. To override that, pass low=["matmul"].')
+        results = interpret(rules, jaxpr, [rules.argument(array) for array in traced.inputs])
+    return traced.rebuild(
+        [result.like(aval) for result, aval in zip(results, traced.jaxpr.out_avals, strict=True)]
+    )

@@ -16,11 +16,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops.dtypes import FLOATS, working_dtype
+from jaxops.nnx_objects import without_variables
 
 Tree = TypeVar("Tree")
 
 LARGEST_SCALE = 2.0**127
-_SMALLEST_SCALE = 2.0**-126
+_SMALLEST_SCALE, _LARGEST_FLOAT = 2.0**-126, float(np.finfo(np.float32).max)
+# A value of `counter`, since stored states have no room for another field.
+OVERFLOWED_AT_FLOOR = -1
 
 
 def _number(argument: str, value: Any, dtype: Any, lowest: float, highest: float) -> Array:
@@ -38,7 +41,7 @@ def _number(argument: str, value: Any, dtype: Any, lowest: float, highest: float
 
 
 def _scale(argument: str, value: Any) -> Array:
-    return _number(argument, value, np.float32, _SMALLEST_SCALE, float(np.finfo(np.float32).max))
+    return _number(argument, value, np.float32, _SMALLEST_SCALE, _LARGEST_FLOAT)
 
 
 def _map_floats(function: Callable[[Array], Array], tree: Tree) -> Tree:
@@ -63,13 +66,15 @@ class _LossScale:
 
     def scale(self, tree: Tree) -> Tree:
         """Multiplies in float32, and returns float32: a scaled loss rarely fits in float16."""
-        return _map_floats(lambda leaf: leaf * self.loss_scale.astype(leaf.dtype), tree)
+        scale = without_variables(self.loss_scale)
+        return _map_floats(lambda leaf: leaf * scale.astype(leaf.dtype), tree)
 
     def unscale(self, tree: Tree) -> Tree:
         """Divides in float32, and returns float32. Integer and `float0` leaves pass through."""
+        scale = without_variables(self.loss_scale)
         # XLA divides by multiplying with the reciprocal, and that of the largest scale would flush to zero.
-        first = jnp.where(self.loss_scale > 2.0**64, np.float32(2.0**-64), np.float32(1))
-        first, second = lax.optimization_barrier((first, 1 / (self.loss_scale * first)))
+        first = jnp.where(scale > 2.0**64, np.float32(2.0**-64), np.float32(1))
+        first, second = lax.optimization_barrier((first, 1 / (scale * first)))
         return _map_floats(lambda leaf: leaf * first.astype(leaf.dtype) * second.astype(leaf.dtype), tree)
 
     def adjust(self, grads_finite: ArrayLike) -> Self:
@@ -125,10 +130,11 @@ class DynamicLossScale(collections.namedtuple("DynamicLossScale", _FIELDS), _Los
 
     Args:
         loss_scale: The first scale. It is held in float32, whatever it is given as.
-        counter: Good steps since the scale last changed.
+        counter: Good steps since the scale last changed. `mixed_precision` sets it to -1 when a step
+            overflows at the floor.
         period: How many good steps it takes to grow.
         factor: By how much it grows or shrinks.
-        min_loss_scale: The floor.
+        min_loss_scale: The floor. With 0, the scale stops at float32's smallest normal number.
         max_loss_scale: The ceiling.
 
     Example:
@@ -155,10 +161,10 @@ class DynamicLossScale(collections.namedtuple("DynamicLossScale", _FIELDS), _Los
     ) -> Self:
         fields = [
             _scale("loss_scale", loss_scale),
-            _number("counter", counter, np.int32, 0, 2**31 - 1),
+            _number("counter", counter, np.int32, OVERFLOWED_AT_FLOOR, 2**31 - 1),
             _number("period", period, np.int32, 1, 2**31 - 1),
             _number("factor", factor, np.float32, 1, LARGEST_SCALE),
-            _scale("min_loss_scale", min_loss_scale),
+            _number("min_loss_scale", min_loss_scale, np.float32, 0, _LARGEST_FLOAT),
             _scale("max_loss_scale", max_loss_scale),
         ]
         bounded = (min_loss_scale, loss_scale, max_loss_scale)
@@ -175,18 +181,27 @@ class DynamicLossScale(collections.namedtuple("DynamicLossScale", _FIELDS), _Los
             raise ValueError(
                 f"grads_finite must be one boolean, as from all_finite; got shape {np.shape(grads_finite)}"
             )
-        grows = self.counter >= self.period - 1
-        grown = jnp.where(
-            grows, jnp.minimum(self.loss_scale * self.factor, self.max_loss_scale), self.loss_scale
-        )
-        shrunk = jnp.maximum(self.loss_scale / self.factor, self.min_loss_scale)
-        return self._replace(  # type: ignore[call-arg]
+        now = without_variables(self)
+        good_steps = jnp.maximum(now.counter, 0)
+        grows = good_steps >= now.period - 1
+        grown = jnp.where(grows, jnp.minimum(now.loss_scale * now.factor, now.max_loss_scale), now.loss_scale)
+        shrunk = jnp.maximum(now.loss_scale / now.factor, jnp.maximum(now.min_loss_scale, _SMALLEST_SCALE))
+        return now._replace(
             loss_scale=jnp.where(grads_finite, grown, shrunk),
-            counter=jnp.where(jnp.logical_and(grads_finite, ~grows), self.counter + 1, 0),
+            counter=jnp.where(jnp.logical_and(grads_finite, ~grows), good_steps + 1, 0),
         )
 
 
 LossScale = NoOpLossScale | StaticLossScale | DynamicLossScale
+
+
+def adjusted_and_marked(scale: LossScale, grads_finite: Array) -> LossScale:
+    """`adjust`, which also records an overflow that the scale couldn't shrink for. jmp's doesn't."""
+    new: Any = scale.adjust(grads_finite)
+    if not isinstance(scale, DynamicLossScale):
+        return new
+    at_floor = ~grads_finite & (new.loss_scale >= scale.loss_scale)
+    return new._replace(counter=jnp.where(at_floor, OVERFLOWED_AT_FLOOR, new.counter))
 
 
 def as_loss_scale(value: Any) -> LossScale:

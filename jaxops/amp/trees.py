@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops.casts import PathFilter, cast_floats
+from jaxops.casts import cast_floats
+from jaxops.paths import PathFilter
 from jaxops.policy import half_dtype
 
 Tree = TypeVar("Tree")

@@ -1,4 +1,4 @@
-"""Layers and autocast for Flax NNX."""
+"""Layers, autocast and optimizer steps for Flax NNX."""
 
 from jaxops import frameworks
 
@@ -6,6 +6,7 @@ frameworks.require("flax.nnx", extra="nnx")
 
 from jaxops.nnx.dense import GatedMLP, Linear  # noqa: E402
 from jaxops.nnx.dropout import Dropout  # noqa: E402
+from jaxops.nnx.optimizer import apply_gradients  # noqa: E402
 from jaxops.nnx.transform import autocast  # noqa: E402
 
-__all__ = ["Dropout", "GatedMLP", "Linear", "autocast"]
+__all__ = ["Dropout", "GatedMLP", "Linear", "apply_gradients", "autocast"]

@@ -5,6 +5,7 @@ import types
 
 import jax
 import jax.numpy as jnp
+import jmp
 import numpy as np
 import pytest
 from jax import lax
@@ -19,6 +20,7 @@ from tests.support import (
     assert_tracks_float32,
     normal,
     product_dtypes,
+    rounding,
     with_gradients,
 )
 
@@ -306,3 +308,48 @@ def test_a_dtype_that_the_device_lacks_warns_and_falls_back(monkeypatch, device,
 
 def test_a_float32_policy_changes_nothing():
     np.testing.assert_array_equal(autocast(jnp.matmul, "f32", level="O2")(X, W), X @ W)
+
+
+HALF_POLICIES = [
+    "c=bf16",
+    jnp.bfloat16,
+    BF16,
+    BF16.type,
+    jaxops.get_policy("c=bf16"),
+    jmp.get_policy("c=bf16"),
+]
+
+
+@pytest.mark.parametrize("policy", HALF_POLICIES, ids=repr)
+def test_any_kind_of_policy_in_a_call_or_a_decorator(policy):
+    class Layer:
+        @autocast(policy, level="OD")
+        def apply(self, x, w):
+            return x @ w
+
+    spellings = [
+        autocast(jnp.matmul, policy),
+        autocast(policy=policy, fn=jnp.matmul),
+        autocast(policy)(jnp.matmul),
+        autocast(policy=policy, fuse=True)(jnp.matmul),
+        Layer().apply,
+    ]
+    x, w = jnp.full((2, 2), 257.0), jnp.eye(2)
+    assert [rounding(fn)(x, w)[0, 0].item() for fn in spellings] == [256] * 5
+    assert Layer.apply.__name__ == "apply"
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: autocast(jnp.matmul), TypeError, "needs a policy, .* got only <.*matmul"),
+        (lambda: autocast("c=bf16", jnp.matmul), TypeError, "fn must be a function; got 'c=bf16'"),
+        (lambda: autocast(jnp.float16, jnp.matmul), TypeError, "fn must be a function; got .*float16"),
+        (lambda: autocast("c=bf16")(3), TypeError, "fn must be a function; got 3"),
+        (lambda: autocast(jnp.matmul, jnp.int8), TypeError, "got int8"),
+        (lambda: autocast("c=bf16", level="O3"), ValueError, "got 'O3'"),
+    ],
+)
+def test_a_call_that_is_neither_form(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

@@ -77,6 +77,15 @@ def test_the_floor_survives_jit():
     assert scale.loss_scale == 128
 
 
+@pytest.mark.parametrize("factor", [2, 2.0**100])
+def test_a_floor_of_zero_is_accepted_and_never_reached(factor):
+    scale = DynamicLossScale(2.0**-120, factor=factor, min_loss_scale=0)
+    for _ in range(10):
+        scale = adjust(scale, False)
+    assert (scale.loss_scale, scale.min_loss_scale) == (2.0**-126, 0)
+    assert scale.unscale(scale.scale(jnp.float32(3))) == 3
+
+
 def test_the_ceiling_is_float32s_largest_power_of_two_and_still_unscales():
     scale = DynamicLossScale(2.0**126, period=1)
     for _ in range(3):
@@ -140,6 +149,7 @@ def test_round_trips(scale, blank, tmp_path):
         (lambda: DynamicLossScale(np.float16(np.inf)), ValueError, "got inf"),
         (lambda: DynamicLossScale(4, min_loss_scale=8), ValueError, "min_loss_scale=8.0"),
         (lambda: DynamicLossScale(period=2.5), ValueError, "period must be a whole number from 1"),
+        (lambda: DynamicLossScale(min_loss_scale=-1), ValueError, "min_loss_scale must be a number from 0"),
         (lambda: DynamicLossScale(factor=0.5), ValueError, "got 0.5"),
         (lambda: DynamicLossScale().adjust(jnp.ones(2, bool)), ValueError, "got shape (2,)"),
         (lambda: jaxops.select_tree(1.0, 1, 2), TypeError, "pred must be one boolean; got float32"),

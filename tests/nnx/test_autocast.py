@@ -149,3 +149,31 @@ def test_bad_arguments_fail_at_once():
         half(3)
     with pytest.raises(ValueError, match="got 'O3'"):
         half(loss, level="O3")
+
+
+@pytest.mark.parametrize("cast", [jaxops.autocast, jaxops.nnx.autocast])
+def test_either_name_carries_statistics_and_keys_as_a_decorator(cast):
+    ours, plain = Model(), Model()
+    nnx.jit(nnx.grad(cast("c=bf16")(loss)))(ours, X)
+    loss(plain, X)
+    assert_tracks_float32([nnx.state(ours, nnx.BatchStat)], [nnx.state(plain, nnx.BatchStat)])
+    assert_within_ulps(nnx.state(ours, nnx.RngState), nnx.state(plain, nnx.RngState), 0)
+
+
+def test_state_of_an_outer_trace_may_change_if_the_function_returns_it():
+    graphdef, state = nnx.split(Counter())
+
+    def count(amount, state, keeps):
+        nnx.merge(graphdef, state)(amount)
+        return amount, state if keeps else None
+
+    step = jax.grad(jaxops.autocast(count, "c=bf16"), has_aux=True)
+    assert step(2.0, state, True)[1]["total"][...] == 2
+    with pytest.raises(Exception, match="trace level"):
+        step(2.0, state, False)
+
+
+def test_changing_a_module_that_is_closed_over_says_what_to_do():
+    counter = Counter()
+    with pytest.raises(Exception, match=r"jaxops\.nnx\.autocast can change a module that is an argument"):
+        jaxops.autocast(lambda: counter(), "c=bf16")()

@@ -1,0 +1,91 @@
+"""The state of `mixed_precision`, and what can be read from it."""
+
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops.amp.loss_scale import OVERFLOWED_AT_FLOOR, DynamicLossScale, LossScale
+from jaxops.amp.trees import select_tree
+from jaxops.nnx_objects import without_variables
+
+Tree = TypeVar("Tree")
+
+
+class MixedPrecisionState(NamedTuple):
+    """The state of `mixed_precision`. Its fields are a stored format, which later releases will load.
+
+    Attributes:
+        loss_scale: The scale for the next step.
+        skipped: How many calls had gradients that weren't finite.
+        steps: How many other calls there were.
+        inner: The wrapped optimizer's state.
+        master: float32 weights, with None for parameters that need none.
+        accumulated: The mean gradient so far, or None if `every` is 1.
+    """
+
+    loss_scale: LossScale
+    skipped: Array
+    steps: Array
+    inner: Any
+    master: Any
+    accumulated: Any
+
+    @property
+    def keeps_its_dtypes(self) -> bool:
+        """Tells a policy's casts to leave the state alone."""
+        return True
+
+    @property
+    def stuck(self) -> Array:
+        """Whether scaling can't help: the last step overflowed with a dynamic scale already at its floor,
+        or every step has overflowed with a static scale or none.
+        """
+        scale, skipped, steps = without_variables((self.loss_scale, self.skipped, self.steps))
+        if isinstance(scale, DynamicLossScale):
+            return jnp.equal(scale.counter, OVERFLOWED_AT_FLOOR)
+        return jnp.logical_and(skipped > 0, steps == 0)
+
+
+# Pickles name the class by its module, so that must be the public one.
+MixedPrecisionState.__module__ = "jaxops.optim"
+
+
+def states_in(tree: Any) -> list[MixedPrecisionState]:
+    def is_ours(node: Any) -> bool:
+        return isinstance(node, MixedPrecisionState)
+
+    return list(filter(is_ours, jax.tree.leaves(tree, is_leaf=is_ours)))
+
+
+def _skipped(argument: str, state: Any) -> Any:
+    if not (states := states_in(state)):
+        raise TypeError(f"{argument} must be or hold a state of mixed_precision; got {type(state).__name__}")
+    return sum(without_variables(each.skipped) for each in states)
+
+
+def unless_skipped(new: Tree, old: Tree, *, before: Any, after: Any) -> Tree:
+    """`new`, or `old` if the optimizer skipped the step. It keeps an overflow out of batch statistics.
+
+    Args:
+        new: The model's state as the forward pass left it.
+        old: The same tree from before the forward pass.
+        before: The state of `mixed_precision` before the step, or a tree that holds it.
+        after: That state after the step.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxops, optax
+        >>> optimizer, w = jaxops.optim.mixed_precision(optax.sgd(0.25)), jnp.ones(1)
+        >>> before = optimizer.init(w)
+        >>> w, after = jaxops.optim.apply_gradients(optimizer, jnp.array([jnp.inf]), before, w)
+        >>> jaxops.optim.unless_skipped(jnp.array([jnp.nan]), jnp.array([3.0]), before=before, after=after)
+        Array([3.], dtype=float32)
+    """
+    counts = _skipped("before", before), _skipped("after", after)
+    if before is after:
+        raise ValueError(
+            "before and after are the same object. An nnx.Optimizer changes its state in place: use "
+            "jaxops.nnx.apply_gradients(..., if_skipped=) with it"
+        )
+    return select_tree(jnp.equal(*counts), new, old)
