@@ -14,9 +14,14 @@ def is_variable(value: Any) -> bool:
     return (nnx := loaded_nnx()) is not None and isinstance(value, nnx.Variable)
 
 
+def is_module(value: Any) -> bool:
+    """`Rngs` and optimizers count."""
+    return (nnx := loaded_nnx()) is not None and isinstance(value, nnx.Pytree)
+
+
 def is_node(value: Any) -> bool:
-    """Whether it can be changed in place, as a module, `Rngs` or a `Variable` can."""
-    return (nnx := loaded_nnx()) is not None and isinstance(value, nnx.Pytree | nnx.Variable)
+    """Whether it can be changed in place."""
+    return is_module(value) or is_variable(value)
 
 
 def without_variables(tree: Any) -> Any:

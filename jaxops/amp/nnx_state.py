@@ -24,12 +24,12 @@ def _as_tree(fn: Any) -> Any:
     if inspect.ismethod(fn):
         return jax.tree_util.Partial(fn.__func__, fn.__self__)
     if isinstance(fn, functools.partial):
-        return jax.tree_util.Partial(_call, _as_tree(fn.func), *fn.args, **fn.keywords)
+        return jax.tree_util.Partial(_call, _as_tree(fn.func), fn.args, fn.keywords)
     return fn
 
 
-def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return fn(*args, **kwargs)
+def _call(fn: Any, first: Sequence[Any], keywords: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    return fn(*first, *args, **keywords | kwargs)
 
 
 def _nodes(roots: Any) -> list[Any]:
@@ -99,12 +99,16 @@ def run_keeping_state(run: Runner, fn: Any, args: Sequence[Any], kwargs: Mapping
         return run(fn, args, kwargs)
     from flax.errors import TraceContextError
 
+    structure: Any
     leaves, structure = jax.tree.flatten((_as_tree(fn), args, kwargs), is_leaf=is_node)
     roots = {place: leaf for place, leaf in enumerate(leaves) if is_node(leaf)}
-    others = {place: leaf for place, leaf in enumerate(leaves) if place not in roots}
+    # What else `fn` holds isn't traced, as it wouldn't be without a module.
+    held = structure.children()[0].num_leaves
+    others = {place: leaf for place, leaf in enumerate(leaves) if place >= held and place not in roots}
 
     def rebuild(roots: dict[int, Any], others: dict[int, Any]) -> Any:
-        return jax.tree.unflatten(structure, [leaf for _, leaf in sorted((roots | others).items())])
+        new = roots | others
+        return structure.unflatten(new.get(place, leaf) for place, leaf in enumerate(leaves))
 
     try:
         if not roots:

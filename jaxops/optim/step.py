@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.nnx_objects import is_node, is_variable, loaded_nnx, without_variables
+from jaxops.nnx_objects import is_module, is_variable, loaded_nnx, without_variables
 from jaxops.optim.trees import check_optimizer, fast_part, like_params, trained_part
 from jaxops.optim.weights import is_float
 from jaxops.optim.wrapper import MixedPrecision
@@ -101,11 +101,13 @@ def apply_gradients(
         {'name': 'tiny', 'w': Array([0.75], dtype=bfloat16)}
     """
     check_optimizer(optimizer)
-    if is_node(params) and not is_variable(params) and not is_node(gradients):
-        # As a tree, a module holds a shared Variable twice, while nnx.grad gives it one gradient.
-        graphdef, variables = loaded_nnx().split(params)
+    if is_module(params) and not any(map(is_module, jax.tree.leaves(state, is_leaf=is_module))):
+        # As a tree, a module holds a shared Variable twice, while its State holds it once.
+        nnx = loaded_nnx()
+        graphdef, variables = nnx.split(params)
+        gradients = nnx.state(gradients) if is_module(gradients) else gradients
         variables, state = apply_gradients(optimizer, gradients, state, variables, **extra)
-        return loaded_nnx().merge(graphdef, variables), state
+        return nnx.merge(graphdef, variables), state
     if _is_nnx_optimizer_state(state):
         gradients, bare_state, bare_params = without_variables((gradients, state, params))
         new, new_state = _step(optimizer, gradients, bare_state, bare_params, extra)

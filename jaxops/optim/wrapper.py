@@ -34,7 +34,7 @@ def _as_update(applies: Array, param: Any, change: Array, target: Array | None) 
 
 def _as_param(applies: Array, param: Any, change: Array, target: Array | None) -> Array:
     new = param + change if target is None else target
-    return jnp.where(applies, new.astype(jnp.result_type(param)), param)
+    return jnp.where(applies, jnp.asarray(new, jnp.result_type(param)), param)
 
 
 def _no_update(gradient: Any) -> Array:

@@ -177,3 +177,14 @@ def test_changing_a_module_that_is_closed_over_says_what_to_do():
     counter = Counter()
     with pytest.raises(Exception, match=r"jaxops\.nnx\.autocast can change a module that is an argument"):
         jaxops.autocast(lambda: counter(), "c=bf16")()
+
+
+def test_what_a_partial_holds_beside_modules_stays_static():
+    def count(counter, times, *, func, amount):
+        for _ in range(times[0]):
+            func(counter, amount)
+
+    counter = Counter()
+    partial = functools.partial(count, counter, np.array([3]), func=Counter.__call__, amount=1.0)
+    jaxops.autocast(partial, "c=bf16")(amount=2.0)
+    assert counter.total[...] == 6

@@ -73,6 +73,14 @@ def test_states_and_modules_with_a_bare_optimizer(wrt):
         assert_same_tree(nnx.state(new, wrt), wanted)
 
 
+@pytest.mark.parametrize("initialised", [nnx.state, lambda model: model], ids=["state", "module"])
+def test_gradients_in_the_form_of_a_module(initialised):
+    model, tx = nnx.Linear(2, 2, param_dtype=BF16, rngs=nnx.Rngs(0)), mixed_precision(MOMENTUM)
+    gradients = jax.grad(lambda model: model(X[0]).sum())(model)
+    new, _ = apply_gradients(tx, gradients, tx.init(initialised(model)), model)
+    assert (new.bias[...].tolist(), model.bias[...].tolist()) == ([-0.25] * 2, [0] * 2)
+
+
 @pytest.mark.parametrize("loss_scale", [None, 4, jaxops.DynamicLossScale(4, min_loss_scale=2)], ids=type)
 @pytest.mark.parametrize("transform", [lambda fn: fn, nnx.jit], ids=["eager", "jit"])
 def test_the_loss_scale_works_inside_an_nnx_optimizer(loss_scale, transform):

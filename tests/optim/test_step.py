@@ -6,6 +6,7 @@ import re
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import core
@@ -115,6 +116,13 @@ def test_neither_integers_nor_weights_without_a_gradient_decay(optimizer):
     new, _ = apply_gradients(optimizer, gradients, optimizer.init(params), params)
     assert new["idle"] is params["idle"] and new["ids"] is params["ids"]
     assert new["w"].item() == pytest.approx(0.9, abs=1e-4)
+
+
+@each_optimizer
+def test_numpy_arrays_and_python_numbers(optimizer):
+    params = [np.ones(1, np.float16), 1.0]
+    new, _ = apply_gradients(optimizer, params, optimizer.init(params), params)
+    assert [(leaf.item(), leaf.dtype) for leaf in new] == [(0.75, np.float16), (0.75, F32)]
 
 
 def test_frozen_parameters_need_no_gradient():
