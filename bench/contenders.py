@@ -74,8 +74,8 @@ def torch_entrant(case: Case, inputs: Sequence[jax.Array], dtype: str, compiled:
         torch.from_numpy(
             np.array(array).view(f"i{array.dtype.itemsize}")
         )  # NumPy's bfloat16 is foreign to it.
-        .view(getattr(torch, case.dtype))
-        .to(device, getattr(torch, dtype))
+        .view(getattr(torch, array.dtype.name))
+        .to(device, getattr(torch, dtype if array.dtype == case.dtype else array.dtype.name))
         for array in inputs
     ]
     count = len(case.sample.operands)

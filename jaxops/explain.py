@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -115,12 +116,12 @@ def _bodies(eqn: JaxprEqn) -> list[Any]:
     return list(jaxprs_in_params(eqn.params))
 
 
-def _spans_devices(eqn: JaxprEqn) -> bool:
+def _devices(eqn: JaxprEqn) -> int:
     values = [
         value for param in eqn.params.values() for value in (param if type(param) is tuple else [param])
     ]
     values += [getattr(var.aval, "sharding", None) for var in eqn.invars]
-    return any(isinstance(value, jax.sharding.NamedSharding) and value.mesh.size > 1 for value in values)
+    return max([1, *(value.mesh.size for value in values if isinstance(value, jax.sharding.NamedSharding))])
 
 
 def _dtype(eqn: JaxprEqn) -> str:
@@ -131,7 +132,7 @@ def _dtype(eqn: JaxprEqn) -> str:
 
 
 def _rows(steps: Sequence[_Step], platform: str) -> tuple[Row, ...]:
-    on_a_mesh = any(_spans_devices(step.eqn) for step in steps)
+    devices = max((_devices(step.eqn) for step in steps), default=1)
     counts: dict[tuple[str, str, str], collections.Counter[str]] = collections.defaultdict(
         collections.Counter
     )
@@ -140,13 +141,11 @@ def _rows(steps: Sequence[_Step], platform: str) -> tuple[Row, ...]:
             continue
         key = (eqn.primitive.name, "", reason_in(scopes) if eqn.primitive.name in lists.PRODUCTS else "")
         if eqn.primitive is kernel_p:
-            partitioned = on_a_mesh
+            shards = devices
             if mesh is not None:
-                partitioned = any(
-                    size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes
-                )
+                shards = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
             call = eqn.params["call"]
-            choice = call.choose([var.aval for var in eqn.invars], Site(platform, partitioned))
+            choice = call.choose([var.aval for var in eqn.invars], Site(platform, shards))
             request = reason_in(scopes) if call.stage.listed_as else ""
             key = (call.stage.name, choice.implementation, "; ".join(filter(None, [request, choice.why])))
         dtype = _dtype(eqn)

@@ -56,6 +56,7 @@ struct Kernels {
 
   // Each op family's own, which its kernels.h defines.
   const struct ArithmeticKernels* arithmetic;
+  const struct CrossEntropyKernels* cross_entropy;
   const struct DropoutKernels* dropout;
   const struct GatedKernels* gated;
 };

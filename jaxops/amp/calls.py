@@ -121,6 +121,8 @@ def control_flow(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequ
 
     That keeps carries stable and branches alike, and the gradient of a shared weight adds up in float32.
     """
+    if rules.fusion and eqn.primitive.name == "scan":
+        rules = dataclasses.replace(rules, is_in_loop=True)
 
     def rewrite(jaxpr: Any) -> Any:
         # At O2 whatever enters counts as half again, like a function's arguments.

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.ad_checkpoint
 import numpy as np
-from jax import Array, lax
 
 from jaxops import dispatch
 from jaxops.amp import lists
@@ -20,8 +19,8 @@ from jaxops.amp.requests import Origin, Request
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Value
 from jaxops.backends.stage import Arrays
-from jaxops.dispatch.sharding import varying_axes
-from jaxops.dtypes import FLOAT32
+from jaxops.dispatch.sharding import placed_like
+from jaxops.dtypes import FLOAT32, common_dtype
 from jaxops.fusion.pattern import Match, Miss
 from jaxops.fusion.rewrite import rewritten
 from jaxops.fusion.scopes import fused_scope
@@ -35,11 +34,13 @@ def _epilogue(match: Match) -> Equation | None:
 
 
 def _is_saved(rules: Rules, match: Match) -> bool:
-    """Whether a checkpoint around it saves its last product."""
+    """Whether a checkpoint around it saves its last product, unless the match never stores one so large."""
     products = [step for step in match.steps if step.primitive.name in lists.PRODUCTS]
     if not (products and rules.checkpoint_policy):
         return False
     last = products[-1]
+    if all(var.aval.size != last.outvars[0].aval.size for var in match.results.values()):
+        return False
     verdict = rules.checkpoint_policy(last.primitive, *(var.aval for var in last.invars), **last.params)
     return verdict is not False and verdict is not jax.ad_checkpoint.Recompute
 
@@ -48,12 +49,15 @@ def fused(rules: Rules, jaxpr: Any) -> Program:
     def why_kept(eqn: Equation) -> str | None:
         if region := region_of(eqn):
             return f"{eqn.primitive.name} is inside {region}"
-        if (request := plan_of(eqn).request) not in (None, Request.ROUTER):
-            return request.value
         name = lists.listed_name(eqn)
         return f"{name} is listed in full or low" if name in rules.kept_apart else None
 
     def objection(match: Match) -> Miss | None:
+        for each in () if match.follows_requests else match.steps:
+            if (request := plan_of(each).request) not in (None, Request.ROUTER):
+                return Miss(each, request.value)
+        if match.skips_rounding and not rules.casts:
+            return Miss(match.steps[-1], "it rounds to 16 bits on the way, which a float32 policy keeps")
         if listed := next((name for name in match.absorbs if name in rules.kept_apart), None):
             return Miss(match.steps[-1], f"{listed} is listed in full or low")
         if _is_saved(rules, match) and (step := _epilogue(match)):
@@ -82,6 +86,16 @@ class _Autocast:
     def level(self) -> str:
         return self.rules.level
 
+    @property
+    def has_wide_cotangent(self) -> bool:
+        plan = plan_of(self.match.steps[-1])
+        is_operand = plan.uses[0].products == 1 and any(origin.follows_product for origin in plan.origins)
+        return self.rules.has_chains and not is_operand
+
+    @property
+    def is_in_loop(self) -> bool:
+        return self.rules.is_in_loop
+
     def is_low(self, name: str) -> bool:
         return name in self.rules.low
 
@@ -98,6 +112,12 @@ class _Autocast:
         origins = _rounded_reads(self.match, operand)
         return self.rules.has_chains and bool(origins) and origins[0].follows_product
 
+    def operand_dtype(self, product: Equation) -> np.dtype:
+        request = plan_of(product).request
+        if not self.casts or (request and request.keeps_operands):
+            return common_dtype(*(var.aval.dtype for var in product.invars))
+        return self.dtype("dot_general")
+
     def product_result(self, product: Equation) -> np.dtype:
         return product_out_dtype(self.rules, product, self.dtype("dot_general"))
 
@@ -105,9 +125,9 @@ class _Autocast:
         assert self.rules.fusion is not None
         if self.rules.has_chains:
             op = dispatch.Op.in_dtype(op, self._result_dtype())
-        is_router = any(plan_of(step).request for step in self.match.steps)
+        request = next(filter(None, (plan_of(step).request for step in self.match.steps)), None)
         with (
-            request_scope(Request.ROUTER if is_router else None),
+            request_scope(request),
             fused_scope(op.name, self.match.activation, self.match.bias),
         ):
             return dispatch.apply(self.rules.fusion, op, operands)
@@ -121,14 +141,6 @@ class _Autocast:
             return self.product_result(products[-1])
         # Where the program itself rounds the last product, and nothing follows, no precision is lost.
         return steps[-1].outvars[0].aval.dtype if products and not _epilogue(self.match) else FLOAT32
-
-
-def _placed_like(array: Array, aval: Any) -> Array:
-    if missing := aval.manual_axis_type.varying - varying_axes(array):
-        array = lax.pcast(array, tuple(sorted(missing, key=str)), to="varying")
-    if jax.typeof(array).sharding.spec != aval.sharding.spec:
-        array = jax.sharding.reshard(array, aval.sharding)
-    return array
 
 
 def _rounded_reads(match: Match, operand: str) -> list[Origin]:
@@ -151,4 +163,4 @@ def run_fused(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Valu
         if len(origins := _rounded_reads(match, name)) == 1:
             arrays[name] = as_operand(rules, value, origins[0])
     results = match.run(_Autocast(rules, match, operands), arrays)
-    return [Value(_placed_like(results[name], var.aval)) for name, var in match.results.items()]
+    return [Value(placed_like(results[name], var.aval)) for name, var in match.results.items()]

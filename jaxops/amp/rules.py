@@ -34,6 +34,8 @@ class Rules:
     backward: bool = False
     # That of the `jax.checkpoint` around, if fusion is on.
     checkpoint_policy: Callable[..., Any] | None = None
+    # Whether a scan is around, if fusion is on.
+    is_in_loop: bool = False
     # Whether chains have a derivative rule that recomputes them.
     recomputes: bool = True
     is_inside_chain: bool = False

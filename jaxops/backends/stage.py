@@ -51,6 +51,10 @@ class Stage(Batchable, abc.ABC):
         """The same for whole arrays on a GPU or TPU, whose libraries sum in float32 whatever they store."""
         return self.xla(operands)
 
+    def xla_in_shards(self, operands: Arrays, shards: int, platform: str) -> Arrays:
+        """The same where XLA may split the arrays into this many shards, as on an Auto mesh."""
+        return self.xla(operands)
+
     @property
     def results(self) -> tuple[str, ...]:  # type: ignore[override]
         return tuple(name for name, _ in self.result_dtypes)

@@ -29,7 +29,7 @@ def _warn_once(message: str) -> None:
 def _why_not_this_program(backend: Backend, operands: Avals, site: Site) -> str | None:
     if why := backend.why_not_this_jax():
         return why
-    if site.partitioned:
+    if site.shards > 1:
         return "XLA can't partition a kernel on an Auto mesh; use an Explicit mesh or shard_map"
     if not all(isinstance(size, int) for operand in operands.values() for size in operand.shape):
         return "kernels need static shapes"
@@ -116,7 +116,10 @@ def choose(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Cho
         choice = (_named if settings.implementation else _default)(stage, operands, settings, site)
     if isinstance(choice, str):
         raise ValueError(f"implementation={settings.implementation!r} can't run {stage.name}: {choice}")
-    # Across the devices of an Auto mesh, XLA would add up parts that are already rounded.
-    if choice.kernel is _XLA and site.platform != "cpu" and not site.partitioned:
+    # This comes first: an accelerator's kernel would have XLA add up parts that are already rounded.
+    if choice.kernel is _XLA and site.shards > 1:
+        kernel = Kernel(lambda stage, operands: stage.xla_in_shards(operands, site.shards, site.platform))
+        return dataclasses.replace(choice, kernel=kernel)
+    if choice.kernel is _XLA and site.platform != "cpu":
         return dataclasses.replace(choice, kernel=_XLA_ON_ACCELERATOR)
     return choice

@@ -78,7 +78,7 @@ def _lower(platform: str | None, ctx: Any, *operands: Any, call: KernelCall) -> 
     module = ctx.module_context
     site = Site(
         platform or (ctx.platforms or module.platforms)[0],
-        partitioned=_is_partitioned(module.axis_context),
+        shards=_shards(module.axis_context),
         exported=module.lowering_parameters.for_export,
         lowering=True,
     )
@@ -86,10 +86,10 @@ def _lower(platform: str | None, ctx: Any, *operands: Any, call: KernelCall) -> 
     return mlir.lower_fun(functools.partial(call.evaluate, choice=choice))(ctx, *operands)
 
 
-def _is_partitioned(context: Any) -> bool:
+def _shards(context: Any) -> int:
     if isinstance(context, mlir.SPMDAxisContext):
-        return any(size > 1 for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
-    return context.num_devices > 1
+        return math.prod(size for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
+    return context.num_devices
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: KernelCall) -> tuple[Any, Any]:

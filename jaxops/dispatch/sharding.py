@@ -17,6 +17,18 @@ def varying_axes(*arrays: Array) -> frozenset[Any]:
     return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
 
 
+def varying_along(array: Array, axes: Iterable[Any]) -> Array:
+    missing = tuple(sorted(set(axes) - varying_axes(array), key=str))
+    return lax.pcast(array, missing, to="varying") if missing else array
+
+
+def placed_like(array: Array, aval: Any) -> Array:
+    array = varying_along(array, aval.manual_axis_type.varying)
+    if jax.typeof(array).sharding.spec != aval.sharding.spec:
+        array = jax.sharding.reshard(array, aval.sharding)
+    return array
+
+
 def summed_over(array: Array, axes: Iterable[Any]) -> Array:
     # Sorted, because every process must build the same program.
     names = tuple(sorted(axes, key=str))

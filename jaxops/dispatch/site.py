@@ -12,7 +12,7 @@ from jaxops.backends.table import Backend
 @dataclasses.dataclass(frozen=True)
 class Site:
     platform: str
-    partitioned: bool = False  # XLA will split the arrays over devices, as on an Auto mesh.
+    shards: int = 1  # How many devices XLA may split the arrays over, as on an Auto mesh.
     exported: bool = False
     lowering: bool = False  # As opposed to `explain`, which may ask about a device that isn't here.
 

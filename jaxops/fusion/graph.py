@@ -43,7 +43,10 @@ class Graph:
         self.equations = live_equations(
             list(self.nesting.equations(lambda call: True)), opened(jaxpr).outvars
         )
-        self.outputs = set(variables(opened(jaxpr).outvars))
+        self.results = list(opened(jaxpr).outvars)
+        self.outputs = set(variables(self.results))
+        self.consts = dict(zip(opened(jaxpr).constvars, getattr(jaxpr, "consts", ()), strict=False))
+        self.consts |= self.nesting.consts
         self._makers = {var: eqn for eqn in self.equations for var in eqn.outvars}
         self._users: dict[Var, list[Equation]] = collections.defaultdict(list)
         for eqn in self.equations:

@@ -24,6 +24,14 @@ class Autocast(Protocol):
     def level(self) -> str:
         """As `autocast` takes it, in capitals."""
 
+    @property
+    def has_wide_cotangent(self) -> bool:
+        """Whether, without fusion, the result's gradient would be float32 even if only products read it."""
+
+    @property
+    def is_in_loop(self) -> bool:
+        """Whether a scan will keep what an op saves for each of its steps."""
+
     def is_low(self, name: str) -> bool:
         """Whether the op of this name is on the list for the compute dtype."""
 
@@ -35,6 +43,9 @@ class Autocast(Protocol):
 
     def is_activation(self, operand: str) -> bool:
         """Whether, without fusion, each product that reads it would round its share of the gradient."""
+
+    def operand_dtype(self, product: Equation) -> np.dtype:
+        """The dtype that this `dot_general` would multiply in without fusion."""
 
     def product_result(self, product: Equation) -> np.dtype:
         """The dtype that this `dot_general` would give without fusion."""
@@ -59,6 +70,10 @@ class Match:
     absorbs: tuple[str, ...] = ()
     # Whether a shorter match is as good, so that a refusal is no near miss.
     is_optional: bool = False
+    # Whether its op goes without a rounding to 16 bits that the steps make. A float32 policy refuses that.
+    skips_rounding: bool = False
+    # Whether it multiplies in `Autocast.operand_dtype` into float32, and so suits a request for precision.
+    follows_requests: bool = False
     # For `explain`.
     activation: str | None = None
     bias: bool = False

@@ -160,7 +160,7 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encod
 )
 def test_it_names_a_bad_argument(finetune, tmp_path, arguments, message):
     (tmp_path / "utf-16").write_text(TEXT, encoding="utf-16")
-    (tmp_path / "unmarked").write_text(TEXT, encoding="utf-16-le")
+    (tmp_path / "unmarked").write_text("Plain letters decode as UTF-8 too.", encoding="utf-16-le")
     (tmp_path / "empty").touch()
     printed, succeeded = finetune(*arguments)
     assert not succeeded

@@ -16,6 +16,7 @@ import jaxops
 from jaxops.fusion.patterns import PATTERNS
 from jaxops.specs.float64 import f64
 from tests.constants import F32
+from tests.fusion.losses import NEAR_MISSES, SUMMED, UNSUMMED
 from tests.fusion.support import assert_same_in_float32, differentiated, fusing
 from tests.fusion.test_lookalikes import TANGENTS, with_rule
 from tests.support import normal, rounding
@@ -109,7 +110,28 @@ def mlp(rng):
     return lambda h, p: down(between(activate(gate(h, p)) * up(h, p)), p)
 
 
-STEPS = {"linear": layer, "gated": gating, "gated_mlp": mlp}
+def cross_entropy(rng):
+    spellings = (
+        "optax",
+        "optax, smoothed",
+        "log_softmax",
+        "by hand",
+        "one sum",
+        "soft cap",
+        "z-loss",
+        "shifted",
+    )
+    near = "penalised logits", "softmax over tokens", "two labels", "a stopped label"
+    loss = pick(rng, *map(SUMMED.get, spellings), UNSUMMED["focal"], *(NEAR_MISSES[name][0] for name in near))
+    logits, between = dense(rng), sometimes(rng, 0.3, move(rng))
+    labels = rng.integers(SIDE, size=(SIDE, SIDE), dtype=np.int32)
+    # A softmax ignores a shift, so without the means a gradient could be 0, and only its rounding compared.
+    return lambda h, p: (
+        h * jnp.cos(loss(between(logits(h, p)), labels) / 16 + sum(map(jnp.mean, jax.tree.leaves(p))))
+    )
+
+
+STEPS = {"linear": layer, "linear_cross_entropy": cross_entropy, "gated": gating, "gated_mlp": mlp}
 
 
 def program(seed):

@@ -70,6 +70,12 @@ Output Floats(const ffi::AnyBuffer* buffer, std::string_view name, const Shape& 
   }
 }
 
+std::uint32_t* Unsigned(const ffi::AnyBuffer* buffer, std::string_view name, const Shape& shape) {
+  void* data = Data(buffer, name, shape);
+  if (buffer->element_type() != ffi::U32) throw WrongType(*buffer, name, "uint32");
+  return static_cast<std::uint32_t*>(data);
+}
+
 }  // namespace
 
 bool ListHandler(const char* name) {
@@ -117,10 +123,11 @@ bool Call::HasOperand(std::string_view name) const { return Find(operands_, name
 bool Call::HasResult(std::string_view name) const { return Find(results_, name); }
 
 const std::uint32_t* Call::Words(std::string_view name, const Shape& shape) const {
-  const ffi::AnyBuffer* buffer = Find(operands_, name);
-  const void* data = Data(buffer, name, shape);
-  if (buffer->element_type() != ffi::U32) throw WrongType(*buffer, name, "uint32");
-  return static_cast<const std::uint32_t*>(data);
+  return Unsigned(Find(operands_, name), name, shape);
+}
+
+std::uint32_t* Call::ResultWords(std::string_view name, const Shape& shape) const {
+  return Unsigned(Find(results_, name), name, shape);
 }
 
 Input Call::Operand(std::string_view name, const Shape& shape, bool required) const {

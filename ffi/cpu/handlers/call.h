@@ -53,6 +53,7 @@ class Call {
   Shape ShapeOf(std::string_view name) const;
   bool HasOperand(std::string_view name) const;
   const std::uint32_t* Words(std::string_view name, const Shape& shape) const;
+  std::uint32_t* ResultWords(std::string_view name, const Shape& shape) const;
   bool HasResult(std::string_view name) const;
   Input Operand(std::string_view name, const Shape& shape, bool required = true) const;
   Output Result(std::string_view name, const Shape& shape, bool required = true) const;

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set.
 #include "cpu/arithmetic/vector.h"
+#include "cpu/cross_entropy/vector.h"
 #include "cpu/dropout/vector.h"
 #include "cpu/gated/vector.h"
 #include "cpu/vector/multiply.h"
@@ -11,15 +12,8 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA),
-                                 kTileRows,
-                                 kTileCols,
-                                 {Pack, PackTransposed<Pack>},
-                                 Multiply<AddProducts>,
-                                 nullptr,
-                                 WriteBack,
-                                 &kArithmetic,
-                                 &kDropout,
-                                 &kGated};
+extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA), kTileRows, kTileCols, {Pack, PackTransposed<Pack>},
+                                 Multiply<AddProducts>,   nullptr,   WriteBack, &kArithmetic,
+                                 &kCrossEntropy,          &kDropout, &kGated};
 
 }  // namespace jaxops::JAXOPS_ISA

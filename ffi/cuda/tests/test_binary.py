@@ -10,7 +10,7 @@ import subprocess
 import jax
 import pytest
 
-from jaxops.backends.native import cuda
+from jaxops.backends.native import cuda, loader
 
 
 def printed(*command):
@@ -37,7 +37,7 @@ def test_kernels_stay_in_registers_and_move_16_bytes_at_a_time(library, architec
 def test_it_finds_every_symbol_without_a_driver(library):
     assert "libcublasLt.so" in printed("ldd", library)
     assert not re.search("not found|undefined symbol|libcuda.so", printed("ldd", "-r", library))
-    assert ctypes.CDLL(str(library), os.RTLD_NOW).jaxops_interface_version() == 1
+    assert ctypes.CDLL(str(library), os.RTLD_NOW).jaxops_interface_version() == loader._INTERFACE_VERSION
 
 
 def test_it_never_allocates_or_waits_for_the_device(library):

@@ -129,7 +129,7 @@ def why_not_dense(product: Equation) -> str | None:
     return _why_unsupported(product) or "neither operand is a matrix without moving or gathering its axes"
 
 
-def _bias(graph: Graph, term: Var, shape: Shape, axes: Axes) -> Var | None:
+def bias_in(graph: Graph, term: Var, shape: Shape, axes: Axes) -> Var | None:
     """The array that `term` repeats over the rows of `shape`, if it has one value for each feature."""
     term = graph.unvaried(term)
     sizes = term.aval.shape
@@ -160,7 +160,7 @@ def _extended(graph: Graph, dense: Dense, var: Var, eqn: Equation) -> Dense | No
             )
     if name == "add" and dense.bias is None:
         term = eqn.invars[eqn.invars[0] is var]
-        if (bias := _bias(graph, term, var.aval.shape, layout.feature_axes)) is not None:
+        if (bias := bias_in(graph, term, var.aval.shape, layout.feature_axes)) is not None:
             return dataclasses.replace(dense, bias=bias)
     return None
 

@@ -44,14 +44,18 @@ def _backward_around_xla(stage: LinearBackward, operands: Arrays) -> Arrays:
     return results | stage.products(dz, operands)
 
 
-def _why_unsupported(stage: LinearForward | LinearBackward, operands: Avals) -> str | None:
-    precision = stage.layer.precision
+def why_not_precision(layer: Layer) -> str | None:
+    precision = layer.precision
     if (
         isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
         and precision not in _FLOAT32_ALGORITHMS
     ):
         return f"the CPU kernels multiply in float32, not with precision={precision}"
-    return why_not_dtypes(stage, operands)
+    return None
+
+
+def _why_unsupported(stage: LinearForward | LinearBackward, operands: Avals) -> str | None:
+    return why_not_precision(stage.layer) or why_not_dtypes(stage, operands)
 
 
 def _why_shape_is_slower(layer: Layer, operands: Avals) -> str | None:

@@ -1,0 +1,168 @@
+"""The forward and backward of the logits' statistics, and of their weighted sum."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops.backends.stage import Arrays
+from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted
+from jaxops.ops.cross_entropy.formulas import (
+    COEFFICIENTS,
+    PARAMETERS,
+    STATISTICS,
+    Head,
+    factors,
+    peak,
+    token_losses,
+)
+from jaxops.ops.cross_entropy.stages import CrossEntropyBackward, CrossEntropyForward, CrossEntropyStage
+
+_INPUTS = ("x", "w", "bias")
+_COEFFICIENT_OF = {"log_sum": "per_lse", "picked": "per_picked", "mean": "per_mean"}
+
+
+def _coefficients(arrays: Arrays) -> Arrays:
+    return {name: arrays[name] for name in COEFFICIENTS if name in arrays}
+
+
+def _statistics_for(coefficients: Iterable[str]) -> set[str]:
+    return {"largest", "log_sum"} | {name.removeprefix("per_") for name in coefficients} & {"picked", "mean"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LogitSums(Op):
+    """Takes what its stages take. It gives any of their statistics, and "out": their losses, summed.
+
+    If that is a scalar, its cotangent can only scale the gradients, so the forward computes them while it has
+    the logits. That takes three products. Any other cotangent needs the logits again, and four.
+    """
+
+    name = "linear_cross_entropy"
+    multiplies = True
+    out_dtype_is_explicit: bool = True
+    head: Head
+    summed_axes: int = 0  # How many of the tokens' last axes "out" is summed over.
+    may_save_gradients: bool = True
+
+    def _run(
+        self, run: Run, kind: type[CrossEntropyStage], operands: Arrays, results: Iterable[str]
+    ) -> tuple[Arrays, Array | float]:
+        """The loss and the gradients come in units of the largest coefficient, which is returned too.
+
+        So a mean's divisor and a loss scale never pass through 16 bits.
+        """
+        coefficients = _coefficients(operands)
+        unit = peak(coefficients.values()) if coefficients else 1.0
+        dtypes = tuple((name, np.dtype("i4") if name == "argmax" else self.head.dtype) for name in results)
+        scaled = {name: coefficient / unit for name, coefficient in coefficients.items()}
+        return run(kind(head=self.head, result_dtypes=dtypes), operands | scaled), unit
+
+    def _saves_gradients(self, operands: Arrays) -> bool:
+        tokens, depth = operands["labels"].shape, operands["x"].shape[-1]
+        if not (self.may_save_gradients and "out" in self.results and len(tokens) == self.summed_axes):
+            return False
+        # A scan would save dw at each step. For few tokens that is far larger than their logits.
+        return not isinstance(spare := 4 * math.prod(tokens) - depth, int) or spare >= 0
+
+    def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
+        gradients = [f"d{name}" for name in _INPUTS if name in perturbed and self._saves_gradients(operands)]
+        learned = perturbed.intersection(COEFFICIENTS)
+        kept = _statistics_for(learned) if learned else set()
+        names = [name for name in STATISTICS if name in kept or name in self.results]
+        names += ["loss"] * ("out" in self.results) + gradients
+        found, unit = self._run(run, CrossEntropyForward, operands, names)
+        if "loss" in found:
+            found["out"] = found["loss"].sum(tuple(range(-self.summed_axes, 0))) * unit
+        saved = {name: found[name] for name in (*kept, *gradients)}
+        if gradients:
+            saved["unit"] = jnp.asarray(unit)
+        if not gradients or any(name in _COEFFICIENT_OF for name in self.results):
+            saved |= operands
+        return {name: found[name] for name in self.results}, saved
+
+    def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Wanted) -> Arrays:
+        inputs, gradients = [name for name in _INPUTS if name in wanted], {}
+        coefficients = {per: cotangents[name] for name, per in _COEFFICIENT_OF.items() if name in cotangents}
+        if "out" in cotangents:
+            dout = cotangents["out"]
+            dloss = lax.expand_dims(dout, range(dout.ndim, dout.ndim + self.summed_axes))
+            gradients = {name: dloss * factors(saved)[name] for name in COEFFICIENTS if name in wanted}
+            if "unit" in saved and not coefficients:
+                return gradients | {name: saved[f"d{name}"] * (dout * saved["unit"]) for name in inputs}
+            for name, coefficient in _coefficients(saved).items():
+                coefficients[name] = coefficients.get(name, 0) + dloss * coefficient
+        if not (inputs and coefficients):
+            return gradients
+        operands = {name: saved[name] for name in (*_INPUTS, "labels", "is_wanted") if name in saved}
+        found, unit = self._run(run, CrossEntropyBackward, operands | coefficients, [f"d{x}" for x in inputs])
+        return gradients | {name: found[f"d{name}"] * unit for name in inputs}
+
+    def in_dtype(self, dtype: Any) -> Op:
+        head = dataclasses.replace(self.head, layer=self.head.layer.in_dtype(dtype))
+        return dataclasses.replace(self, head=head)
+
+    @property
+    def asks_for_precision(self) -> bool:
+        return self.head.layer.asks_for_precision
+
+    def rounds(self, operand: str) -> bool:
+        return operand in ("x", "w")
+
+    def batch_axis(self, name: str) -> int | None:
+        return None if name in PARAMETERS else 0
+
+    def labels(self, shapes: Shapes) -> Labels:
+        tokens = tuple(range(-len(shapes["labels"]), 0))
+        special = {
+            "x": (*tokens, None),
+            "w": ("words", None) if self.head.layer.transpose_w else (None, "words"),
+            "bias": ("words",),
+            "out": tokens[: len(tokens) - self.summed_axes],
+        }
+        return {name: special.get(name, tokens) for name in ("x", *shapes, *self.results)}
+
+    def summed_over_devices(self, array: Array, mesh_axes: Mapping[Hashable, Any]) -> Array:
+        names = [name for axis in range(-self.summed_axes, 0) for name in mesh_axes.get(axis, ())]
+        return lax.psum(array, tuple(names)) if names else array
+
+    def on_shards(
+        self, call: Callable[[Op, Arrays], Arrays], operands: Arrays, mesh_axes: Mapping[Hashable, Any]
+    ) -> Arrays:
+        if "words" in mesh_axes:
+            results = self._on_parts_of_the_vocabulary(call, operands, mesh_axes["words"])
+        else:
+            results = dict(call(self, operands))
+        if "out" in results:
+            results["out"] = self.summed_over_devices(results["out"], mesh_axes)
+        return results
+
+    def _on_parts_of_the_vocabulary(
+        self, call: Callable[[Op, Arrays], Arrays], operands: Arrays, axis: Any
+    ) -> Arrays:
+        """Devices share a few numbers for each token. The softmax needs them, so this takes four products."""
+        coefficients = _coefficients(operands)
+        names = _statistics_for(coefficients) | set(self.results) - {"out"}
+        first = lax.axis_index(axis) * self.head.words(operands["w"])
+        inputs = {name: operand for name, operand in operands.items() if name not in coefficients}
+        op = dataclasses.replace(self, results=tuple(sorted(names)))
+        part = call(op, inputs | {"labels": operands["labels"] - first})
+
+        here = lax.stop_gradient(part["largest"])
+        found = {"largest": (largest := lax.pmax(here, axis))}
+        found["log_sum"] = jnp.log(lax.psum(jnp.exp(part["log_sum"] + (here - largest)), axis))
+        for name, combine in (("picked", lax.psum), ("mean", lax.pmean)):
+            if name in part:
+                found[name] = combine(part[name], axis)
+        if "argmax" in part:
+            index = jnp.where(here < largest, np.iinfo(np.int32).max, first + part["argmax"])
+            found["argmax"] = lax.pmin(index, axis)
+        if "is_wanted" in operands:
+            found = {name: jnp.where(operands["is_wanted"], each, 0) for name, each in found.items()}
+        if "out" in self.results:
+            found["out"] = token_losses(coefficients, found).sum(tuple(range(-self.summed_axes, 0)))
+        return {name: found[name] for name in self.results}

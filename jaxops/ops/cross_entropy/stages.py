@@ -1,0 +1,68 @@
+"""The stages of `linear_cross_entropy`."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxops.backends.stage import Arrays, Stage
+from jaxops.ops.cross_entropy import xla
+from jaxops.ops.cross_entropy.formulas import PARAMETERS, Head, on_whole_arrays
+
+# Tokens in a block. A matrix unit needs about 1,024 to hide the time that adding into dw takes.
+_CPU_ROWS, _LEAST_ACCELERATOR_ROWS, _MOST_ACCELERATOR_ROWS = 256, 1024, 4096
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CrossEntropyStage(Stage):
+    """x, w, [bias], labels, [is_wanted], [coefficients] -> any of loss, statistics, dx, dw, dbias
+
+    formulas.py names the coefficients and statistics. The gradients are those of the losses' sum.
+    A token that isn't wanted gets zeros, and adds nothing to them.
+    """
+
+    family = __package__
+    listed_as = "linear_cross_entropy"
+    head: Head
+
+    @property
+    def compute_dtype(self) -> np.dtype:
+        return self.head.layer.compute_dtype
+
+    def batch_axis(self, name: str) -> int | None:
+        return None if name in PARAMETERS else 0
+
+    def in_dtype(self, dtype: np.dtype) -> Stage:
+        if self.head.layer.asks_for_precision:
+            return self
+        return dataclasses.replace(
+            self, head=dataclasses.replace(self.head, layer=self.head.layer.in_dtype(dtype))
+        )
+
+    def reference(self, operands: Arrays) -> Arrays:
+        return on_whole_arrays(self.head, operands, self.results)
+
+    def xla(self, operands: Arrays) -> Arrays:
+        return xla.in_blocks(self.head, operands, self.results, _CPU_ROWS)
+
+    def xla_on_accelerator(self, operands: Arrays) -> Arrays:
+        return xla.in_blocks(self.head, operands, self.results, _accelerator_rows(operands))
+
+    def xla_in_shards(self, operands: Arrays, shards: int, platform: str) -> Arrays:
+        rows = _CPU_ROWS if platform == "cpu" else _accelerator_rows(operands)
+        return xla.in_interleaved_blocks(self.head, operands, self.results, rows, shards)
+
+
+def _accelerator_rows(operands: Arrays) -> int:
+    """Between the limits, a block of logits is as large as dw."""
+    depth = operands["x"].shape[-1]
+    return min(max(depth if isinstance(depth, int) else 0, _LEAST_ACCELERATOR_ROWS), _MOST_ACCELERATOR_ROWS)
+
+
+class CrossEntropyForward(CrossEntropyStage):
+    name = "cross_entropy_forward"
+
+
+class CrossEntropyBackward(CrossEntropyStage):
+    """The same work, once the cotangents have given the coefficients."""
+
+    name = "cross_entropy_backward"

@@ -1,0 +1,108 @@
+"""The XLA kernels, which hold the logits of one block of tokens at a time."""
+
+import math
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops.backends.stage import Arrays
+from jaxops.dispatch.sharding import varying_along, varying_axes
+from jaxops.ops.cross_entropy.formulas import COEFFICIENTS, PARAMETERS, STATISTICS, Head, on_whole_arrays
+
+# A small vocabulary gets more tokens to a block, which would otherwise cost less than a turn of the loop.
+_FEWEST_LOGITS = 1 << 20
+
+
+def _split(head: Head, operands: Arrays, results: Collection[str]) -> tuple[Arrays, Arrays]:
+    """The parameters, and the tokens' arrays. A token that counts for nothing is no longer wanted."""
+    parameters = {name: operand for name, operand in operands.items() if name in PARAMETERS}
+    tokens = {name: operand for name, operand in operands.items() if name not in PARAMETERS}
+    is_wanted = tokens.get("is_wanted", jnp.ones(tokens["labels"].shape, bool))
+    if not any(name in STATISTICS for name in results):
+        is_wanted &= jnp.stack([tokens[name] != 0 for name in COEFFICIENTS if name in tokens]).any(0)
+    parameters["w"] = parameters["w"].astype(head.layer.compute_dtype)
+    return parameters, tokens | {"is_wanted": is_wanted}
+
+
+def _rows(head: Head, w: Array, least: int) -> int:
+    words = head.words(w)
+    return max(least, _FEWEST_LOGITS // words) if isinstance(words, int) else least
+
+
+def _zeros(head: Head, operands: Arrays, results: Collection[str]) -> Arrays:
+    types = jax.eval_shape(lambda arrays: on_whole_arrays(head, arrays, results), operands)
+    axes = varying_axes(*operands.values())
+    return {name: varying_along(jnp.zeros(each.shape, each.dtype), axes) for name, each in types.items()}
+
+
+def in_blocks(head: Head, operands: Arrays, results: Collection[str], least_rows: int) -> Arrays:
+    """The tokens that are wanted go first, and the loop ends with the last of them."""
+    parameters, tokens = _split(head, operands, results)
+    shape, rows = tokens["labels"].shape, _rows(head, parameters["w"], least_rows)
+    count = math.prod(shape)
+    if isinstance(count, int):
+        if count <= rows:
+            return on_whole_arrays(head, parameters | tokens, results)
+        rows = 128 * math.ceil(count / math.ceil(count / rows) / 128)  # So that the last block is full too.
+    tokens = {name: each.reshape(count, *each.shape[len(shape) :]) for name, each in tokens.items()}
+    order = jnp.pad(jnp.argsort(~tokens["is_wanted"], stable=True).astype(np.int32), (0, rows))
+    wanted = tokens["is_wanted"].sum(dtype=np.int32)
+
+    def step(state: tuple[Array, Arrays]) -> tuple[Array, Arrays]:
+        first, totals = state
+        is_token = first + jnp.arange(rows, dtype=np.int32) < wanted
+        at = jnp.where(is_token, lax.dynamic_slice_in_dim(order, first, rows), jnp.asarray(count, np.int32))
+        block = {name: each.at[at].get(mode="clip") for name, each in tokens.items()}
+        found = on_whole_arrays(head, parameters | block | {"is_wanted": is_token}, results)
+        return first + rows, {
+            name: totals[name] + each if name in PARAMETERS else totals[name].at[at].set(each, mode="drop")
+            for name, each in found.items()
+        }
+
+    start = jnp.zeros_like(wanted), _zeros(head, parameters | tokens, results)
+    totals = lax.while_loop(lambda state: state[0] < wanted, step, start)[1]
+    return {
+        name: each if name in PARAMETERS else each.reshape(*shape, *each.shape[1:])
+        for name, each in totals.items()
+    }
+
+
+def in_interleaved_blocks(
+    head: Head, operands: Arrays, results: Collection[str], least_rows: int, shards: int
+) -> Arrays:
+    """For arrays that XLA shards in a way that we can't see.
+
+    A block takes every nth token along the longest axis, so it is sharded as the whole is, and no token moves
+    to another device. That rules out putting the wanted ones first.
+    """
+    shape = operands["labels"].shape
+    if not all(isinstance(size, int) for size in shape):
+        return in_blocks(head, operands, results, least_rows)
+    parameters, tokens = _split(head, operands, results)
+    blocks = math.prod(shape) / (shards * _rows(head, parameters["w"], least_rows))
+    if blocks <= 1:
+        return on_whole_arrays(head, parameters | tokens, results)
+    size, axis = max(shape), int(np.argmax(shape))
+    unit = math.gcd(size, shards)
+    rows = unit * math.ceil(size / 2 ** math.ceil(math.log2(blocks)) / unit)
+    blocks = math.ceil(size / rows)
+
+    def dealt(array: Array) -> Array:
+        array = jnp.pad(array, [(0, (rows * blocks - size) * (each == axis)) for each in range(array.ndim)])
+        return jnp.moveaxis(array.reshape(*shape[:axis], rows, blocks, *array.shape[axis + 1 :]), axis + 1, 0)
+
+    def collected(array: Array) -> Array:
+        return lax.slice_in_dim(
+            lax.collapse(jnp.moveaxis(array, 0, axis + 1), axis, axis + 2), 0, size, 1, axis
+        )
+
+    def step(totals: Arrays, block: Arrays) -> tuple[Arrays, Arrays]:
+        found = on_whole_arrays(head, parameters | block, results)
+        return {name: total + found.pop(name) for name, total in totals.items()}, found
+
+    zeros = _zeros(head, parameters | tokens, [name for name in results if name in PARAMETERS])
+    totals, by_block = lax.scan(step, zeros, jax.tree.map(dealt, tokens))
+    return totals | jax.tree.map(collected, by_block)
