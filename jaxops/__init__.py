@@ -14,6 +14,7 @@ from jaxops.ops.cross_entropy import linear_cross_entropy
 from jaxops.ops.dropout import dropout, dropout_mask
 from jaxops.ops.gated import gated, gated_mlp, geglu, glu, swiglu
 from jaxops.ops.linear import LinearGrads, linear, linear_grad
+from jaxops.ops.norm import layer_norm, rms_norm
 from jaxops.policy import Policy, get_policy, half_dtype
 from jaxops.settings import config
 
@@ -44,11 +45,13 @@ __all__ = [
     "get_policy",
     "glu",
     "half_dtype",
+    "layer_norm",
     "linear",
     "linear_cross_entropy",
     "linear_grad",
     "multiply",
     "optim",
+    "rms_norm",
     "select_tree",
     "stochastic_round",
     "subtract",

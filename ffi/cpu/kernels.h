@@ -59,6 +59,7 @@ struct Kernels {
   const struct CrossEntropyKernels* cross_entropy;
   const struct DropoutKernels* dropout;
   const struct GatedKernels* gated;
+  const struct NormKernels* norm;
 };
 
 }  // namespace jaxops

@@ -76,6 +76,7 @@ int main(int argc, char** argv) {
     test::TestVectorCode(*kernels);
     test::TestElementwise(*kernels);
     test::TestLinear(*kernels);
+    test::TestNorms(*kernels);
     test::TestScheduling(*kernels);
   }
   test::Check(tested >= names.size(), "a named instruction set is not available");

@@ -25,6 +25,7 @@ void TestCrossEntropy(const Kernels& kernels);
 void TestElementwise(const Kernels& kernels);
 void TestLinear(const Kernels& kernels);
 void TestPairs(const Kernels& kernels);
+void TestNorms(const Kernels& kernels);
 void TestScheduling(const Kernels& kernels);
 void TestTiles(const Kernels& kernels);
 void TestVectorCode(const Kernels& kernels);

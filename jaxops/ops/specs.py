@@ -5,7 +5,7 @@ from jaxops.ops.cross_entropy import spec as cross_entropy
 from jaxops.ops.dropout import spec as dropout
 from jaxops.ops.gated import spec as gated
 from jaxops.ops.linear import spec as linear
+from jaxops.ops.norm import spec as norm
 
-SPECS = {
-    spec.name: spec for family in (linear, cross_entropy, gated, arithmetic, dropout) for spec in family.SPECS
-}
+_FAMILIES = linear, cross_entropy, gated, norm, arithmetic, dropout
+SPECS = {spec.name: spec for family in _FAMILIES for spec in family.SPECS}

@@ -17,6 +17,7 @@ from jaxops.fusion.patterns import PATTERNS
 from jaxops.specs.float64 import f64
 from tests.constants import F32
 from tests.fusion.losses import NEAR_MISSES, SUMMED, UNSUMMED
+from tests.fusion.norm_steps import NORM_STEPS
 from tests.fusion.support import assert_same_in_float32, differentiated, fusing
 from tests.fusion.test_lookalikes import TANGENTS, with_rule
 from tests.support import normal, rounding
@@ -131,7 +132,7 @@ def cross_entropy(rng):
     )
 
 
-STEPS = {"linear": layer, "linear_cross_entropy": cross_entropy, "gated": gating, "gated_mlp": mlp}
+STEPS = {"linear": layer, "linear_cross_entropy": cross_entropy, "gated": gating, "gated_mlp": mlp, **NORM_STEPS}
 
 
 def program(seed):

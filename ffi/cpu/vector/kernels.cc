@@ -3,6 +3,7 @@
 #include "cpu/cross_entropy/vector.h"
 #include "cpu/dropout/vector.h"
 #include "cpu/gated/vector.h"
+#include "cpu/norm/vector.h"
 #include "cpu/vector/multiply.h"
 #include "cpu/vector/pack.h"
 #include "cpu/vector/write_back.h"
@@ -14,6 +15,6 @@ namespace jaxops::JAXOPS_ISA {
 
 extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA), kTileRows, kTileCols, {Pack, PackTransposed<Pack>},
                                  Multiply<AddProducts>,   nullptr,   WriteBack, &kArithmetic,
-                                 &kCrossEntropy,          &kDropout, &kGated};
+                                 &kCrossEntropy,          &kDropout, &kGated, &kNorm};
 
 }  // namespace jaxops::JAXOPS_ISA

@@ -1,5 +1,5 @@
 """What `fuse=True` looks for. Where two patterns want the same step, the earlier one gets it."""
 
-from jaxops.fusion.patterns import cross_entropy, gated, gated_mlp, linear
+from jaxops.fusion.patterns import cross_entropy, gated, gated_mlp, linear, norm
 
-PATTERNS = [cross_entropy.PATTERN, gated_mlp.PATTERN, gated.PATTERN, linear.PATTERN]
+PATTERNS = [cross_entropy.PATTERN, *norm.PATTERNS, gated_mlp.PATTERN, gated.PATTERN, linear.PATTERN]
