@@ -156,6 +156,8 @@ def _our_op(rules: Rules, eqn: Equation, use: Use) -> list[Use]:
     if call.op.multiplies:
         rounds = rules.rounds_operands_of(call.op)
         return [_ROUNDED if rounds and call.op.rounds(name) else EXACT for name in call.names]
+    if call.op.reads_exactly:
+        return [EXACT] * len(call.names)
     # Elementwise ops between two products are no reason to leave 16 bits.
     return [use if use.only_feeds_products else EXACT._replace(selected_along=use.selected_along)] * len(
         call.names

@@ -28,6 +28,8 @@ class Op(Batchable, abc.ABC):
     listed_as: ClassVar[str | None] = None
     # Whether autocast runs it in the compute dtype, as it does products, or else like an elementwise step.
     multiplies: ClassVar[bool] = False
+    # Whether autocast must not round its operands, even where only products read its results.
+    reads_exactly: ClassVar[bool] = False
     # Whether a checkpoint policy that saves products should save its results.
     is_saved_as_product: ClassVar[bool] = False
     results: tuple[str, ...] = ("out",)

@@ -1,0 +1,84 @@
+// Passes over a row, from which the norms' vector code is built.
+#pragma once
+
+#include "cpu/norm/kernels.h"
+#include "cpu/vector/rows.h"
+
+namespace jaxops::JAXOPS_ISA {
+
+// Each pass runs over a group of rows before the next begins. The group stays in L1, and one row's square
+// root overlaps with the next row's sums.
+inline constexpr Index kGroupElements = 2048, kMostGroupRows = 16;
+// A float32 sum takes a lane's share of this many columns, and is then added to a double.
+inline constexpr Index kColsPerSum = 4096;
+
+JAXOPS_INLINE Index RowsPerGroup(Index cols) {
+  return cols < kGroupElements ? Least(kGroupElements / (cols ? cols : 1), kMostGroupRows) : 1;
+}
+
+// Calls body(col, lanes) for the columns from `col` to `end`. Lanes is Whole, or a Uniform.
+template <typename Lanes, typename Body>
+JAXOPS_INLINE void Pass(Index col, Index end, Body body) {
+  for (; col + kWidth <= end; col += kWidth) body(col, Lanes{});
+  if (col < end) body(col, Partial{end - col});
+}
+
+JAXOPS_INLINE float SumOfLanes(const Floats& x) {
+  typedef float Quad __attribute__((vector_size(16)));
+  F32 parts = x.part[0];
+  JAXOPS_UNROLL for (int i = 1; i < kParts; ++i) parts += x.part[i];
+  Quad quad{parts[0], parts[1], parts[2], parts[3]};
+  JAXOPS_UNROLL for (int i = 4; i < kLanes; i += 4) {
+    quad += Quad{parts[i], parts[i + 1], parts[i + 2], parts[i + 3]};
+  }
+  return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+}
+
+template <int count>
+struct Means {
+  double of[count];
+};
+
+// The means along a row of whatever body(col, lanes, sums) adds to each of `count` sums.
+template <typename Lanes, int count, typename Body>
+JAXOPS_INLINE Means<count> MeansOfPass(Index cols, Body body) {
+  Means<count> means{};
+  for (Index first = 0; first < cols; first += kColsPerSum) {
+    Floats sums[count];
+    JAXOPS_UNROLL for (int i = 0; i < count; ++i) sums[i] = 0.0f;
+    Pass<Lanes>(first, Least(cols, first + kColsPerSum),
+                [&](Index col, auto lanes) JAXOPS_LAMBDA { body(col, lanes, sums); });
+    JAXOPS_UNROLL for (int i = 0; i < count; ++i) means.of[i] += SumOfLanes(sums[i]);
+  }
+  JAXOPS_UNROLL for (int i = 0; i < count; ++i) means.of[i] /= static_cast<double>(cols ? cols : 1);
+  return means;
+}
+
+// With zeros in the lanes that are out of bounds.
+template <typename Lanes>
+JAXOPS_INLINE Floats InBounds(const Floats& x, Lanes) {
+  return x;
+}
+JAXOPS_INLINE Floats InBounds(const Floats& x, Partial lanes) {
+  static constexpr float kLane[kMaxWidth] = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
+                                             16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
+  return IfPositive(static_cast<float>(lanes.count) - Load(kLane), x, 0.0f);
+}
+
+template <typename Lanes>
+JAXOPS_INLINE Floats Load(const NormRows& input, Index at, Lanes lanes) {
+  const Floats x = Load(input.x, at, lanes);
+  return input.residual.data ? x + Load(input.residual, at, lanes) : x;
+}
+
+template <typename Array, typename Lanes>
+JAXOPS_INLINE void PrefetchIfPresent(Array array, Index at, Lanes lanes) {
+  if (array.data) Prefetch(Typed(array, lanes), at);
+}
+
+template <typename... Arrays>
+JAXOPS_INLINE bool AreBF16(Arrays... arrays) {
+  return ((!arrays.data || arrays.dtype == DType::kBF16) && ...);
+}
+
+}  // namespace jaxops::JAXOPS_ISA
