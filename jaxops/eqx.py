@@ -1,5 +1,7 @@
 """Equinox layers that call our ops."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -11,13 +13,17 @@ from jaxops.ops.dropout import dropout
 from jaxops.ops.dropout.arguments import checked_rate
 from jaxops.ops.gated import gated_mlp
 from jaxops.ops.linear import linear
+from jaxops.ops.norm import rule
+from jaxops.ops.norm.arguments import checked_epsilon, normalise
 from jaxops.policy import Policy
 
 frameworks.require("equinox", extra="eqx")
 
 import equinox as eqx  # noqa: E402
 
-__all__ = ["Dropout", "GatedMLP", "Linear"]
+__all__ = ["Dropout", "GatedMLP", "LayerNorm", "Linear", "RMSNorm"]
+
+_NO_STATE: Any = object()  # None is a state too.
 
 
 class Linear(eqx.nn.Linear):
@@ -166,3 +172,107 @@ class Dropout(eqx.nn.Dropout):
         # As in Equinox, a rate that is an array is not learned.
         p = rate.value if rate.is_static else lax.stop_gradient(rate.value)
         return dropout(x, p, key=key, implementation=self.implementation)
+
+
+def _normalised(kind: type[rule.Norm], layer: Any, x: Array, state: Any) -> Any:
+    x = validate.float_array("x", x)
+    rows = x.shape[: x.ndim - len(layer.shape)]
+    if x.shape != (*rows, *layer.shape):
+        raise ValueError(f"x's shape must end in the layer's, {layer.shape}; got {x.shape}")
+    scale, bias = (None if each is None else each.ravel() for each in (layer.weight, layer.bias))
+    out = normalise(
+        kind,
+        x.reshape(*rows, math.prod(layer.shape)),
+        scale,
+        bias,
+        epsilon=layer.eps,
+        out_dtype=layer.policy and layer.policy.compute_dtype,
+        implementation=layer.implementation,
+    ).reshape(x.shape)
+    return out if state is _NO_STATE else (out, state)
+
+
+class RMSNorm(eqx.nn.RMSNorm):
+    """`eqx.nn.RMSNorm` on `jaxops.rms_norm`, with the same leaves and initial values.
+
+    Under `jax.vmap` the whole batch is one kernel call. The input may also have leading axes of its own.
+
+    Args:
+        shape: As in `eqx.nn.RMSNorm`. So are `eps`, `use_weight`, `use_bias` and `dtype`.
+        policy: Gives the dtypes of the parameters and of the result.
+        implementation: As in `jaxops.rms_norm`.
+
+    Example:
+        >>> import jaxops.eqx
+        >>> jaxops.eqx.RMSNorm(2, policy="c=bf16")(jnp.array([-300.0, 300.0]))
+        Array([-1, 1], dtype=bfloat16)
+    """
+
+    policy: Policy | None = eqx.field(static=True)
+    implementation: str | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        eps: float = 1e-5,
+        use_weight: bool = True,
+        use_bias: bool = True,
+        dtype: Any = None,
+        *,
+        policy: Any = None,
+        implementation: str | None = None,
+    ) -> None:
+        self.policy = frameworks.optional_policy(policy)
+        self.implementation = frameworks.checked_implementation(implementation)
+        dtype = frameworks.policy_dtype(self.policy, "param_dtype", "dtype", dtype)
+        super().__init__(shape, checked_epsilon(eps, "eps"), use_weight, use_bias, dtype)
+
+    def __call__(self, x: Array, state: Any = _NO_STATE, *, key: Array | None = None) -> Any:
+        return _normalised(rule.RmsNorm, self, x, state)
+
+
+class LayerNorm(eqx.nn.LayerNorm):
+    """`eqx.nn.LayerNorm` on `jaxops.layer_norm`, with the same leaves and initial values.
+
+    Under `jax.vmap` the whole batch is one kernel call. The input may also have leading axes of its own.
+
+    Args:
+        shape: As in `eqx.nn.LayerNorm`. So are `eps`, `use_weight`, `use_bias` and `dtype`.
+        policy: Gives the dtypes of the parameters and of the result.
+        implementation: As in `jaxops.layer_norm`.
+
+    Example:
+        >>> import jaxops.eqx
+        >>> jaxops.eqx.LayerNorm(2, policy="c=bf16")(jnp.array([1000.0, 1002.0]))
+        Array([-1, 1], dtype=bfloat16)
+    """
+
+    policy: Policy | None = eqx.field(static=True)
+    implementation: str | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        eps: float = 1e-5,
+        use_weight: bool = True,
+        use_bias: bool = True,
+        dtype: Any = None,
+        *,
+        elementwise_affine: bool | None = None,
+        policy: Any = None,
+        implementation: str | None = None,
+    ) -> None:
+        self.policy = frameworks.optional_policy(policy)
+        self.implementation = frameworks.checked_implementation(implementation)
+        dtype = frameworks.policy_dtype(self.policy, "param_dtype", "dtype", dtype)
+        super().__init__(
+            shape,
+            checked_epsilon(eps, "eps"),
+            use_weight,
+            use_bias,
+            dtype,
+            elementwise_affine=elementwise_affine,
+        )
+
+    def __call__(self, x: Array, state: Any = _NO_STATE, *, key: Array | None = None) -> Any:
+        return _normalised(rule.LayerNorm, self, x, state)

@@ -6,7 +6,8 @@ frameworks.require("flax.nnx", extra="nnx")
 
 from jaxops.nnx.dense import GatedMLP, Linear  # noqa: E402
 from jaxops.nnx.dropout import Dropout  # noqa: E402
+from jaxops.nnx.norms import LayerNorm, RMSNorm  # noqa: E402
 from jaxops.nnx.optimizer import apply_gradients  # noqa: E402
 from jaxops.nnx.transform import autocast  # noqa: E402
 
-__all__ = ["Dropout", "GatedMLP", "Linear", "apply_gradients", "autocast"]
+__all__ = ["Dropout", "GatedMLP", "LayerNorm", "Linear", "RMSNorm", "apply_gradients", "autocast"]

@@ -16,11 +16,11 @@ from jaxops.policy import Policy
 _NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 
 
-def _host_options(policy: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `nnx.Linear`, with a policy spelled as its two dtypes."""
+def host_options(policy: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a Flax layer, with a policy spelled as its two dtypes."""
     for hook in ("dot_general", "promote_dtype"):
         if hook in options:
-            raise TypeError(f"our kernels do the casts and the product, so {hook} can't be {options[hook]!r}")
+            raise TypeError(f"our kernels do the casts and the sums, so {hook} can't be {options[hook]!r}")
     policy = frameworks.optional_policy(policy)
     dtypes = {
         argument: frameworks.policy_dtype(policy, role, argument, options.get(argument))
@@ -63,7 +63,7 @@ class Linear(nnx.Linear):
     ) -> None:
         self.activation = frameworks.checked_activation(activation, optional=True)
         self.implementation = frameworks.checked_implementation(implementation)
-        super().__init__(in_features, out_features, **_host_options(policy, options))
+        super().__init__(in_features, out_features, **host_options(policy, options))
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         kernel = self.kernel[...]
@@ -121,7 +121,7 @@ class GatedMLP(nnx.Module):
     ) -> None:
         self.activation = frameworks.checked_activation(activation, optional=False)
         self.implementation = frameworks.checked_implementation(implementation)
-        dtypes = _host_options(policy, {"dtype": dtype, "param_dtype": param_dtype})
+        dtypes = host_options(policy, {"dtype": dtype, "param_dtype": param_dtype})
 
         def projection(inputs: int, outputs: int, init: Any, metadata: Mapping[str, Any]) -> nnx.Linear:
             options: dict[str, Any] = dtypes | {"kernel_init": init, "kernel_metadata": metadata}
