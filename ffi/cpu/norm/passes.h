@@ -23,16 +23,31 @@ JAXOPS_INLINE void Pass(Index col, Index end, Body body) {
   if (col < end) body(col, Partial{end - col});
 }
 
-JAXOPS_INLINE float SumOfLanes(const Floats& x) {
-  typedef float Quad __attribute__((vector_size(16)));
-  F32 parts = x.part[0];
-  JAXOPS_UNROLL for (int i = 1; i < kParts; ++i) parts += x.part[i];
-  Quad quad{parts[0], parts[1], parts[2], parts[3]};
-  JAXOPS_UNROLL for (int i = 4; i < kLanes; i += 4) {
-    quad += Quad{parts[i], parts[i + 1], parts[i + 2], parts[i + 3]};
+// A running sum in one register. With a whole Floats for each, AVX2 keeps them in memory.
+struct Sum {
+  F32 lanes{};
+
+  JAXOPS_INLINE void Add(const Floats& x) {
+    F32 parts = x.part[0];
+    JAXOPS_UNROLL for (int i = 1; i < kParts; ++i) parts += x.part[i];
+    lanes += parts;
   }
-  return (quad[0] + quad[2]) + (quad[1] + quad[3]);
-}
+
+  JAXOPS_INLINE void AddProducts(const Floats& x, const Floats& y) {
+    F32 parts = x.part[0] * y.part[0];
+    JAXOPS_UNROLL for (int i = 1; i < kParts; ++i) parts = Fma(x.part[i], y.part[i], parts);
+    lanes += parts;
+  }
+
+  JAXOPS_INLINE float Total() const {
+    typedef float Quad __attribute__((vector_size(16)));
+    Quad quad{lanes[0], lanes[1], lanes[2], lanes[3]};
+    JAXOPS_UNROLL for (int i = 4; i < kLanes; i += 4) {
+      quad += Quad{lanes[i], lanes[i + 1], lanes[i + 2], lanes[i + 3]};
+    }
+    return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+  }
+};
 
 template <int count>
 struct Means {
@@ -44,13 +59,13 @@ template <typename Lanes, int count, typename Body>
 JAXOPS_INLINE Means<count> MeansOfPass(Index cols, Body body) {
   Means<count> means{};
   for (Index first = 0; first < cols; first += kColsPerSum) {
-    Floats sums[count];
-    JAXOPS_UNROLL for (int i = 0; i < count; ++i) sums[i] = 0.0f;
+    Sum sums[count];
     Pass<Lanes>(first, Least(cols, first + kColsPerSum),
                 [&](Index col, auto lanes) JAXOPS_LAMBDA { body(col, lanes, sums); });
-    JAXOPS_UNROLL for (int i = 0; i < count; ++i) means.of[i] += SumOfLanes(sums[i]);
+    JAXOPS_UNROLL for (int i = 0; i < count; ++i) means.of[i] += sums[i].Total();
   }
-  JAXOPS_UNROLL for (int i = 0; i < count; ++i) means.of[i] /= static_cast<double>(cols ? cols : 1);
+  const double share = 1 / static_cast<double>(cols ? cols : 1);
+  JAXOPS_UNROLL for (int i = 0; i < count; ++i) means.of[i] *= share;
   return means;
 }
 
@@ -71,9 +86,19 @@ JAXOPS_INLINE Floats Load(const NormRows& input, Index at, Lanes lanes) {
   return input.residual.data ? x + Load(input.residual, at, lanes) : x;
 }
 
+// Starts bringing a Floats into L2. It may lie outside its array. In L1 it would evict a long row that is
+// still in use, which made the backward a fifth slower at 4096 columns.
 template <typename Array, typename Lanes>
-JAXOPS_INLINE void PrefetchIfPresent(Array array, Index at, Lanes lanes) {
-  if (array.data) Prefetch(Typed(array, lanes), at);
+JAXOPS_INLINE void Fetch(Array array, Index at, Lanes lanes) {
+  const Index size = ItemSize(Typed(array, lanes).dtype);
+  const auto address = reinterpret_cast<std::uintptr_t>(array.data) + static_cast<std::uintptr_t>(at * size);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  if (kWidth * size > 64) __builtin_prefetch(reinterpret_cast<const void*>(address + 64), 0, 2);
+}
+
+template <typename Array, typename Lanes>
+JAXOPS_INLINE void FetchIfPresent(Array array, Index at, Lanes lanes) {
+  if (array.data) Fetch(array, at, lanes);
 }
 
 template <typename... Arrays>

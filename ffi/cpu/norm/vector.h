@@ -19,24 +19,25 @@ struct RowStatistics {
 
 template <bool centres, typename Lanes>
 JAXOPS_INLINE RowStatistics Measure(const NormForward& a, Index start, Index ahead) {
-  const auto first_pass = [&](Index col, auto lanes, Floats* sums) JAXOPS_LAMBDA {
+  const auto first_pass = [&](Index col, auto lanes, Sum* sums) JAXOPS_LAMBDA {
     const Floats x = Load(a.input, start + col, lanes);
-    PrefetchIfPresent(a.out, start + col, lanes);
+    FetchIfPresent(a.out, start + col, lanes);
     if (a.sum.data) {
-      Prefetch(Typed(a.sum, lanes), start + col + ahead);
+      Fetch(a.sum, start + col + ahead, lanes);
       Store(a.sum, start + col, lanes, x);
     }
-    sums[0] = centres ? sums[0] + x : Fma(x, x, sums[0]);
+    centres ? sums[0].Add(x) : sums[0].AddProducts(x, x);
   };
   RowStatistics row;
-  double variance = MeansOfPass<Lanes, 1>(a.input.cols, first_pass).of[0];
+  const double first = MeansOfPass<Lanes, 1>(a.input.cols, first_pass).of[0];
+  double variance = first;
   if constexpr (centres) {
-    row.mean = static_cast<float>(variance);
+    row.mean = static_cast<float>(first);
     const auto moments =
-        MeansOfPass<Lanes, 2>(a.input.cols, [&](Index col, auto lanes, Floats* sums) JAXOPS_LAMBDA {
+        MeansOfPass<Lanes, 2>(a.input.cols, [&](Index col, auto lanes, Sum* sums) JAXOPS_LAMBDA {
           const Floats shifted = InBounds(Load(a.input, start + col, lanes) - row.mean, lanes);
-          sums[0] = sums[0] + shifted;
-          sums[1] = Fma(shifted, shifted, sums[1]);
+          sums[0].Add(shifted);
+          sums[1].AddProducts(shifted, shifted);
         });
     row.remainder = static_cast<float>(moments.of[0]);
     variance = moments.of[1] - moments.of[0] * moments.of[0];
@@ -61,8 +62,8 @@ void NormaliseRows(const NormForward a, const float* gain, const float* bias) {
       const RowStatistics row = rows[i];
       const Index start = (first + i) * cols;
       Pass<Lanes>(0, cols, [&](Index col, auto lanes) JAXOPS_LAMBDA {
-        Prefetch(Typed(a.input.x, lanes), start + col + ahead);
-        PrefetchIfPresent(a.input.residual, start + col + ahead, lanes);
+        Fetch(a.input.x, start + col + ahead, lanes);
+        FetchIfPresent(a.input.residual, start + col + ahead, lanes);
         const Floats x = row.Normalised<centres>(Load(a.input, start + col, lanes));
         Store(a.out, start + col, lanes,
               bias ? Fma(x, Load(gain + col), Load(bias + col)) : x * Load(gain + col));
@@ -83,19 +84,19 @@ JAXOPS_INLINE RowSlopes Project(const NormBackward& a, const float* gain, Index 
   row.rstd = a.rstd[index];
   if (centres) row.mean = a.mean[index];
   if (!centres && !a.dx.data && !a.dresidual.data) return row;
-  const auto means = MeansOfPass<Lanes, centres ? 3 : 1>(
-      a.input.cols, [&](Index col, auto lanes, Floats* sums) JAXOPS_LAMBDA {
-        PrefetchIfPresent(a.dx, start + col, lanes);
-        PrefetchIfPresent(a.dresidual, start + col, lanes);
-        PrefetchIfPresent(a.dsum, start + col, lanes);
+  const auto means =
+      MeansOfPass<Lanes, centres ? 3 : 1>(a.input.cols, [&](Index col, auto lanes, Sum* sums) JAXOPS_LAMBDA {
+        FetchIfPresent(a.dx, start + col, lanes);
+        FetchIfPresent(a.dresidual, start + col, lanes);
+        FetchIfPresent(a.dsum, start + col, lanes);
         const Floats g = Load(a.dout, start + col, lanes) * Load(gain + col);
         Floats x = Load(a.input, start + col, lanes);
         if constexpr (centres) {
           x = InBounds(x - row.mean, lanes);
-          sums[1] = sums[1] + x;
-          sums[2] = sums[2] + g;
+          sums[1].Add(x);
+          sums[2].Add(g);
         }
-        sums[0] = Fma(g, x, sums[0]);
+        sums[0].AddProducts(g, x);
       });
   double along = means.of[0];
   if constexpr (centres) {
@@ -119,9 +120,9 @@ void DifferentiateRows(const NormBackward a, const float* gain, float* dscale, f
       const Index start = (first + i) * cols;
       Pass<Lanes>(0, cols, [&](Index col, auto lanes) JAXOPS_LAMBDA {
         const Index at = start + col;
-        Prefetch(Typed(a.input.x, lanes), at + ahead);
-        Prefetch(Typed(a.dout, lanes), at + ahead);
-        PrefetchIfPresent(a.input.residual, at + ahead, lanes);
+        Fetch(a.input.x, at + ahead, lanes);
+        Fetch(a.dout, at + ahead, lanes);
+        FetchIfPresent(a.input.residual, at + ahead, lanes);
         const Floats x = row.Normalised<centres>(Load(a.input, at, lanes)), dout = Load(a.dout, at, lanes);
         if (dscale) Store(dscale + col, Fma(dout, x, Load(dscale + col)));
         if (dbias) Store(dbias + col, dout + Load(dbias + col));

@@ -8,6 +8,9 @@ from jaxops.backends.native.call import call, why_not_dtypes, why_too_small
 from jaxops.backends.stage import Arrays, Avals, Kernel
 from jaxops.ops.norm.stages import PARAMETERS, NormBackward, NormForward, NormStage
 
+# From `python -m bench`: XLA is faster on shorter rows, unless they fill the kernels' vectors exactly.
+_SHORT_ROW, _VECTOR = 48, 32
+
 
 def _shape(name: str, rows: tuple[int, ...], cols: int) -> tuple[int, ...]:
     return (cols,) if name in PARAMETERS else rows if name in ("mean", "rstd") else (*rows, cols)
@@ -27,6 +30,8 @@ def _norm(stage: NormStage, operands: Arrays) -> Arrays:
 
 
 def _why_slower(stage: NormStage, operands: Avals) -> str | None:
+    if (cols := operands["x"].shape[-1]) < _SHORT_ROW and cols != _VECTOR:
+        return f"rows of {cols} elements leave too much of a vector empty"
     return why_too_small(math.prod(operands["x"].shape))
 
 

@@ -138,7 +138,7 @@ def test_only_the_input_and_the_statistics_are_saved(kind, residual, large):
 
 @pytest.mark.parametrize("name", ["x", "residual", "scale", "bias"])
 def test_only_the_gradients_asked_for_are_computed(name):
-    arrays, dout = operands("layer", (60, 40), residual=BF16), normal(7, (60, 40), BF16)
+    arrays, dout = operands("layer", (60, 64), residual=BF16), normal(7, (60, 64), BF16)
 
     def gradient(array):
         return jax.vjp(lambda each: jaxops.layer_norm(**arrays | {name: each})[0], array)[1](dout)[0]
@@ -218,3 +218,9 @@ def test_the_handler_checks_its_buffers(changes, message):
         jax.block_until_ready(
             call("jaxops_layer_norm_backward", buffers, {"dx": ((2, 3), F32)}, scale_offset=np.float32(0))
         )
+
+
+@pytest.mark.parametrize(("cols", "expected"), [(8, "xla"), (32, "ffi"), (33, "xla"), (48, "ffi")])
+def test_the_default_leaves_short_rows_to_xla(cols, expected):
+    (row,) = jaxops.explain(jaxops.rms_norm)(jnp.ones((512, cols))).kernels
+    assert (row.implementation, f"rows of {cols}" in row.why) == (expected, expected == "xla")
