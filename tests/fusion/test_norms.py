@@ -57,6 +57,10 @@ SPELLINGS = {
     "twice": (lambda x, v: (z := x * rstd(x) * v) * rstd(z), RMS * 2),
     "jitted": (lambda x, v: jax.jit(lambda x: x * rstd(x))(x) * v, RMS),
     "then scaled by rows": (lambda x, m: x * rstd(x) * m, RMS),
+    "then gated": (lambda x, y: x * rstd(x) * y, RMS),
+    "then transposed": (lambda x, m: (x * rstd(x)).transpose(0, 2, 1) * m[:, 0], RMS),
+    "after a broadcast sum": (lambda x, m: (z := x + m) * rstd(z), RMS),
+    "two on one sum": (lambda x, y, v: ((z := x + y) * rstd(z) * v, z * rstd(z)), RMS * 2),
     "var": (lambda x, v: v * (x - mean(x)) / jnp.sqrt(variance(x) + EPS) + v[::-1], BIASED),
     "squares": (lambda x: (c := centred(x)) * rstd(c), LAYER),
     "centred thrice": (lambda x: centred(x) * lax.rsqrt(mean(centred(x) * centred(x)) + EPS), LAYER),
@@ -120,6 +124,7 @@ NEAR_MISSES = {
     "no gradient": (lambda x: x * lax.rsqrt(lax.stop_gradient(mean(x * x)) + EPS), "stop_gradient stands"),
     "the root is returned": (lambda x: (x * (r := rstd(x)), r), "rsqrt is also returned"),
     "a rounding": (lambda x: x * rstd(x).astype(F16).astype(F32), "rounds to float16"),
+    "a scale for each row": (lambda x, y: x * (rstd(x) * y[..., :1]), "its scale is float32[2,3,1]"),
     "full precision": (protected, "is inside"),
 }
 
@@ -163,6 +168,22 @@ def test_a_cast_back_before_the_scale_is_kept_by_a_float32_policy():
     assert listed(fusing(llama_norm, policy="c=f32"), x, scale) == RMS
     assert_normwise(kept, f64(rounding(llama_norm)(x, scale)))
     assert_normwise(skipped, f64(llama_norm(x.astype(F32), scale)))
+
+
+def test_an_offset_is_added_in_float32_as_it_is_without_fusion():
+    def gemma(x, scale):
+        return (x * rstd(x.astype(F32))) * (1 + scale)
+
+    x, scale = normal(0, (8, 16), BF16), normal(1, (16,), BF16, 0.01)
+    assert_normwise(rounding(fusing(gemma))(x, scale), f64(gemma(x.astype(F32), scale.astype(F32))))
+    assert_normwise(rounding(fusing(gemma, policy="c=f32"))(x, scale), f64(rounding(gemma)(x, scale)))
+
+
+def test_a_residual_sum_is_saved_in_place_of_its_terms():
+    fn = SPELLINGS["a residual"][0]
+    saved = saved_for_backward(fusing(fn), *inputs_of(fn))
+    assert sorted(each.shape for each in saved) == [(2, 3), (2, 3, 4), (4,)]
+    assert "add" not in {row.op for row in jaxops.explain(fusing(fn))(*inputs_of(fn)).rows}
 
 
 @pytest.mark.parametrize("options", [{}, {"level": "O2"}, {"level": "OD"}, {"promote": False}], ids=str)

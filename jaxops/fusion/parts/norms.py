@@ -5,10 +5,11 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from jaxops.fusion.graph import Graph
+from jaxops.dtypes import FLOAT32
+from jaxops.fusion.graph import Graph, fits_our_ops
 from jaxops.fusion.parts.moments import Moments, UnlikeError, follows_sum, unclamped
-from jaxops.fusion.parts.terms import Term, beside_constant, constant, inputs, raised, unviewed
-from jaxops.jaxprs import Equation
+from jaxops.fusion.parts.terms import Term, beside_constant, constant, inputs, is_rounding, raised, unviewed
+from jaxops.jaxprs import Equation, Var
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,13 @@ class Normalised:
     features: tuple[int, ...]
     epsilon: float
     steps: frozenset[Equation]
+
+
+@dataclasses.dataclass(frozen=True)
+class Affine:
+    vectors: dict[str, Var]  # The scale and the bias, if it has them.
+    offset: float  # Added to the scale.
+    rounds_offset: bool  # Whether the program adds it in 16 bits.
 
 
 def _under_root(graph: Graph, term: Term, is_divisor: bool) -> tuple[Term, bool] | None:
@@ -62,14 +70,15 @@ def _products(graph: Graph, term: Term) -> Iterator[Quotient]:
 
 
 def quotients(graph: Graph, out: Term) -> list[Quotient]:
-    """The readings whose numerator has every axis of the result, and whose root is of a sum."""
+    """The readings whose numerator has every axis of the result, and whose root, of a sum, has fewer."""
     found = list(_products(graph, out))
     for scaled, bias in itertools.permutations(inputs(graph, out, "add"), 2):
         found += [dataclasses.replace(each, bias=bias) for each in _products(graph, scaled)]
     return [
         each
         for each in found
-        if set(each.numerator.spanned) == set(out.spanned) and follows_sum(graph, each.radicand)
+        if set(each.radicand.spanned) < set(each.numerator.spanned) == set(out.spanned)
+        and follows_sum(graph, each.radicand)
     ]
 
 
@@ -104,10 +113,21 @@ def normalised(graph: Graph, quotient: Quotient, centres: bool) -> Normalised:
     return Normalised(x, moments.features, epsilon, frozenset(moments.steps.union(x.steps)))
 
 
-def vector(graph: Graph, term: Term, features: tuple[int, ...]) -> Term | None:
-    """The term before its broadcasts, if it has one value for each feature.
-
-    It stops at a reshape or a transpose, which may be the last step of another pattern.
-    """
+def _vector(graph: Graph, name: str, term: Term, features: tuple[int, ...]) -> Var:
+    """Before its broadcasts, but not before a reshape or a transpose, which may end another pattern."""
     term = unviewed(graph, term, views=("broadcast_in_dim", "convert_element_type", "pvary"))
-    return term if term.spanned == features else None
+    if term.spanned != features or not fits_our_ops(term.var):
+        raise UnlikeError(f"its {name} is {term.var.aval.str_short()}, not one float for each feature")
+    return term.var
+
+
+def affine(graph: Graph, quotient: Quotient, features: tuple[int, ...]) -> Affine:
+    terms, offset, rounds_offset = {"scale": quotient.scale, "bias": quotient.bias}, 0.0, False
+    if quotient.scale and (shifted := beside_constant(graph, quotient.scale, "add")):
+        skipped = shifted[0].steps[len(quotient.scale.steps) :]
+        if math.isfinite(shifted[1]) and not any(
+            is_rounding(step) or graph.why_kept(step) for step in skipped
+        ):
+            (terms["scale"], offset), rounds_offset = shifted, shifted[0].var.aval.dtype != FLOAT32
+    vectors = {name: _vector(graph, name, term, features) for name, term in terms.items() if term}
+    return Affine(vectors, offset, rounds_offset)

@@ -5,51 +5,15 @@ import functools
 import math
 from collections.abc import Iterator
 
-import numpy as np
-from jax import lax
-
-from jaxops.backends.stage import Arrays
 from jaxops.dtypes import FLOAT32
 from jaxops.fusion.graph import Graph, fits_our_ops
 from jaxops.fusion.parts import norms
 from jaxops.fusion.parts.moments import UnlikeError
-from jaxops.fusion.parts.terms import Term, beside_constant, is_rounding, unviewed
-from jaxops.fusion.pattern import Autocast, Match, Miss, Pattern
-from jaxops.jaxprs import Equation, Var
+from jaxops.fusion.parts.norm_call import NormCall
+from jaxops.fusion.parts.terms import Term, is_rounding, unviewed
+from jaxops.fusion.pattern import Match, Miss, Pattern
+from jaxops.jaxprs import Equation
 from jaxops.ops.norm.rule import LayerNorm, Norm, RmsNorm
-
-
-@dataclasses.dataclass(frozen=True)
-class _Call:
-    op: Norm  # In the dtypes of the program.
-    order: tuple[int, ...]  # Puts x's axes as the result has them.
-    rows: tuple[int, ...]
-    shape: tuple[int, ...]
-    is_widened: bool  # Whether the program casts x to float32.
-
-    def _typed(self, autocast: Autocast, operands: Arrays) -> Norm:
-        op, inputs = self.op, [name for name in ("x", "residual") if name in operands]
-        if not autocast.casts:
-            return op
-        total = autocast.dtype("add", *inputs)
-        root = autocast.dtype("rsqrt", FLOAT32 if self.is_widened else total)
-        op = dataclasses.replace(op, sum_dtype=op.sum_dtype and total)
-        if op.out_dtype_is_explicit:
-            return op
-        dtype = autocast.dtype("mul", root, *operands)
-        widens = autocast.has_wide_cotangent and op.out_dtype == FLOAT32
-        return dataclasses.replace(op, out_dtype=dtype, widens_out=widens)
-
-    def run(self, autocast: Autocast, operands: Arrays) -> Arrays:
-        flat = (*self.rows, math.prod(self.shape[len(self.rows) :]))
-        arrays = {
-            name: lax.reshape(lax.transpose(array, self.order), flat)
-            if name in ("x", "residual")
-            else array.ravel()
-            for name, array in operands.items()
-        }
-        results = autocast.apply(self._typed(autocast, operands), arrays)
-        return {name: lax.reshape(result, self.shape) for name, result in results.items()}
 
 
 class _Index:
@@ -61,88 +25,71 @@ class _Index:
         self.quotients = functools.cache(lambda var: norms.quotients(graph, Term.start(var)))
 
 
-def _parameters(
-    graph: Graph, quotient: norms.Quotient, features: tuple[int, ...]
-) -> tuple[dict[str, Var], float] | None:
-    """And the scale's offset. None if one of them isn't a vector of the features."""
-    terms, offset = {"scale": quotient.scale, "bias": quotient.bias}, 0.0
-    if quotient.scale and (shifted := beside_constant(graph, quotient.scale, "add")):
-        skipped = shifted[0].steps[len(quotient.scale.steps) :]
-        is_free = not any(is_rounding(step) or graph.why_kept(step) for step in skipped)
-        if is_free and shifted[0].var.aval.dtype == FLOAT32 and math.isfinite(shifted[1]):
-            terms["scale"], offset = shifted
-    vectors = {name: norms.vector(graph, term, features) for name, term in terms.items() if term}
-    found = {name: each.var for name, each in vectors.items() if each and fits_our_ops(each.var)}
-    return (found, offset) if len(found) == len(vectors) else None
-
-
-def _why_unsuited(norm: norms.Normalised, out: Term) -> str | None:
+def _check_suits_the_op(norm: norms.Normalised, out: Term) -> None:
+    aval = out.var.aval
     if norm.features != out.spanned[-len(norm.features) :]:
-        return f"it normalises the axes {list(norm.features)} of {list(out.var.aval.shape)}, not the last"
-    if any(out.var.aval.sharding.spec[axis] is not None for axis in norm.features):
-        return "the axis that it normalises is sharded, and the op would gather it"
-    if unfit := [var.aval for step in norm.steps for var in step.outvars if not fits_our_ops(var)]:
-        return f"fusion takes no {unfit[0].str_short()}"
-    return None
+        raise UnlikeError(f"it normalises the axes {list(norm.features)} of {list(aval.shape)}, not the last")
+    if any(aval.sharding.spec[axis] is not None for axis in norm.features):
+        raise UnlikeError("the axis that it normalises is sharded, and the op would gather it")
+    if unfit := [var for var in (norm.x.var, out.var) if not fits_our_ops(var)]:
+        raise UnlikeError(f"fusion takes no {unfit[0].aval.str_short()}")
 
 
-def _with_residual(graph: Graph, match: Match, call: _Call) -> Iterator[Match]:
+def _with_residual(graph: Graph, match: Match, call: NormCall) -> Iterator[Match]:
     """The sum is then made, and its gradients are added and cast, in the norm's own passes over memory."""
     total = match.operands["x"]
-    if not (add := graph.maker(total, "add")) or call.order != tuple(range(len(call.shape))):
+    if not (add := graph.maker(total, "add")) or list(call.order) != sorted(call.order):
         return
-    x, residual = add.invars
     # A bias belongs to its product, and XLA needn't write out a broadcast.
-    is_whole = all(
-        var.aval.shape == call.shape and not graph.maker(var, "broadcast_in_dim") for var in add.invars
+    if math.prod(call.rows) == 1 or any(
+        var.aval.shape != call.shape or graph.maker(var, "broadcast_in_dim") for var in add.invars
+    ):
+        return
+    x, residual = map(graph.unwidened, add.invars)
+    op = dataclasses.replace(call.op, results=("out", "sum"), sum_dtype=total.aval.dtype)
+    widens_term = {x.aval.dtype, residual.aval.dtype} != {total.aval.dtype}
+    yield dataclasses.replace(
+        match,
+        steps=(add, *match.steps),
+        operands={**match.operands, "x": x, "residual": residual},
+        results={**match.results, "sum": total},
+        run=dataclasses.replace(call, op=op, widens_term=widens_term).run,
+        is_optional=True,
+        skips_rounding=match.skips_rounding or total.aval.dtype != FLOAT32,
     )
-    if is_whole and math.prod(call.rows) != 1:
-        op = dataclasses.replace(call.op, results=("out", "sum"), sum_dtype=total.aval.dtype)
-        yield dataclasses.replace(
-            match,
-            steps=(add, *match.steps),
-            operands={**match.operands, "x": graph.unwidened(x), "residual": graph.unwidened(residual)},
-            results={**match.results, "sum": total},
-            run=dataclasses.replace(call, op=op).run,
-            is_optional=True,
-            skips_rounding=match.skips_rounding or total.aval.dtype != FLOAT32,
-        )
 
 
 def _matches(graph: Graph, kind: type[Norm], end: Equation, quotient: norms.Quotient) -> Iterator[Match]:
     out, norm = Term.start(end.outvars[0]), norms.normalised(graph, quotient, kind.centres)
-    if why := _why_unsuited(norm, out):
-        raise UnlikeError(why)
-    if (parameters := _parameters(graph, quotient, norm.features)) is None:
-        return
-    x, stored = graph.unwidened(norm.x.var), unviewed(graph, norm.x).var.aval.dtype
-    inner = [step for step in norm.steps if step is not end or not is_rounding(end)]
+    _check_suits_the_op(norm, out)
+    affine = norms.affine(graph, quotient, norm.features)
+    # A program in 16 bits rounds to its input's dtype as a matter of course. Any other cast is deliberate.
+    stored = unviewed(graph, norm.x).var.aval.dtype
+    inner = (step for step in norm.steps if step is not end or not is_rounding(end))
     narrow = {step.outvars[0].aval.dtype for step in inner} - {FLOAT32}
     if others := narrow - {stored}:
-        raise UnlikeError(f"it rounds to {others.pop()} on the way, and its input is {stored}")
+        raise UnlikeError(f"it rounds to {min(map(str, others))} on the way, and its input is {stored}")
 
-    shape = out.var.aval.shape
+    aval, order = out.var.aval, list(range(len(norm.x.labels)))
+    if norm.x.spanned != out.spanned:
+        order.sort(key=lambda axis: norm.x.labels[axis] or 0)
     op = kind(
         epsilon=norm.epsilon,
-        scale_offset=parameters[1],
-        out_dtype=out.var.aval.dtype,
+        scale_offset=affine.offset,
+        out_dtype=aval.dtype,
         out_dtype_is_explicit=is_rounding(end),
     )
-    labels = norm.x.labels
-    order = (
-        range(len(labels)) if norm.x.spanned == out.spanned else np.argsort([each or 0 for each in labels])
-    )
-    call = _Call(
-        op, tuple(map(int, order)), shape[: norm.features[0]], shape, stored != norm.x.var.aval.dtype
+    call = NormCall(
+        op, tuple(order), aval.shape[: norm.features[0]], aval.shape, stored != norm.x.var.aval.dtype
     )
     match = Match(
         steps=sorted(norm.steps, key=graph.analysis(_Index).places.__getitem__),
-        operands={"x": x, **parameters[0]},
+        operands={"x": graph.unwidened(norm.x.var), **affine.vectors},
         results={"out": out.var},
         run=call.run,
         absorbs=(kind.name,),
         is_optional=is_rounding(end),
-        skips_rounding=bool(narrow),
+        skips_rounding=bool(narrow) or affine.rounds_offset,
         bias=quotient.bias is not None,
     )
     yield from _with_residual(graph, match, call)
@@ -160,8 +107,9 @@ def _find(kind: type[Norm], graph: Graph, end: Equation) -> Iterator[Match | Mis
         try:
             yield from _matches(graph, kind, end, quotient)
         except UnlikeError as error:
-            # The root is blamed, so that a norm is listed once, and not again for its scale and bias.
-            if is_centred == kind.centres:
+            # Only the shortest reading is a near miss. What follows a norm needn't be a scale or a bias.
+            products = (step for step in quotient.radicand.steps[1:] if step.primitive.name in ("mul", "div"))
+            if is_centred == kind.centres and not any(index.quotients(step.outvars[0]) for step in products):
                 yield Miss(quotient.radicand.steps[-1], str(error))
 
 
