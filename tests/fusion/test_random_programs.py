@@ -132,7 +132,13 @@ def cross_entropy(rng):
     )
 
 
-STEPS = {"linear": layer, "linear_cross_entropy": cross_entropy, "gated": gating, "gated_mlp": mlp, **NORM_STEPS}
+STEPS = {
+    "linear": layer,
+    "linear_cross_entropy": cross_entropy,
+    "gated": gating,
+    "gated_mlp": mlp,
+    **NORM_STEPS,
+}
 
 
 def program(seed):

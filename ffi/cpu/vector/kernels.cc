@@ -15,6 +15,6 @@ namespace jaxops::JAXOPS_ISA {
 
 extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA), kTileRows, kTileCols, {Pack, PackTransposed<Pack>},
                                  Multiply<AddProducts>,   nullptr,   WriteBack, &kArithmetic,
-                                 &kCrossEntropy,          &kDropout, &kGated, &kNorm};
+                                 &kCrossEntropy,          &kDropout, &kGated,   &kNorm};
 
 }  // namespace jaxops::JAXOPS_ISA
