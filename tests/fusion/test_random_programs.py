@@ -127,8 +127,9 @@ def cross_entropy(rng):
     logits, between = dense(rng), sometimes(rng, 0.3, move(rng))
     labels = rng.integers(SIDE, size=(SIDE, SIDE), dtype=np.int32)
     # A softmax ignores a shift, so without the means a gradient could be 0, and only its rounding compared.
+    # Unlike a cosine, arcsinh doesn't magnify the rounding of a large loss.
     return lambda h, p: (
-        h * jnp.cos(loss(between(logits(h, p)), labels) / 16 + sum(map(jnp.mean, jax.tree.leaves(p))))
+        h * jnp.arcsinh(loss(between(logits(h, p)), labels) / 16 + sum(map(jnp.mean, jax.tree.leaves(p))))
     )
 
 

@@ -9,9 +9,9 @@ from jaxops.dtypes import FLOAT32
 from jaxops.fusion.graph import Graph, fits_our_ops
 from jaxops.fusion.parts import norms
 from jaxops.fusion.parts.moments import UnlikeError
-from jaxops.fusion.parts.norm_call import NormCall
 from jaxops.fusion.parts.terms import Term, is_rounding, unviewed
 from jaxops.fusion.pattern import Match, Miss, Pattern
+from jaxops.fusion.patterns.norm_call import NormCall
 from jaxops.jaxprs import Equation
 from jaxops.ops.norm.rule import LayerNorm, Norm, RmsNorm
 

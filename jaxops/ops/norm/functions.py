@@ -84,8 +84,8 @@ def layer_norm(
     Example:
         >>> import jax.numpy as jnp, jaxops
         >>> x = jnp.array([1, 3], jnp.bfloat16)
-        >>> jaxops.layer_norm(x, residual=jnp.array([1e6, 1e6]))
-        (Array([-1, 1], dtype=bfloat16), Array([1000001., 1000003.], dtype=float32))
+        >>> jaxops.layer_norm(x, residual=jnp.array([1000.0, 1000.0]))
+        (Array([-1, 1], dtype=bfloat16), Array([1001., 1003.], dtype=float32))
     """
     return normalise(
         LayerNorm,
