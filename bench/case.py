@@ -47,7 +47,7 @@ class Case:
 
     @property
     def flops(self) -> int:
-        return self.spec.flops(self.sample)
+        return round(self.spec.flops(self.sample) * self.benchmark.share)
 
     @property
     def traffic(self) -> int:

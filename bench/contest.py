@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -66,11 +67,13 @@ def _entries(row: Row, case: Case, rules: Rules) -> Iterator[tuple[str, bool, Ca
         yield implementation or OURS, False, functools.partial(_ours, row, case, inputs, implementation)
     yield PLAIN, True, functools.partial(contenders.jax_entrant, case, case.plain, inputs)
 
-    dtype, suffix = case.dtype, ""
-    if rules.torch_modes and case.products and not contenders.torch_can_multiply(dtype):
-        yield "torch", True, functools.partial(_smaller_torch, case)
-        dtype, suffix = "float32", " in float32"  # What a user of this CPU would do instead.
-    for mode in rules.torch_modes:
+    suffixes = {case.dtype: ""}
+    if rules.torch_modes and case.products and contenders.torch_device() == "cpu":
+        suffixes.setdefault("float32", " in float32")  # On many CPUs it is faster than 16 bits.
+        if not contenders.torch_can_multiply(case.dtype):
+            yield "torch", True, functools.partial(_smaller_torch, case)
+            del suffixes[case.dtype]
+    for (dtype, suffix), mode in itertools.product(suffixes.items(), rules.torch_modes):
         build = functools.partial(contenders.torch_entrant, case, inputs, dtype, mode == "torch.compile")
         yield mode + suffix, True, build
 

@@ -17,8 +17,8 @@ _PARTS = ["ops", "demo", "mlps", "optimizer", "smollm2"]
 
 def _shape(text: str) -> tuple[int, ...]:
     sizes = re.split(r"\s*[x\N{MULTIPLICATION SIGN},]\s*", text.strip().lower())
-    if len(sizes) not in (2, 3) or not all(size.isdecimal() and int(size) for size in sizes):
-        raise argparse.ArgumentTypeError(f"expected MxKxN or MxN, such as 64x128x256; got {text!r}")
+    if len(sizes) not in (2, 3, 4) or not all(size.isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"expected MxKxN, MxN or BxTxNxH, such as 64x128x256; got {text!r}")
     return tuple(map(int, sizes))
 
 
@@ -52,7 +52,12 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
         help="default: all but smollm2, or ops if any are chosen",
     )
     add("--ops", nargs="+", type=str.lower, choices=ops, metavar="OP", help=", ".join(ops))
-    add("--shapes", nargs="+", type=_shape, help="MxKxN for ops that multiply matrices, MxN for the others")
+    add(
+        "--shapes",
+        nargs="+",
+        type=_shape,
+        help="MxKxN for products, batch x tokens x heads x size for attention, and else MxN",
+    )
     add("--dtypes", nargs="+", type=str.lower, choices=_DTYPES)
     add(
         "--implementations",

@@ -10,6 +10,7 @@ from jaxops.amp.loss_scale import DynamicLossScale, LossScale, NoOpLossScale, St
 from jaxops.amp.trees import all_finite, cast_to_full, cast_to_half, select_tree
 from jaxops.explain import explain
 from jaxops.ops.arithmetic import add, concatenate, divide, multiply, stochastic_round, subtract
+from jaxops.ops.attention import dot_product_attention
 from jaxops.ops.cross_entropy import linear_cross_entropy
 from jaxops.ops.dropout import dropout, dropout_mask
 from jaxops.ops.gated import gated, gated_mlp, geglu, glu, swiglu
@@ -35,6 +36,7 @@ __all__ = [
     "concatenate",
     "config",
     "divide",
+    "dot_product_attention",
     "dropout",
     "dropout_mask",
     "explain",

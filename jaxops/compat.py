@@ -106,6 +106,47 @@ def inspectable_calls() -> Iterator[None]:
         yield
 
 
+def cudnn_version() -> int | None:
+    """Such as 91002, or None if it can't be loaded."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    try:
+        return cudnn.check_cudnn_version()
+    except RuntimeError:
+        return None
+
+
+def compute_capability() -> tuple[int, ...] | None:
+    """Of this process's NVIDIA GPUs, which JAX's attention consults whatever a program is compiled for."""
+    try:
+        return tuple(map(int, jax.local_devices(backend="cuda")[0].compute_capability.split(".")))
+    except RuntimeError:
+        return None
+
+
+def cudnn_attention(
+    query: Array, key: Array, value: Array, scale: float, is_causal: bool, window: int | None
+) -> tuple[Array, Array]:
+    """The output, and the float32 logsumexp, [batch, heads, queries], which `jax.nn` would round."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    mask_type = cudnn.MaskType.CAUSAL if is_causal else cudnn.MaskType.NO_MASK
+    return cudnn.dot_product_attention(
+        query,
+        key,
+        value,
+        scale=scale,
+        mask_type=mask_type,
+        sliding_window_length=window,
+        return_residual=True,
+    )
+
+
+def is_partitioned_cudnn_call(eqn: JaxprEqn) -> bool:
+    """Such a primitive needs the program's devices to lower. Its `impl` binds the bare call."""
+    return eqn.primitive.name in ("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
+
+
 def why_no_mosaic_gpu() -> str | None:
     if jax.__version_info__ < (0, 11, 2):
         return f"the GPU kernels need JAX 0.11.2 or newer, and this is {jax.__version__}"

@@ -147,7 +147,8 @@ def _rows(steps: Sequence[_Step], platform: str) -> tuple[Row, ...]:
             call = eqn.params["call"]
             choice = call.choose([var.aval for var in eqn.invars], Site(platform, shards))
             request = reason_in(scopes) if call.stage.listed_as else ""
-            key = (call.stage.name, choice.implementation, "; ".join(filter(None, [request, choice.why])))
+            whys = filter(None, [request, choice.why, call.stage.remark(shards)])
+            key = (call.stage.name, choice.implementation, "; ".join(whys))
         dtype = _dtype(eqn)
         counts[key][dtype if dtype in _DTYPES else "other"] += repeats
     rows = [Row(op, **count, implementation=name, why=why) for (op, name, why), count in counts.items()]

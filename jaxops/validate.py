@@ -1,5 +1,6 @@
 """Argument checks whose errors show the value received and what is allowed."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -22,6 +23,25 @@ def flag(argument: str, value: Any) -> bool:
     if isinstance(value, int | np.bool_) and value in (0, 1):
         return bool(value)
     raise TypeError(f"{argument} must be True or False, and static under jit; got {value!r}")
+
+
+def number(
+    argument: str, value: Any, allowed: str = "finite", least: float = -math.inf, most: float = math.inf
+) -> float:
+    """A finite one, which may be in an array of no axes."""
+    is_concrete = isinstance(value, jax.Array | np.ndarray | np.generic) and not isinstance(
+        value, jax.core.Tracer
+    )
+    is_scalar = is_concrete and not value.shape and jnp.isdtype(value.dtype, ("integral", "real floating"))
+    if isinstance(value, bool) or not (is_scalar or isinstance(value, int | float)):
+        raise TypeError(f"{argument} must be a number, and static under jit; got {value!r}")
+    if not (least <= float(value) <= most and math.isfinite(value)):
+        raise ValueError(f"{argument} must be {allowed}; got {value}")
+    return float(value)
+
+
+def soft_cap(value: Any) -> float | None:
+    return None if value is None else number("soft_cap", value, "None, or from 1e-30 to 1e30", 1e-30, 1e30)
 
 
 def float_dtype(argument: str, value: Any) -> np.dtype:

@@ -31,11 +31,19 @@ struct Packers {
   PackFunction transposed;
 };
 
-// out = left @ right + carry, for at most tile_rows rows. `left` has stride kLeftStride, `right` is
-// in groups of (depth, rounded up to 4) x tile_cols, and `cols`, a multiple of tile_cols, is the stride of
-// the others. `carry` may be null, or `out`.
-using MultiplyFunction = void (*)(const float* left, const float* right, Index rows, Index cols, Index depth,
-                                  const float* carry, float* out);
+// out = left @ right + carry, for at most tile_rows rows. `cols` is a multiple of tile_cols.
+struct Strip {
+  Index rows, cols, depth;
+  const float* left;   // Its stride is kLeftStride.
+  const float* right;  // In groups of depth x tile_cols.
+  Index group_step;
+  const float* carry;  // May be null, or `out`.
+  float* out;
+  Index stride;          // Of those two.
+  bool prefetches_left;  // Whether the next call will use the rows that follow.
+};
+
+using MultiplyFunction = void (*)(const Strip& strip);
 
 // For a CPU that multiplies pairs of bfloat16 as fast as floats. Each packed float holds two neighbours along
 // the depth, and the packed depth counts pairs. Only pairs of rows take sums, of the unrounded values.
@@ -56,6 +64,7 @@ struct Kernels {
 
   // Each op family's own, which its kernels.h defines.
   const struct ArithmeticKernels* arithmetic;
+  const struct AttentionKernels* attention;
   const struct CrossEntropyKernels* cross_entropy;
   const struct DropoutKernels* dropout;
   const struct GatedKernels* gated;

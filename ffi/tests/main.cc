@@ -70,6 +70,7 @@ int main(int argc, char** argv) {
     std::printf("testing %s\n", kernels->name);
     ++tested;
     test::TestTiles(*kernels);
+    test::TestAttention(*kernels);
     test::TestCrossEntropy(*kernels);
     if (kernels->pairs) test::TestPairs(*kernels);
     if (kernels == &paired) continue;  // The rest of it is `wide`.

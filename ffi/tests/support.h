@@ -21,6 +21,7 @@ void Check(bool passed, const std::string& what);
 // Runs each scheduled helper on a thread of its own.
 void WithThreads(const Kernels& kernels, Index threads, const std::function<void(const Context&)>& body);
 
+void TestAttention(const Kernels& kernels);
 void TestCrossEntropy(const Kernels& kernels);
 void TestElementwise(const Kernels& kernels);
 void TestLinear(const Kernels& kernels);

@@ -150,7 +150,11 @@ def our_op(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
     op = call.op.in_dtype(dtype)
     if rules.has_chains and not all(use.only_feeds_products for use in plan_of(eqn).uses):
         op = Op.in_dtype(op, call.op.out_dtype)
-    arrays = {key: value.array for key, value in operands.items()}
+    casts = call.op.takes_activations and dtype == rules.half
+    arrays = {
+        name: as_operand(rules, value, origin) if casts and call.op.rounds(name) else value.array
+        for (name, value), origin in zip(operands.items(), plan_of(eqn).origins, strict=True)
+    }
     return [Value(result) for result in apply(call.settings, op, arrays, call.maps).values()]
 
 

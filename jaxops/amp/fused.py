@@ -148,7 +148,7 @@ def _rounded_reads(match: Match, operand: str) -> list[Origin]:
     origins = []
     for step in match.steps:
         for var, origin, read in zip(step.invars, plan_of(step).origins, plan_of(step).reads, strict=True):
-            if var is match.operands[operand]:
+            if var is match.read_as.get(operand, match.operands[operand]):
                 if step.primitive.name not in lists.PRODUCTS or not read.products:
                     return []
                 origins.append(origin)

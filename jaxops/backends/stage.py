@@ -83,6 +83,10 @@ class Stage(Batchable, abc.ABC):
         """If checkpoint policies should see it as a `dot_general`, the operands and parameters of that."""
         return None
 
+    def remark(self, shards: int) -> str:
+        """A cost for `explain` to point out. XLA may split the arrays into this many shards."""
+        return ""
+
     def keeping(self, results: tuple[str, ...]) -> "Stage":
         """The stage that gives at least these results."""
         return dataclasses.replace(self, result_dtypes=tuple((name, self.dtypes[name]) for name in results))

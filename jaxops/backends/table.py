@@ -39,12 +39,17 @@ class Backend:
     has_interpreter: bool = False
     # Whether its kernels have run on such a device. Until then, they run only by name.
     is_proven: bool = False
+    # Whether they are JAX's own, for one op. Then it is no news that another op has none.
+    is_borrowed: bool = False
 
     def listed(self, stage: Stage) -> Sequence[Any]:
         return _table(stage.family, self.file).get(type(stage), ())
 
     def kernels(self, stage: Stage, interpret: bool) -> Sequence[Kernel]:
         return self.listed(stage)
+
+    def concerns(self, stage: Stage) -> bool:
+        return not self.is_borrowed or bool(self.listed(stage))
 
     def is_opted_in(self) -> bool:
         """Otherwise the default passes over it without a word."""
@@ -79,10 +84,10 @@ class _Pallas(Backend):
 
     @property
     def device(self) -> Device:
-        return importlib.import_module(f"jaxops.backends.{self.name}").DEVICE
+        return importlib.import_module(f"jaxops.backends.{self.implementation}").DEVICE
 
     def kernels(self, stage: Stage, interpret: bool) -> Sequence[Kernel]:
-        kernels = [recipe.on(self.device) for recipe in self.listed(stage)]
+        kernels = [each if self.is_borrowed else each.on(self.device) for each in self.listed(stage)]
         return [interpreted(self, *entry) for entry in enumerate(kernels)] if interpret else kernels
 
 
@@ -99,6 +104,18 @@ BACKENDS = (
     _Cpu(name="cpu", implementation="ffi", platform="cpu", file="cpu", is_proven=True),
     _Cuda(name="cuda", implementation="ffi", platform="cuda", file="cuda", hardware=_HOPPER),
     _MosaicGpu(name="pallas_gpu", implementation="pallas_gpu", platform="cuda", hardware=_HOPPER),
+    Backend(
+        name="cudnn", implementation="cudnn", platform="cuda", file="cudnn", is_proven=True, is_borrowed=True
+    ),
     _Pallas(name="pallas_tpu", implementation="pallas_tpu", platform="tpu", hardware=_TPU_V5),
+    _Pallas(
+        name="splash",
+        implementation="pallas_tpu",
+        platform="tpu",
+        file="splash",
+        hardware=_TPU_V5,
+        is_proven=True,
+        is_borrowed=True,
+    ),
 )
 EVERY_BACKEND = tuple(backend.name for backend in BACKENDS)

@@ -24,11 +24,11 @@ _MOST_THREADS = 8  # Most of the time goes to compiling, which threads can share
 def implementations_here(interpret: bool = False) -> list[str]:
     platform = jax.default_backend().replace("gpu", "cuda")
     here = (each for each in BACKENDS if each.platform == platform or (interpret and each.has_interpreter))
-    return ["xla", *(backend.implementation for backend in here)]
+    return ["xla", *dict.fromkeys(backend.implementation for backend in here)]
 
 
 def _print_row(first: str, cells: Sequence[str]) -> None:
-    print(first.ljust(18) + "".join(cell.ljust(24) for cell in cells).rstrip(), flush=True)
+    print(first.ljust(24) + "".join(cell.ljust(24) for cell in cells).rstrip(), flush=True)
 
 
 def _cell(column: Sequence[Outcome], notes: dict[str, int]) -> str:

@@ -63,7 +63,11 @@ def _why_unproven(backend: Backend) -> str | None:
 
 
 def _default(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Choice:
-    here = [backend for backend in BACKENDS if backend.platform == site.platform and backend.is_opted_in()]
+    here = [
+        backend
+        for backend in BACKENDS
+        if backend.platform == site.platform and backend.is_opted_in() and backend.concerns(stage)
+    ]
     if not here:
         return Choice(why=f"there are no kernels for {site.platform}")
     if site.exported:
@@ -89,10 +93,11 @@ def _default(stage: Stage, operands: Avals, settings: Settings, site: Site) -> C
 def _named(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Choice | str:
     """Or why there is none."""
     backends = [backend for backend in BACKENDS if backend.implementation == settings.implementation]
+    backends.sort(key=lambda backend: not backend.listed(stage))
     is_interpreted = settings.interpret and backends[0].has_interpreter
     backend = next((each for each in backends if is_interpreted or each.platform == site.platform), None)
     if backend is None:
-        platforms = " and ".join(each.platform for each in backends)
+        platforms = " and ".join(sorted({each.platform for each in backends}))
         return f"it runs on {platforms}, and this program is for {site.platform}"
     if backend.name in stage.left_to_xla:
         return Choice()

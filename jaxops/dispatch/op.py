@@ -30,6 +30,9 @@ class Op(Batchable, abc.ABC):
     multiplies: ClassVar[bool] = False
     # Whether autocast must not round its operands, even where only products read its results.
     reads_exactly: ClassVar[bool] = False
+    # Whether autocast casts the operands that it `rounds` beforehand if they are activations, as it does
+    # for a product. Their gradients are then in the compute dtype.
+    takes_activations: ClassVar[bool] = False
     # Whether a checkpoint policy that saves products should save its results.
     is_saved_as_product: ClassVar[bool] = False
     results: tuple[str, ...] = ("out",)

@@ -6,6 +6,7 @@ compared step by step with those of the installed JAX.
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,32 +19,65 @@ from jaxops import jaxprs
 from jaxops.jaxprs import Equation
 
 Function = Callable[[Array], Array]
-_KEEP_CONSTANTS = ("broadcast_in_dim", "convert_element_type", "reshard", "transpose")
-_AXES = ("axes", "broadcast_dimensions")
-_SIZES_AND_PLACES = ("shape", "sharding", "out_sharding")
+_VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
+_KEEP_CONSTANTS = ("convert_element_type", "reshard", *_VIEWS)
+_AXES_AND_PLACES = ("axes", "sharding", "out_sharding")
+
+# For each axis, which of the input's it is. None if it has size 1, or is a broadcast.
+Labels = tuple[int | None, ...]
 
 
 class _Varied(NamedTuple):
-    digest: str  # Of the steps that lead to it.
-    # A transpose that is still to be applied. `vmap` puts them around elementwise steps, where they cancel.
-    order: tuple[int, ...] = ()
+    digest: str  # Of the steps that lead to it, apart from views, which `vmap` puts anywhere.
+    labels: Labels = ()
 
 
 Term = _Varied | float  # A scalar constant, however it is broadcast.
 
 
 class _Steps(NamedTuple):
-    results: tuple[Term, ...]
-    axes: frozenset[Any]  # Kept apart from the terms, which then hold for arrays of any rank.
+    """The `results` hold for arrays of any rank."""
+
+    results: tuple[str | float, ...]
+    layouts: frozenset[Labels]  # Of the results.
+    reduced: frozenset[frozenset[int | None]]
 
 
-def _of(*parts: Any, order: tuple[int, ...] = ()) -> _Varied:
-    return _Varied(hashlib.sha256(repr(parts).encode()).hexdigest(), order)
+def _of(*parts: Any, labels: Labels = ()) -> _Varied:
+    return _Varied(hashlib.sha256(repr(parts).encode()).hexdigest(), labels)
 
 
-def _transposed(term: _Varied, permutation: Sequence[int]) -> _Varied:
-    order = tuple(int(term.order[axis] if term.order else axis) for axis in permutation)
-    return term._replace(order=() if order == tuple(sorted(order)) else order)
+def _digest(term: Term) -> str | float:
+    return term.digest if isinstance(term, _Varied) else term
+
+
+def _viewed(eqn: Equation, labels: Labels) -> Labels | None:
+    name, params, old, new = (
+        eqn.primitive.name,
+        eqn.params,
+        eqn.invars[0].aval.shape,
+        eqn.outvars[0].aval.shape,
+    )
+    if len(labels) != len(old):
+        return None
+    if name == "transpose":
+        return tuple(labels[axis] for axis in params["permutation"])
+    if name == "broadcast_in_dim":
+        return tuple(map(dict(zip(params["broadcast_dimensions"], labels, strict=True)).get, range(len(new))))
+    is_reordered = name == "reshape" and params["dimensions"] is not None
+    if is_reordered or [size for size in old if size != 1] != [size for size in new if size != 1]:
+        return None
+    rest = (label for label, size in zip(labels, old, strict=True) if size != 1)
+    return tuple(None if size == 1 else next(rest) for size in new)
+
+
+def _joined(layouts: Sequence[Labels]) -> Labels | None:
+    """Of an elementwise step. None if it lays one axis along another."""
+    columns = [set(column) - {None} for column in itertools.zip_longest(*layouts)]
+    is_aligned = all(len(column) < 2 for column in columns) and sum(map(len, columns)) == len(
+        set().union(*columns)
+    )
+    return tuple(next(iter(column), None) for column in columns) if is_aligned else None
 
 
 def _of_literal(value: Any) -> Term:
@@ -51,7 +85,7 @@ def _of_literal(value: Any) -> Term:
 
 
 def _steps(jaxpr: Any) -> _Steps:
-    axes: set[Any] = set()
+    reduced: set[frozenset[int | None]] = set()
 
     def terms(jaxpr: Any, inputs: Sequence[Term]) -> list[Term]:
         return jaxprs.evaluate(jaxpr, inputs, step, _of_literal, lambda const: _of("an array"))
@@ -60,22 +94,32 @@ def _steps(jaxpr: Any) -> _Steps:
         name = eqn.primitive.name
         if (body := jaxprs.body_of(eqn)) is not None:
             results = terms(body, inputs)
-            return results if name == "jit" else [_of(name, result) for result in results]
+            if name == "jit":
+                return results
+            return [_of(name, _digest(each), labels=getattr(each, "labels", ())) for each in results]
         if name == "pvary" or (name in _KEEP_CONSTANTS and isinstance(inputs[0], float)):
             return inputs[:1]
-        if name == "transpose":
-            return [_transposed(inputs[0], eqn.params["permutation"])]
-        named = {(key, *map(str, eqn.params[key])) for key in _AXES if key in eqn.params}
-        axes.update(named)
-        orders = {term.order for term in inputs if isinstance(term, _Varied)}
-        order: tuple[int, ...] = ()
-        if len(orders) == 1 and not named:
-            inputs, order = [getattr(term, "digest", term) for term in inputs], orders.pop()
-        params = [item for item in eqn.params.items() if item[0] not in _AXES + _SIZES_AND_PLACES]
-        return [_of(name, params, inputs, index, order=order) for index in range(len(eqn.outvars))]
+        if name in _VIEWS and (labels := _viewed(eqn, inputs[0].labels)) is not None:
+            return [inputs[0]._replace(labels=labels)]
+        if (labels := _joined([each.labels for each in inputs if isinstance(each, _Varied)])) is None:
+            return [_of("misaligned")] * len(eqn.outvars)
+        if "axes" in eqn.params:
+            reduced.add(frozenset(label for axis, label in enumerate(labels) if axis in eqn.params["axes"]))
+            labels = tuple(label for axis, label in enumerate(labels) if axis not in eqn.params["axes"])
+        params = [item for item in eqn.params.items() if item[0] not in _AXES_AND_PLACES]
+        return [
+            _of(name, params, list(map(_digest, inputs)), index, labels=labels)
+            for index in range(len(eqn.outvars))
+        ]
 
-    results = terms(jaxpr, [_of("input", index) for index in range(len(jaxpr.in_avals))])
-    return _Steps(tuple(results), frozenset(axes))
+    def argument(index: int, aval: Any) -> Term:
+        return _of(
+            "input", index, labels=tuple(None if size == 1 else axis for axis, size in enumerate(aval.shape))
+        )
+
+    results = terms(jaxpr, [argument(*each) for each in enumerate(jaxpr.in_avals)])
+    layouts = frozenset(each.labels for each in results if isinstance(each, _Varied))
+    return _Steps(tuple(map(_digest, results)), layouts, frozenset(reduced))
 
 
 def _rule(call: Equation) -> _Steps:
@@ -96,7 +140,7 @@ def _calls(jaxpr: Any) -> Iterator[Equation]:
 
 
 @functools.cache
-def _own(function: Function, dtype: np.dtype) -> dict[tuple[Term, ...], tuple[Term, ...]]:
+def _own(function: Function, dtype: np.dtype) -> dict[Any, Any]:
     """From the body of each call that the function makes to its rule. Some versions of JAX make none."""
     calls = _calls(jax.make_jaxpr(function)(jax.ShapeDtypeStruct((2, 3), dtype)))
     return {_steps(call.params["call_jaxpr"]).results: _rule(call).results for call in calls}
@@ -114,5 +158,8 @@ def own_function(call: Equation, functions: Iterable[Function]) -> Function | No
                 rule = _rule(call)
             except Exception:  # A user's rule may refuse to be traced. JAX's never does.
                 return None
-            return function if rule.results == expected and rule.axes <= body.axes else None
+            has_its_axes = (
+                rule.layouts == body.layouts and rule.reduced <= body.reduced and len(body.reduced) < 2
+            )
+            return function if rule.results == expected and has_its_axes else None
     return None

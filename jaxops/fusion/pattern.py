@@ -66,6 +66,8 @@ class Match:
     operands: Mapping[str, Var]
     results: Mapping[str, Var]
     run: Callable[[Autocast, Arrays], Arrays]
+    # For an operand that comes before a broadcast, what its product read.
+    read_as: Mapping[str, Var] = dataclasses.field(default_factory=dict)
     # Our ops that it stands in for. If the user has listed one in `full`, it is refused too.
     absorbs: tuple[str, ...] = ()
     # Whether a shorter match is as good, so that a refusal is no near miss.

@@ -1,11 +1,12 @@
 """Every op's spec."""
 
 from jaxops.ops.arithmetic import spec as arithmetic
+from jaxops.ops.attention import spec as attention
 from jaxops.ops.cross_entropy import spec as cross_entropy
 from jaxops.ops.dropout import spec as dropout
 from jaxops.ops.gated import spec as gated
 from jaxops.ops.linear import spec as linear
 from jaxops.ops.norm import spec as norm
 
-_FAMILIES = linear, cross_entropy, gated, norm, arithmetic, dropout
+_FAMILIES = linear, cross_entropy, attention, gated, norm, arithmetic, dropout
 SPECS = {spec.name: spec for family in _FAMILIES for spec in family.SPECS}

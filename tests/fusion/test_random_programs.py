@@ -108,7 +108,8 @@ def mlp(rng):
     plain = [lambda h, p, i=i: h @ p["w"][i] for i in range(3)]
     gate, up, down = (dense(rng) if rng.random() < 0.3 else each for each in plain)
     activate, between = activation(rng), sometimes(rng, 0.2, move(rng))
-    return lambda h, p: down(between(activate(gate(h, p)) * up(h, p)), p)
+    # Stacked products of products would be too ill-conditioned to compare in float32.
+    return lambda h, p: jnp.arcsinh(down(between(activate(gate(h, p)) * up(h, p)), p))
 
 
 def cross_entropy(rng):
@@ -133,7 +134,45 @@ def cross_entropy(rng):
     )
 
 
+def attention(rng):
+    def step_of(*right, wrong):
+        return pick(rng, *(wrong if rng.random() < 0.12 else right))
+
+    def ahead(s):
+        return jnp.arange(SIDE) - jnp.arange(SIDE)[:, None]
+
+    first = step_of("btd,bsd->bts", "tbd,sbd->bts", "bdt,sdb->bts", "btd,bsd->tbs", wrong=["btd,bsd->bst"])
+    second = step_of("bts,bsd->btd", "bts,dsb->dbt", wrong=["bts,btd->bsd", "bts,tsd->btd"])
+    befores = [
+        step_of(
+            lambda s, p: s / 2,
+            lambda s, p: s + p["w"][0],
+            lambda s, p: s - p["b"],
+            lambda s, p: jnp.where(ahead(s) <= 0, s, -1e9),
+            lambda s, p: jnp.where(ahead(s).T > 1, -2.0, s),
+            lambda s, p: jnp.where((ahead(s) >= 0)[:, None], s, -1e9),
+            lambda s, p: jnp.where(p["w"][1] > 0, s, -1e9),
+            lambda s, p: 3 * jnp.tanh(s),
+            lambda s, p: s,
+            wrong=[lambda s, p: s * p["b"], lambda s, p: s[::-1]],
+        )
+        for _ in range(2)
+    ]
+    after = step_of(
+        lambda w, p: w, lambda w, p: jnp.where(p["cube"][0] > 0, w * 2, 0), wrong=[lambda w, p: w * w]
+    )
+    axis, values = step_of(-1, wrong=[0, 1]), dense(rng)
+
+    def step(h, p):
+        scores = jnp.einsum(first, jnp.sin(h), jnp.cos(h + p["cube"][1]))
+        weights = jax.nn.softmax(functools.reduce(lambda s, before: before(s, p), befores, scores), axis)
+        return h + jnp.einsum(second, after(weights, p), values(h, p))
+
+    return step
+
+
 STEPS = {
+    "dot_product_attention": attention,
     "linear": layer,
     "linear_cross_entropy": cross_entropy,
     "gated": gating,
@@ -161,7 +200,7 @@ def test_values_and_gradients_are_kept(seed):
 
 
 def test_the_programs_fuse_and_nearly_fuse_every_pattern():
-    reports = [jaxops.explain(fusing(program(seed), policy="c=f32"))(*inputs()) for seed in SEEDS[:30]]
+    reports = [jaxops.explain(fusing(program(seed), policy="c=f32"))(*inputs()) for seed in SEEDS]
     fused = {fusion.op for report in reports for fusion in report.fused}
     missed = {miss.op for report in reports for miss in report.near_misses}
     assert fused == set(STEPS) == {pattern.op for pattern in PATTERNS} and missed >= {"linear", "gated_mlp"}

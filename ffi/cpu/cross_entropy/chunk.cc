@@ -15,9 +15,9 @@ constexpr Index kMaxTaskDepth = 768;
 constexpr std::size_t kGradientBytes = sizeof(float) * kMaxChunkRows * kMaxBlockWidth;
 static_assert(kGradientBytes + TileScratchBytes(kMaxTaskDepth, kMaxBlockWidth) <= kScratchBytes);
 
-// As deep as a product packs at once. A small vocabulary has narrower blocks, so that threads can share it.
-Index BlockWidth(Index n, bool in_pairs) {
-  Index width = in_pairs ? kMaxBlockWidth : kMaxBlockWidth / 2;
+// A small vocabulary has narrower blocks, so that threads can share it.
+Index BlockWidth(Index n) {
+  Index width = kMaxBlockWidth;
   while (width > 128 && n < 4 * width) width /= 2;
   return width;
 }
@@ -53,7 +53,7 @@ Chunk::Chunk(const Context& context, const CrossEntropy& job, const Index* token
       tokens_(tokens),
       rows_(rows),
       in_pairs_(job.compute == DType::kBF16 && context.kernels.pairs),
-      width_(BlockWidth(job.n, in_pairs_)),
+      width_(BlockWidth(job.n)),
       blocks_(CeilDiv(job.n, width_)),
       threads_(UsefulThreads(context, static_cast<double>(rows) * job.n * (job.k + 32))),
       x_(Bytes(job.x.dtype, rows * job.k)),
@@ -106,13 +106,6 @@ std::vector<Tally> Chunk::Forward(bool keeps_logits) const {
   return tallies;
 }
 
-void Chunk::AddTo(float* sums, Index stride, bool is_first, const Tile& tile, void* scratch) const {
-  const Sink sink{{sums}, stride, {}, {is_first ? nullptr : sums}, Activation::kIdentity, {}};
-  MultiplyTile(context_.kernels, tile, scratch, [&](Index, Block strip, float* totals, Index step) {
-    context_.kernels.write_back(totals, step, strip, sink);
-  });
-}
-
 // The gradient of a block of logits goes no further than L2. This covers from ... to - 1 of K.
 void Chunk::BackwardBlock(const Slopes* slopes, Index block, Index from, Index to, float* dx, bool starts_dx,
                           bool starts_dw) const {
@@ -127,19 +120,22 @@ void Chunk::BackwardBlock(const Slopes* slopes, Index block, Index from, Index t
     job_.dbias[at.col + i] = starts_dw ? dbias[i] : job_.dbias[at.col + i] + dbias[i];
   }
   if (from == to) return;
+  const auto add_to = [&](float* sums, Index stride, bool starts, const Tile& tile) {
+    MultiplyTileInto(context_.kernels, tile, scratch, sums, stride, !starts);
+  };
 
   const Factor by_tokens = Matrix({dz.data, dz.dtype}, width_, DType::kF32, true);
   if (job_.dw && job_.transpose_w) {
-    AddTo(job_.dw + at.col * job_.k, job_.k, starts_dw,
-          Product(by_tokens, X(true), {0, from, at.cols, to - from}, rows_), scratch);
+    add_to(job_.dw + at.col * job_.k, job_.k, starts_dw,
+           Product(by_tokens, X(true), {0, from, at.cols, to - from}, rows_));
   } else if (job_.dw) {
-    AddTo(job_.dw + at.col, job_.n, starts_dw,
-          Product(X(true), by_tokens, {from, 0, to - from, at.cols}, rows_), scratch);
+    add_to(job_.dw + at.col, job_.n, starts_dw,
+           Product(X(true), by_tokens, {from, 0, to - from, at.cols}, rows_));
   }
   if (job_.dx) {
     const Factor by_words = Matrix({dz.data, dz.dtype}, width_, DType::kF32, false);
     const Factor w = Shifted(W(job_.transpose_w), at.col);
-    AddTo(dx, job_.k, starts_dx, Product(by_words, w, {0, from, rows_, to - from}, at.cols), scratch);
+    add_to(dx, job_.k, starts_dx, Product(by_words, w, {0, from, rows_, to - from}, at.cols));
   }
 }
 

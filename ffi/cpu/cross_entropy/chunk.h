@@ -24,7 +24,6 @@ class Chunk {
   Factor X(bool depth_major) const;
   Factor W(bool depth_major) const;
   Tile Product(Factor left, Factor right, Block block, Index depth) const;
-  void AddTo(float* sums, Index stride, bool is_first, const Tile& tile, void* scratch) const;
   void BackwardBlock(const Slopes* slopes, Index block, Index from, Index to, float* dx, bool starts_dx,
                      bool starts_dw) const;
   void WriteDx(Index slices) const;

@@ -4,13 +4,6 @@
 namespace jaxops {
 namespace {
 
-template <typename Array>
-auto* Float32(std::string_view name, Array array) {
-  if (array.dtype != DType::kF32) throw std::invalid_argument(std::string(name) + " must be float32");
-  using Float = std::conditional_t<std::is_same_v<Array, Input>, const float, float>;
-  return static_cast<Float*>(array.data);
-}
-
 Index Positive(const Call& call, std::string_view name, Index most = INT32_MAX) {
   const Index size = call.SizeAttribute(name);
   if (size == 0 || size > most) {
@@ -29,11 +22,9 @@ void CrossEntropyHandler(const Context& context, const Call& call) {
   job.transpose_w = call.Attribute<bool>("transpose_w");
   job.compute = call.DTypeAttribute("compute_dtype");
   const Shape w = job.transpose_w ? Shape{n, k} : Shape{k, n};
-  const auto coefficient = [&](const char* name) {
-    return Float32(name, call.Operand(name, {m}, kOptional));
-  };
+  const auto coefficient = [&](const char* name) { return call.Float32Operand(name, {m}, kOptional); };
   const auto result = [&](const char* name, const Shape& shape, bool required = kOptional) {
-    return Float32(name, call.Result(name, shape, required));
+    return call.Float32Result(name, shape, required);
   };
 
   job.x = call.Operand("x", {m, k});

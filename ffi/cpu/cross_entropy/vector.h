@@ -2,50 +2,10 @@
 #pragma once
 
 #include "cpu/cross_entropy/kernels.h"
-#include "cpu/vector/activations.h"
-#include "cpu/vector/rows.h"
+#include "cpu/vector/reductions.h"
 
 namespace jaxops::JAXOPS_ISA {
 namespace cross_entropy {
-
-inline constexpr float kInfinity = __builtin_inff();
-
-// For x <= 0.
-JAXOPS_INLINE Floats Exp(const Floats& x) { return Exp2(Max(-88.0f, x), kLog2E); }
-
-JAXOPS_INLINE Floats Tanh(const Floats& x) {
-  const Floats size = Abs(x), decay = Exp(size * -2.0f), far = (1.0f - decay) / (1.0f + decay);
-  // Near 0 that difference cancels, and the Taylor series is within 1e-7.
-  const Floats near =
-      x * Polynomial(x * x, 1.0f, -1.0f / 3, 2.0f / 15, -17.0f / 315, 62.0f / 2835, -1382.0f / 155925);
-  return IfPositive(0.4f - size, near, IfPositive(x, far, -far));
-}
-
-// 0, 1, 2, ...
-JAXOPS_INLINE Floats LaneNumbers() {
-  float numbers[kWidth];
-  for (int i = 0; i < kWidth; ++i) numbers[i] = static_cast<float>(i);
-  return Load(numbers);
-}
-
-JAXOPS_INLINE Floats Padded(const Floats& x, Whole, float) { return x; }
-JAXOPS_INLINE Floats Padded(const Floats& x, Partial lanes, float padding) {
-  return IfPositive(static_cast<float>(lanes.count) - LaneNumbers(), x, padding);
-}
-
-template <typename Combine>
-JAXOPS_INLINE float Fold(const Floats& x, Combine combine) {
-  float lanes[kWidth];
-  Store(lanes, x);
-  JAXOPS_UNROLL for (int half = kWidth / 2; half; half /= 2) {
-    for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
-  }
-  return lanes[0];
-}
-
-JAXOPS_INLINE float Sum(const Floats& x) {
-  return Fold(x, [](float a, float b) JAXOPS_LAMBDA { return a + b; });
-}
 
 inline Index FirstLargest(const float* logits, Index count, float largest, bool has_nan) {
   for (Index i = 0; has_nan && i < count; ++i) {
@@ -76,7 +36,7 @@ inline void TallyStrip(const Head& shared, const float* sums, Index stride, Bloc
     });
 
     Tally& tally = tallies[row];
-    const float here = Fold(most, [](float a, float b) JAXOPS_LAMBDA { return a > b ? a : b; });
+    const float here = LargestLane(most);
     const bool grows = here > tally.largest, was_nan = tally.exponentials != tally.exponentials;
     if (grows) {
       tally.exponentials *= __builtin_exp(static_cast<double>(tally.largest) - here);
@@ -86,9 +46,9 @@ inline void TallyStrip(const Head& shared, const float* sums, Index stride, Bloc
     for (Index col = 0; col < strip.cols; col += kWidth) {
       exponentials = exponentials + Exp(Load(logits + col) - largest);
     }
-    const float sum = Sum(exponentials);
+    const float sum = SumOfLanes(exponentials);
     tally.exponentials += sum;
-    tally.total += Sum(total);
+    tally.total += SumOfLanes(total);
     if (const Index label = labels[row] - strip.col; 0 <= label && label < strip.cols)
       tally.picked = logits[label];
     if (finds_argmax && !was_nan && (grows || sum != sum)) {

@@ -70,6 +70,12 @@ Output Floats(const ffi::AnyBuffer* buffer, std::string_view name, const Shape& 
   }
 }
 
+float* Float32(const ffi::AnyBuffer* buffer, std::string_view name, const Shape& shape, bool required) {
+  const Output found = Floats(buffer, name, shape, required);
+  if (found.dtype != DType::kF32) throw WrongType(*buffer, name, "float32");
+  return static_cast<float*>(found.data);
+}
+
 std::uint32_t* Unsigned(const ffi::AnyBuffer* buffer, std::string_view name, const Shape& shape) {
   void* data = Data(buffer, name, shape);
   if (buffer->element_type() != ffi::U32) throw WrongType(*buffer, name, "uint32");
@@ -137,6 +143,21 @@ Input Call::Operand(std::string_view name, const Shape& shape, bool required) co
 
 Output Call::Result(std::string_view name, const Shape& shape, bool required) const {
   return Floats(Find(results_, name), name, shape, required);
+}
+
+const float* Call::Float32Operand(std::string_view name, const Shape& shape, bool required) const {
+  return Float32(Find(operands_, name), name, shape, required);
+}
+
+float* Call::Float32Result(std::string_view name, const Shape& shape, bool required) const {
+  return Float32(Find(results_, name), name, shape, required);
+}
+
+const std::uint8_t* Call::Booleans(std::string_view name, const Shape& shape) const {
+  const ffi::AnyBuffer* buffer = Find(operands_, name);
+  const void* data = Data(buffer, name, shape);
+  if (buffer->element_type() != ffi::PRED) throw WrongType(*buffer, name, "boolean");
+  return static_cast<const std::uint8_t*>(data);
 }
 
 const ffi::AnyBuffer* Call::Find(const std::vector<Named>& buffers, std::string_view name) {

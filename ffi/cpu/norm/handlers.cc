@@ -14,19 +14,11 @@ Gain ReadGain(const Call& call, Index cols) {
   return {call.Operand("scale", {cols}, kOptional), call.Attribute<float>("scale_offset")};
 }
 
-template <typename Array>
-auto* Float32(Array array, const std::string& name) {
-  if (array.dtype != DType::kF32) throw std::invalid_argument(name + " must be float32; got 16 bits");
-  return array.data;
-}
-
 template <bool centres>
 void ForwardHandler(const Context& context, const Call& call) {
   const NormRows input = ReadRows(call, centres);
   const Shape shape{input.rows, input.cols};
-  const auto per_row = [&](const char* name) {
-    return static_cast<float*>(Float32(call.Result(name, {input.rows}, kOptional), name));
-  };
+  const auto per_row = [&](const char* name) { return call.Float32Result(name, {input.rows}, kOptional); };
   RunNormForward(context,
                  {input, call.Attribute<float>("epsilon"), call.Result("out", shape, kOptional),
                   call.Result("sum", shape, kOptional), per_row("mean"), per_row("rstd")},
@@ -38,7 +30,7 @@ void BackwardHandler(const Context& context, const Call& call) {
   const NormRows input = ReadRows(call, centres);
   const Shape shape{input.rows, input.cols};
   const auto per_row = [&](const char* name, bool required) {
-    return static_cast<const float*>(Float32(call.Operand(name, {input.rows}, required), name));
+    return call.Float32Operand(name, {input.rows}, required);
   };
   RunNormBackward(context,
                   {input, call.Operand("dout", shape), call.Operand("dsum", shape, kOptional),

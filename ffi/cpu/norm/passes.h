@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/norm/kernels.h"
-#include "cpu/vector/rows.h"
+#include "cpu/vector/reductions.h"
 
 namespace jaxops::JAXOPS_ISA {
 
@@ -67,17 +67,6 @@ JAXOPS_INLINE Means<count> MeansOfPass(Index cols, Body body) {
   const double share = 1 / static_cast<double>(cols ? cols : 1);
   JAXOPS_UNROLL for (int i = 0; i < count; ++i) means.of[i] *= share;
   return means;
-}
-
-// With zeros in the lanes that are out of bounds.
-template <typename Lanes>
-JAXOPS_INLINE Floats InBounds(const Floats& x, Lanes) {
-  return x;
-}
-JAXOPS_INLINE Floats InBounds(const Floats& x, Partial lanes) {
-  static constexpr float kLane[kMaxWidth] = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
-                                             16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
-  return IfPositive(static_cast<float>(lanes.count) - Load(kLane), x, 0.0f);
 }
 
 template <typename Lanes>

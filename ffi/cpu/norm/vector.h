@@ -35,7 +35,7 @@ JAXOPS_INLINE RowStatistics Measure(const NormForward& a, Index start, Index ahe
     row.mean = static_cast<float>(first);
     const auto moments =
         MeansOfPass<Lanes, 2>(a.input.cols, [&](Index col, auto lanes, Sum* sums) JAXOPS_LAMBDA {
-          const Floats shifted = InBounds(Load(a.input, start + col, lanes) - row.mean, lanes);
+          const Floats shifted = Padded(Load(a.input, start + col, lanes) - row.mean, lanes, 0);
           sums[0].Add(shifted);
           sums[1].AddProducts(shifted, shifted);
         });
@@ -92,7 +92,7 @@ JAXOPS_INLINE RowSlopes Project(const NormBackward& a, const float* gain, Index 
         const Floats g = Load(a.dout, start + col, lanes) * Load(gain + col);
         Floats x = Load(a.input, start + col, lanes);
         if constexpr (centres) {
-          x = InBounds(x - row.mean, lanes);
+          x = Padded(x - row.mean, lanes, 0);
           sums[1].Add(x);
           sums[2].Add(g);
         }

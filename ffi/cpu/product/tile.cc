@@ -12,6 +12,13 @@ Factor Item(Factor factor, Index item) {
   return factor;
 }
 
+// Where sums go if there is no epilogue.
+struct Totals {
+  float* data = nullptr;
+  Index stride = 0;
+  bool adds = false;
+};
+
 class Multiplier {
  public:
   // The buffers are those that TileScratchBytes counts.
@@ -24,7 +31,7 @@ class Multiplier {
         left_(block_sums_ + kBlockCols + RoundUp(tile.block.rows, kMaxWidth)),
         running_(left_ + RoundUp(tile.block.rows, kMaxWidth) * kLeftStride) {}
 
-  void Run(Index item, const TileEpilogue& epilogue) const {
+  void Run(Index item, const TileEpilogue& epilogue, Totals totals = {}) const {
     const Factor a = Item(tile_.left, item), b = Item(tile_.right, item);
     const Block block = tile_.block;
     const MultiplyFunction multiply = tile_.in_pairs ? kernels_.pairs->multiply : kernels_.multiply;
@@ -49,9 +56,24 @@ class Multiplier {
           float* left = left_ + r * left_stride;
           if (by_strips && offset == 0) PackLeft(a, {block.row + r, at, rows, depth}, left, nullptr);
           float* running = first && last ? nullptr : running_ + offset * block.rows + r * width;
-          multiply(left, right_, rows, width, PackedDepth(depth), first ? nullptr : running,
-                   last ? strip_ : running);
-          if (last) epilogue(item, {block.row + r, block.col + offset, rows, cols}, strip_, width);
+          Strip strip{rows,
+                      width,
+                      PackedDepth(depth),
+                      left,
+                      right_,
+                      GroupStep(depth),
+                      first ? nullptr : running,
+                      last ? strip_ : running,
+                      width,
+                      left_stride != 0};
+          if (totals.data) {
+            strip.stride = totals.stride;
+            strip.out = totals.data + (block.row + r) * totals.stride + block.col + offset;
+            strip.carry = first && !totals.adds ? nullptr : strip.out;
+          }
+          multiply(strip);
+          if (last && !totals.data)
+            epilogue(item, {block.row + r, block.col + offset, rows, cols}, strip_, width);
         }
       }
       at += depth;
@@ -60,23 +82,21 @@ class Multiplier {
 
  private:
   Index PackedDepth(Index depth) const { return tile_.in_pairs ? CeilDiv(depth, 2) : depth; }
+  // Groups are spaced for the depth rounded up, which transposing writes.
+  Index GroupStep(Index depth) const { return RoundUp(PackedDepth(depth), 4) * kernels_.tile_cols; }
 
   void PackLeft(const Factor& factor, Block block, float* left, double* sums) const {
     Pack(factor, factor.depth_major, block, {left, kLeftStride, kernels_.tile_cols}, sums);
   }
 
   void PackRight(const Factor& factor, Block block, double* sums) const {
-    // Groups are spaced for the depth rounded up, which transposing writes.
-    const Packed to{right_, kernels_.tile_cols, RoundUp(PackedDepth(block.rows), 4) * kernels_.tile_cols};
-    Pack(factor, !factor.depth_major, block, to, sums);
+    Pack(factor, !factor.depth_major, block, {right_, kernels_.tile_cols, GroupStep(block.rows)}, sums);
   }
 
   void Pack(const Factor& factor, bool transposed, Block block, Packed to, double* sums) const {
     if (transposed) block = {block.col, block.row, block.cols, block.rows};
     if (sums) std::fill_n(block_sums_, RoundUp(block.cols, kMaxWidth), 0.0f);
-    const Packers& pack = !tile_.in_pairs      ? kernels_.pack
-                          : factor.depth_major ? kernels_.pairs->of_rows
-                                               : kernels_.pairs->of_columns;
+    const Packers& pack = PackersFor(kernels_, tile_.in_pairs, factor.depth_major);
     (transposed ? pack.transposed : pack.plain)(factor.source, block, to, sums ? block_sums_ : nullptr);
     for (Index i = 0; sums && i < block.cols; ++i) sums[i] += block_sums_[i];
   }
@@ -96,6 +116,17 @@ Index BlockDepth(Index depth, bool in_pairs) {
 void MultiplyTile(const Kernels& kernels, const Tile& tile, void* scratch, const TileEpilogue& epilogue) {
   const Multiplier multiplier(kernels, tile, static_cast<float*>(scratch));
   for (Index item = 0; item < tile.batch; ++item) multiplier.Run(item, epilogue);
+}
+
+void MultiplyTileInto(const Kernels& kernels, const Tile& tile, void* scratch, float* to, Index stride,
+                      bool adds) {
+  if (tile.block.cols % kernels.tile_cols == 0) {
+    return Multiplier(kernels, tile, static_cast<float*>(scratch)).Run(0, {}, {to, stride, adds});
+  }
+  const Sink sink{{to}, stride, {}, {adds ? to : nullptr}, Activation::kIdentity, {}};
+  MultiplyTile(kernels, tile, scratch, [&](Index, Block strip, float* sums, Index step) {
+    kernels.write_back(sums, step, strip, sink);
+  });
 }
 
 }  // namespace jaxops

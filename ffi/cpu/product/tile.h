@@ -31,6 +31,10 @@ struct Tile {
   Index block_depth = 0;
 };
 
+inline const Packers& PackersFor(const Kernels& kernels, bool in_pairs, bool depth_major) {
+  return !in_pairs ? kernels.pack : depth_major ? kernels.pairs->of_rows : kernels.pairs->of_columns;
+}
+
 // Cuts a contraction into the fewest blocks that can be packed, all about as deep.
 Index BlockDepth(Index depth, bool in_pairs);
 
@@ -48,5 +52,9 @@ constexpr std::size_t TileScratchBytes(Index rows, Index cols, bool several_bloc
 // It allocates nothing: `scratch` is aligned to 64 bytes. The epilogue may multiply another tile, in other
 // scratch. An empty contraction gives zeros.
 void MultiplyTile(const Kernels& kernels, const Tile& tile, void* scratch, const TileEpilogue& epilogue);
+
+// Sets the tile's block of a float32 matrix, or `adds` to it. The sums go there straight from the registers.
+void MultiplyTileInto(const Kernels& kernels, const Tile& tile, void* scratch, float* to, Index stride,
+                      bool adds);
 
 }  // namespace jaxops

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set.
 #include "cpu/arithmetic/vector.h"
+#include "cpu/attention/vector.h"
 #include "cpu/cross_entropy/vector.h"
 #include "cpu/dropout/vector.h"
 #include "cpu/gated/vector.h"
@@ -13,8 +14,21 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA), kTileRows, kTileCols, {Pack, PackTransposed<Pack>},
-                                 Multiply<AddProducts>,   nullptr,   WriteBack, &kArithmetic,
-                                 &kCrossEntropy,          &kDropout, &kGated,   &kNorm};
+// On an Ice Lake, 6 x 4 registers reach 98% of the peak, and 12 x 2 reach 86%.
+constexpr bool kWidensTiles = kTileRows == 12;
+
+extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA),
+                                 kTileRows,
+                                 kTileCols,
+                                 {Pack, PackTransposed<Pack>},
+                                 Multiply<AddProducts, kWidensTiles>,
+                                 nullptr,
+                                 WriteBack,
+                                 &kArithmetic,
+                                 &kAttention,
+                                 &kCrossEntropy,
+                                 &kDropout,
+                                 &kGated,
+                                 &kNorm};
 
 }  // namespace jaxops::JAXOPS_ISA

@@ -9,48 +9,63 @@ JAXOPS_INLINE F32 AddProducts(const float* factor, F32 column, F32 sum) {
   return Fma(Splat(*factor), column, sum);
 }
 
-template <auto add_products, int rows>
-void MultiplyRows(const float* left, const float* right, Index cols, Index depth, const float* carry,
-                  float* out) {
-  const Index group_step = (depth + 3) / 4 * 4 * kTileCols;
-  Index next_left = rows * kLeftStride;
-  for (Index col = 0; col < cols; col += kTileCols, right += group_step) {
-    F32 sums[rows][kTileParts];
-    JAXOPS_UNROLL for (int r = 0; r < rows; ++r) {
-      JAXOPS_UNROLL for (int v = 0; v < kTileParts; ++v) sums[r][v] = F32{};
-      for (Index line = 0; line < kTileCols; line += 16)
-        PrefetchLine(carry ? carry : out, 4, r * cols + col + line);
-    }
-    // Each group fetches its share of the rows that the next call will use.
-    for (Index line = 0; line < rows * kLeftStride * kTileCols / kBlockCols; line += 16, next_left += 16) {
-      PrefetchLine(left, 4, next_left);
-    }
+// One register tile: `rows` from `row` on, by `groups` of columns from `col` on.
+template <auto add_products, int rows, int groups>
+void MultiplyRegisters(const Strip& strip, Index row, Index col) {
+  constexpr int kVectors = groups * kTileParts;
+  const Index depth = strip.depth, group_step = strip.group_step, stride = strip.stride;
+  const float* const left = strip.left + row * kLeftStride;
+  const float* const right = strip.right + col / kTileCols * group_step;
+  const float* const carry = strip.carry ? strip.carry + row * stride + col : nullptr;
+  float* const out = strip.out + row * stride + col;
 
-    _Pragma("GCC unroll 4") for (Index k = 0; k < depth; ++k) {
-      F32 column[kTileParts];
-      JAXOPS_UNROLL for (int v = 0; v < kTileParts; ++v) column[v] =
-          LoadRegister(right + k * kTileCols + v * kLanes);
-      JAXOPS_UNROLL for (int r = 0; r < rows; ++r) {
-        JAXOPS_UNROLL for (int v = 0; v < kTileParts; ++v) {
-          sums[r][v] = add_products(left + r * kLeftStride + k, column[v], sums[r][v]);
-        }
+  F32 sums[rows][kVectors];
+  JAXOPS_UNROLL for (int r = 0; r < rows; ++r) {
+    JAXOPS_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = F32{};
+    for (Index line = 0; line < groups * kTileCols; line += 16)
+      PrefetchLine(carry ? carry : out, 4, r * stride + line);
+  }
+  // Each tile fetches its share of the rows that the next call will use.
+  constexpr Index kShare = groups * kTileCols * kLeftStride / kBlockCols;
+  const Index next_left = strip.rows * kLeftStride + col * rows * kLeftStride / kBlockCols;
+  for (Index line = 0; strip.prefetches_left && line < rows * kShare; line += 16)
+    PrefetchLine(left, 4, next_left + line);
+
+  _Pragma("GCC unroll 4") for (Index k = 0; k < depth; ++k) {
+    F32 column[kVectors];
+    JAXOPS_UNROLL for (int v = 0; v < kVectors; ++v) {
+      column[v] = LoadRegister(right + v / kTileParts * group_step + k * kTileCols + v % kTileParts * kLanes);
+    }
+    JAXOPS_UNROLL for (int r = 0; r < rows; ++r) {
+      JAXOPS_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = add_products(left + r * kLeftStride + k, column[v], sums[r][v]);
       }
     }
+  }
 
-    JAXOPS_UNROLL for (int r = 0; r < rows; ++r) {
-      JAXOPS_UNROLL for (int v = 0; v < kTileParts; ++v) {
-        const Index at = r * cols + col + v * kLanes;
-        StoreRegister(out + at, carry ? sums[r][v] + LoadRegister(carry + at) : sums[r][v]);
-      }
+  JAXOPS_UNROLL for (int r = 0; r < rows; ++r) {
+    JAXOPS_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Index at = r * stride + v * kLanes;
+      StoreRegister(out + at, carry ? sums[r][v] + LoadRegister(carry + at) : sums[r][v]);
     }
   }
 }
 
-template <auto add_products, int most = kTileRows>
-void Multiply(const float* left, const float* right, Index rows, Index cols, Index depth, const float* carry,
-              float* out) {
-  if (rows == most) return MultiplyRows<add_products, most>(left, right, cols, depth, carry, out);
-  if constexpr (most > 1) Multiply<add_products, most - 1>(left, right, rows, cols, depth, carry, out);
+// If it `widens`, tiles are half as tall and twice as wide, which takes fewer loads. No bit depends on that.
+template <auto add_products, bool widens, int rows = kTileRows>
+void Multiply(const Strip& strip) {
+  if constexpr (rows > 1) {
+    if (strip.rows < rows) return Multiply<add_products, widens, rows - 1>(strip);
+  }
+  Index col = 0;
+  if constexpr (widens) {
+    constexpr int kFirst = 2 * rows > kTileRows ? (rows + 1) / 2 : rows;
+    for (; col + 2 * kTileCols <= strip.cols; col += 2 * kTileCols) {
+      MultiplyRegisters<add_products, kFirst, 2>(strip, 0, col);
+      if constexpr (kFirst < rows) MultiplyRegisters<add_products, rows - kFirst, 2>(strip, kFirst, col);
+    }
+  }
+  for (; col < strip.cols; col += kTileCols) MultiplyRegisters<add_products, rows, 1>(strip, 0, col);
 }
 
 }  // namespace jaxops::JAXOPS_ISA

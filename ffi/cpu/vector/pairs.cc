@@ -57,6 +57,6 @@ void PairColumns(const Source& from, Block block, Packed to, float*) {
 
 extern const PairKernels kPairs = {{PairRows, PackTransposed<PairRows, 2, 1>},
                                    {PairColumns, PackTransposed<PairColumns, 1, 2>},
-                                   Multiply<AddPairProducts>};
+                                   Multiply<AddPairProducts, false>};
 
 }  // namespace jaxops::JAXOPS_ISA

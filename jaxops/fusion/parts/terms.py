@@ -87,10 +87,8 @@ def inputs(graph: Graph, term: Term, *primitives: str) -> list[Term]:
     term = unviewed(graph, term, roundings=True)
     if (eqn := graph.maker(term.var, *primitives)) is None:
         return []
-    if any(
-        var.aval.ndim not in (0, len(term.labels)) for var in eqn.invars
-    ):  # Under vmap, a psum drops axes.
-        return []
+    if any(var.aval.ndim not in (0, len(term.labels)) for var in eqn.invars):
+        return []  # Under vmap, a psum drops axes.
     return [term.through(eqn, var, term.labels if var.aval.shape else ()) for var in eqn.invars]
 
 

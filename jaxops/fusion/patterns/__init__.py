@@ -1,5 +1,12 @@
 """What `fuse=True` looks for. Where two patterns want the same step, the earlier one gets it."""
 
-from jaxops.fusion.patterns import cross_entropy, gated, gated_mlp, linear, norm
+from jaxops.fusion.patterns import attention, cross_entropy, gated, gated_mlp, linear, norm
 
-PATTERNS = [cross_entropy.PATTERN, *norm.PATTERNS, gated_mlp.PATTERN, gated.PATTERN, linear.PATTERN]
+PATTERNS = [
+    attention.PATTERN,
+    cross_entropy.PATTERN,
+    *norm.PATTERNS,
+    gated_mlp.PATTERN,
+    gated.PATTERN,
+    linear.PATTERN,
+]

@@ -198,17 +198,5 @@ def _find(graph: Graph, product: Equation) -> Iterator[Match | Miss]:
         )
 
 
-def _logsumexp(z: Array, shape: tuple[int, ...], axis: int, maps: int, keepdims: bool) -> Array:
-    function = functools.partial(jax.nn.logsumexp, axis=axis, keepdims=keepdims)
-    for _ in range(maps):
-        function = jax.vmap(function, -1)
-    return function(z.reshape(shape))
-
-
-# Some versions of JAX give it a custom rule. Equinox's layers put the vocabulary first, and vmap moves it.
-_LOGSUMEXPS = tuple(
-    functools.partial(_logsumexp, shape=shape, axis=-1, maps=maps, keepdims=keepdims)
-    for shape, maps in (((2, 3), 0), ((2, 3), 1), ((2, 3, 1), 2))
-    for keepdims in (False, True)
-)
-PATTERN = Pattern("linear_cross_entropy", _find, _LOGSUMEXPS)
+# Some versions of JAX give it a custom rule.
+PATTERN = Pattern("linear_cross_entropy", _find, (functools.partial(jax.nn.logsumexp, axis=-1),))

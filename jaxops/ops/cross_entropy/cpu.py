@@ -13,14 +13,13 @@ from jaxops.ops.cross_entropy.stages import CrossEntropyBackward, CrossEntropyFo
 from jaxops.ops.linear.cpu import why_not_precision
 
 # The twins of kMaxChunkRows and kMaxBlockWidth in ffi/cpu/cross_entropy/cross_entropy.h.
-_MOST_ROWS, _BLOCK_WIDTH = 384, 512
-_TILE_ROWS = 12
+_MOST_ROWS, _BLOCK_WIDTH = 256, 512
 _WORDS = np.dtype(np.uint32)
 
 
 def _chunk_rows(tokens: int) -> int:
     chunks = max(math.ceil(tokens / _MOST_ROWS), 1)
-    return _TILE_ROWS * max(math.ceil(tokens / chunks / _TILE_ROWS), 1)
+    return max(math.ceil(tokens / chunks), 1)
 
 
 def _slices(k: int, n: int) -> int:

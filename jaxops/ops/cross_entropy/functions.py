@@ -1,6 +1,5 @@
 """`linear_cross_entropy`: a model's last product and its loss, without the logits."""
 
-import math
 import numbers
 from collections.abc import Hashable
 from typing import Any
@@ -16,14 +15,6 @@ from jaxops.ops.cross_entropy.formulas import Head
 from jaxops.ops.cross_entropy.loss import CrossEntropy
 from jaxops.ops.linear.arguments import checked_layer
 from jaxops.settings import current_settings
-
-
-def _number(argument: str, value: Any, allowed: str, least: float, most: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{argument} must be a number, and static under jit; got {value!r}")
-    if not (least <= float(value) <= most and math.isfinite(value)):
-        raise ValueError(f"{argument} must be {allowed}; got {value!r}")
-    return float(value)
 
 
 def _for_each_token(argument: str, value: Any, x: Array) -> Array:
@@ -104,18 +95,15 @@ def linear_cross_entropy(
         raise TypeError(
             f"ignore_index must be an integer or None, and static under jit; got {ignore_index!r}"
         )
-    head = Head(layer)
-    if soft_cap is not None:
-        cap = _number("soft_cap", soft_cap, "None, or from 1e-30 to 1e30", 1e-30, 1e30)
-        head = Head(layer, 1 / cap, cap)
+    cap = validate.soft_cap(soft_cap)
     reduction = validate.one_of("reduction", reduction, ("mean", "sum", "none"))
 
     op = CrossEntropy(
-        head=head,
+        head=Head(layer, 1 / (cap or 1), cap),
         summed_axes=0 if reduction == "none" else x.ndim - 1,
         ignore_index=None if ignore_index is None else int(ignore_index),
-        label_smoothing=_number("label_smoothing", label_smoothing, "from 0 to 1", 0, 1),
-        z_loss=_number("z_loss", z_loss, "finite, and 0 or more", 0),
+        label_smoothing=validate.number("label_smoothing", label_smoothing, "from 0 to 1", 0, 1),
+        z_loss=validate.number("z_loss", z_loss, "finite, and 0 or more", 0),
         is_mean=reduction == "mean",
         axis_name=tuple(axis_name) if isinstance(axis_name, list) else axis_name,
     )

@@ -33,7 +33,7 @@ def _contract_jvp(
     working = working_dtype(layer.compute_dtype)
     precision = layer.precision if layer.compute_dtype == working else lax.Precision.HIGHEST
     dot = functools.partial(lax.dot_general, dimension_numbers=(axes, ((), ())), precision=precision)
-    a, b = (_rounded(operand, layer.compute_dtype) for operand in primals)
+    a, b = (rounded_to(operand, layer.compute_dtype) for operand in primals)
     da, db = tangents
     terms = [] if isinstance(da, SymbolicZero) else [dot(da.astype(working), b)]
     terms += [] if isinstance(db, SymbolicZero) else [dot(a, db.astype(working))]
@@ -44,11 +44,12 @@ contract.defjvp(_contract_jvp, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _rounded(x: Array, dtype: np.dtype) -> Array:
+def rounded_to(x: Array, dtype: np.dtype) -> Array:
+    """The values that `dtype` would store, in the working dtype. Derivatives are not rounded."""
     return x.astype(dtype).astype(working_dtype(dtype))
 
 
-_rounded.defjvp(lambda dtype, xs, dxs: (_rounded(xs[0], dtype), dxs[0].astype(working_dtype(dtype))))
+rounded_to.defjvp(lambda dtype, xs, dxs: (rounded_to(xs[0], dtype), dxs[0].astype(working_dtype(dtype))))
 
 
 def stored_product(layer: Layer, axes: Axes, a: Array, b: Array) -> Array:

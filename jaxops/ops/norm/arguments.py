@@ -1,11 +1,6 @@
 """Checks the arguments of a norm, and runs it. The functions and the layers share this."""
 
-import math
 from typing import Any
-
-import jax
-import jax.numpy as jnp
-import numpy as np
 
 from jaxops import validate
 from jaxops.dispatch import apply
@@ -14,20 +9,8 @@ from jaxops.ops.norm.rule import Norm
 from jaxops.settings import current_settings
 
 
-def _number(argument: str, value: Any) -> float:
-    is_concrete = isinstance(value, jax.Array | np.ndarray | np.generic) and not isinstance(
-        value, jax.core.Tracer
-    )
-    is_scalar = is_concrete and not value.shape and jnp.isdtype(value.dtype, ("integral", "real floating"))
-    if isinstance(value, bool) or not (is_scalar or isinstance(value, int | float)):
-        raise TypeError(f"{argument} must be a number, and static under jit; got {value!r}")
-    if not math.isfinite(value):
-        raise ValueError(f"{argument} must be finite; got {value}")
-    return float(value)
-
-
 def checked_epsilon(value: Any, argument: str = "epsilon") -> float:
-    if (epsilon := _number(argument, value)) < 0:
+    if (epsilon := validate.number(argument, value)) < 0:
         raise ValueError(f"{argument} must be 0 or more; got {value}")
     return epsilon
 
@@ -57,7 +40,7 @@ def normalise(
             operands[name] = validate.shaped_array(name, vector, x.shape[-1:], f"since x has {x.shape}")
     op = kind(
         epsilon=checked_epsilon(epsilon),
-        scale_offset=_number("scale_offset", scale_offset),
+        scale_offset=validate.number("scale_offset", scale_offset),
         results=("out",) if residual is None else ("out", "sum"),
         sum_dtype=sum_dtype,
         out_dtype=x.dtype if out_dtype is None else validate.float_dtype("out_dtype", out_dtype),

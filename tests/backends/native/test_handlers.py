@@ -20,6 +20,10 @@ ATTRIBUTES = {
     "activation": "identity",
 }
 
+HEADS = dict.fromkeys(("query", "key", "value"), np.ones((1, 2, 3, 4), "f4"))
+SCORES = dict.fromkeys(("scale", "cap", "fill", "keep_scale"), np.float32(1))
+SCORES |= dict.fromkeys(("lower", "upper"), np.int32(0))
+
 
 def invoke(target, operands, results, **attributes):
     types = {name: (like.shape, like.dtype) for name, like in results.items()}
@@ -81,6 +85,29 @@ def test_good_calls():
             "must be uint32",
         ),
         ("linear_backward_epilogue", {"dout": OUT}, {"dz": X}, {}, "dz must have shape [2, 4]"),
+        (
+            "attention_forward",
+            {"query": X, "value": X},
+            {"out": X},
+            {},
+            "query must have four axes; got [2, 3]",
+        ),
+        ("attention_forward", HEADS | {"value": np.ones((1, 2, 2, 4), "f4")}, {"out": X}, {}, "equal groups"),
+        (
+            "attention_forward",
+            HEADS | {"mask": np.ones((1, 1, 2, 3), bool)},
+            {"out": X},
+            SCORES,
+            "mask must broadcast",
+        ),
+        (
+            "attention_forward",
+            HEADS | {"mask": np.ones((1, 1, 2, 2), bool), "mask_examples": np.ones(1, "u4")},
+            {"out": X},
+            SCORES,
+            "mask_examples must be under 1",
+        ),
+        ("attention_backward", HEADS, {"dquery": HEADS["query"]}, SCORES, "buffer out is missing"),
     ],
 )
 def test_bad_calls(target, operands, results, attributes, message):

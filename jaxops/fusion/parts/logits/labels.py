@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxops.fusion.graph import Graph
 from jaxops.fusion.parts.logits.places import MOVES, Place
-from jaxops.fusion.parts.logits.static import indices, number
+from jaxops.fusion.parts.static import indices, number
 from jaxops.jaxprs import Equation, Var
 
 _DEEPEST = 12

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxops.fusion.graph import Graph
-from jaxops.fusion.parts.logits.static import indices
+from jaxops.fusion.parts.static import indices
 from jaxops.jaxprs import Equation
 
 MOVES = ("broadcast_in_dim", "dynamic_slice", "reshape", "slice", "squeeze", "transpose")

@@ -11,7 +11,6 @@ from jaxops.fusion.graph import Graph, fits_our_ops
 from jaxops.fusion.parts.dense import bias_in
 from jaxops.fusion.parts.logits.labels import Labels, gathered, one_hot
 from jaxops.fusion.parts.logits.places import MOVES, Place
-from jaxops.fusion.parts.logits.static import number
 from jaxops.fusion.parts.logits.values import (
     Argmax,
     Exponentials,
@@ -23,6 +22,7 @@ from jaxops.fusion.parts.logits.values import (
     Total,
     Value,
 )
+from jaxops.fusion.parts.static import number
 from jaxops.jaxprs import Equation, Var
 
 Inputs = Sequence[Value | None]  # None for a variable that isn't made of the logits.

@@ -22,10 +22,19 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
     "sqrt": np.sqrt,
 }
-_COPIES = ("broadcast_in_dim", "convert_element_type", "copy", "pvary", "reshape", "reshard", "transpose")
+_COPIES = (
+    "broadcast_in_dim",
+    "convert_element_type",
+    "copy",
+    "pvary",
+    "reshape",
+    "reshard",
+    "stop_gradient",
+    "transpose",
+)
 
 
-def _given(graph: Graph, var: Var) -> Any:
+def given_value(graph: Graph, var: Var) -> Any:
     value = var.val if isinstance(var, Literal) else graph.consts.get(var)
     return None if isinstance(value, jax.core.Tracer) else value
 
@@ -76,7 +85,7 @@ def indices(graph: Graph, var: Var, depth: int = _DEEPEST) -> np.ndarray | None:
         isinstance(size, int) for size in var.aval.shape
     ):
         return None
-    if (given := _given(graph, var)) is not None:
+    if (given := given_value(graph, var)) is not None:
         return np.asarray(given)
     names = "add", "broadcast_in_dim", "convert_element_type", "iota", "lt", "pvary", "reshape", "select_n"
     if not depth or (eqn := graph.maker(var, *names)) is None:

@@ -1,0 +1,1 @@
+"""Reads the steps from attention's scores to its output."""

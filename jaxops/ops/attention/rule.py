@@ -1,0 +1,91 @@
+"""The forward and backward of attention."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops.backends.stage import Arrays
+from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
+from jaxops.ops.attention.scores import PLANES, Scores
+from jaxops.ops.attention.stages import AttentionBackward, AttentionForward
+
+FACTORS = ("query", "key", "value")
+_AXES: dict[str, tuple[str | None, ...]] = {
+    **dict.fromkeys(("query", "out"), ("queries", "heads", None)),
+    **dict.fromkeys(("key", "value"), (None, "heads", None)),
+    **dict.fromkeys(PLANES, ("heads", "queries", None)),
+    **dict.fromkeys(("key_segments", "dropout_key"), (None,)),
+    "lse": ("heads", "queries"),
+    "query_segments": ("queries",),
+    "dropout_rows": ("heads",),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Attention(Op):
+    """Takes what its stages take. It gives "out", and perhaps "lse", which has no derivative."""
+
+    name = "dot_product_attention"
+    multiplies = True
+    takes_activations = True
+    scores: Scores
+    gathered_bytes: int = 0
+
+    def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
+        kept: tuple[str, ...] = ()
+        if perturbed:
+            kept = ("largest", "log_sum") if self.scores.may_be_faint else ("lse",)
+            operands = operands | {
+                name: operands[name].astype(self.scores.layer.compute_dtype) for name in FACTORS
+            }
+        dtypes = dict.fromkeys((*self.results, *kept), self.scores.dtype) | {"out": self.out_dtype}
+        stage = AttentionForward(
+            scores=self.scores, gathered_bytes=self.gathered_bytes, result_dtypes=tuple(dtypes.items())
+        )
+        found = run(stage, operands)
+        return {name: found[name] for name in self.results}, operands | {
+            name: found[name] for name in ("out", *kept)
+        }
+
+    def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Wanted) -> Arrays:
+        if "out" not in cotangents:
+            return {}
+        stage = AttentionBackward(
+            scores=self.scores, result_dtypes=gradient_dtypes(wanted, (*FACTORS, "bias"))
+        )
+        return by_operand(run(stage, saved | {"dout": cotangents["out"]}))
+
+    def in_dtype(self, dtype: Any) -> Op:
+        return Op.in_dtype(dataclasses.replace(self, scores=self.scores.in_dtype(dtype)), dtype)
+
+    @property
+    def asks_for_precision(self) -> bool:
+        return self.scores.layer.asks_for_precision
+
+    def rounds(self, operand: str) -> bool:
+        return operand in FACTORS
+
+    def broadcasts(self, operand: str) -> bool:
+        return operand in PLANES
+
+    def labels(self, shapes: Shapes) -> Labels:
+        batch = tuple(range(-len(shapes["query"]) + 3, 0))
+        labels = {name: (*batch, *_AXES.get(name, ())) for name in ("query", *shapes, *self.results)}
+        # What is broadcast, such as a single head of keys, is whole on every device.
+        return labels | {
+            name: tuple(None if size == 1 else label for label, size in zip(labels[name], shape, strict=True))
+            for name, shape in shapes.items()
+        }
+
+    def on_shards(
+        self, call: Callable[[Op, Arrays], Arrays], operands: Arrays, mesh_axes: Mapping[Hashable, Any]
+    ) -> Arrays:
+        if "queries" in mesh_axes:
+            *batch, queries, _, _ = operands["query"].shape
+            first = lax.axis_index(mesh_axes["queries"]).astype(np.int32) * queries
+            operands = operands | {"first_query": jnp.broadcast_to(first, batch)}
+        return call(self, operands)

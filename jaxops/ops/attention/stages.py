@@ -1,0 +1,94 @@
+"""The stages of `dot_product_attention`."""
+
+import abc
+import dataclasses
+
+import numpy as np
+
+from jaxops.backends.stage import Arrays, Stage
+from jaxops.ops.attention.formulas import Formulas
+from jaxops.ops.attention.layout import grouped, ungrouped
+from jaxops.ops.attention.scores import PLANES, Scores
+from jaxops.ops.attention.xla import Tiling
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionStage(Stage):
+    """Every array starts with the batch's axes, of which there may be any number. Then:
+
+    - query [queries, heads, size]; key [keys, key heads, size]; value [keys, key heads, value size];
+    - optional: bias, mask and dropout's keep, [heads, queries, keys], with size 1 along any axis, even the
+      batch's, but for a bias's keys;
+    - optional: query_lengths, key_lengths and first_query, the first one's position, []; query_segments
+      [queries] and key_segments [keys]; dropout_key [2];
+      and dropout_rows [heads], the row of dropout's mask for position 0;
+    - out [queries, heads, value size]; and [heads, queries]: lse, which is largest + log_sum.
+
+    A row whose scores are all -inf has an lse of -inf. Its out is NaN, or with `keep`, 0.
+    """
+
+    family = __package__
+    listed_as = "dot_product_attention"
+    scores: Scores
+    gathered_bytes: int = 0  # Of keys and values, on each device.
+
+    @property
+    def compute_dtype(self) -> np.dtype:
+        return self.scores.layer.compute_dtype
+
+    def broadcasts(self, operand: str) -> bool:
+        return operand in PLANES and not (operand == "bias" and "dbias" in self.results)
+
+    def in_dtype(self, dtype: np.dtype) -> Stage:
+        if self.scores.layer.asks_for_precision:
+            return self
+        return dataclasses.replace(self, scores=self.scores.in_dtype(dtype))
+
+    def remark(self, shards: int) -> str:
+        if self.gathered_bytes:
+            size = f"{self.gathered_bytes:,} bytes"
+            return f"the sequence is sharded, so each device gathers all its keys and values, {size}"
+        return "if the sequence is sharded, XLA gathers it and each device does all its work" * (shards > 1)
+
+    @abc.abstractmethod
+    def _on_grouped(self, formulas: Formulas, arrays: Arrays, tiling: Tiling | None) -> Arrays: ...
+
+    def _run(self, operands: Arrays, platform: str | None = None, shards: int = 1) -> Arrays:
+        """Without a platform, on whole arrays."""
+        formulas, arrays = Formulas(self.scores, platform not in (None, "cpu")), grouped(operands)
+        tiling = Tiling.of(formulas, arrays, shards, platform) if platform else None
+        found = self._on_grouped(formulas, arrays, tiling)
+        return {name: ungrouped(name, found[name], dtype) for name, dtype in self.result_dtypes}
+
+    def reference(self, operands: Arrays) -> Arrays:
+        return self._run(operands)
+
+    def xla(self, operands: Arrays) -> Arrays:
+        return self._run(operands, "cpu")
+
+    def xla_on_accelerator(self, operands: Arrays) -> Arrays:
+        return self._run(operands, "accelerator")
+
+    def xla_in_shards(self, operands: Arrays, shards: int, platform: str) -> Arrays:
+        return self._run(operands, platform, shards)
+
+
+class AttentionForward(AttentionStage):
+    """query, key, value, ... -> any of out, lse, largest, log_sum"""
+
+    name = "attention_forward"
+
+    def _on_grouped(self, formulas: Formulas, arrays: Arrays, tiling: Tiling | None) -> Arrays:
+        if tiling:
+            return tiling.forward(arrays, self.results)
+        return formulas.finished(arrays, formulas.sums(arrays))
+
+
+class AttentionBackward(AttentionStage):
+    """The same, out, dout, and lse or else largest and log_sum -> any of dquery, dkey, dvalue, dbias"""
+
+    name = "attention_backward"
+
+    def _on_grouped(self, formulas: Formulas, arrays: Arrays, tiling: Tiling | None) -> Arrays:
+        arrays = formulas.for_gradients(arrays)
+        return (tiling.backward if tiling else formulas.gradients)(arrays, self.results)

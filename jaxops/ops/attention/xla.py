@@ -1,0 +1,180 @@
+"""The XLA kernels, which hold one tile of the scores at a time, for the whole batch and every head.
+
+A last tile that would overhang is moved back instead, and leaves out what the one before it has counted.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops.backends.stage import Arrays
+from jaxops.dispatch.sharding import varying_along, varying_axes
+from jaxops.ops.attention.formulas import Formulas, is_live
+from jaxops.ops.attention.layout import key_axis, query_axis
+from jaxops.ops.attention.scores import EXPONENT_RANGE, FAINT_SCORE, HIDING_BIAS
+
+AxisOf = Callable[[str, Array], int | None]
+# The scores in a tile, and the limits of its side. An accelerator needs far more to repay a turn of a loop.
+_CPU_TILE, _ACCELERATOR_TILE = (1 << 19, 128, 512), (1 << 24, 512, 2048)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Side:
+    """The queries or the keys, in blocks."""
+
+    length: int
+    block: int
+    axis_of: AxisOf
+
+    @classmethod
+    def of(cls, length: int, most: int, axis_of: AxisOf) -> "_Side":
+        return cls(length, min(length, 64 * math.ceil(length / math.ceil(length / most) / 64)), axis_of)
+
+    @property
+    def blocks(self) -> int:
+        return math.ceil(self.length / self.block)
+
+    def _start(self, index: Array) -> Array:
+        return jnp.minimum(index * self.block, self.length - self.block)
+
+    def cut(self, arrays: Arrays, index: Array) -> Arrays:
+        return {
+            name: array
+            if (axis := self.axis_of(name, array)) is None
+            else lax.dynamic_slice_in_dim(
+                array, self._start(index), self.block, axis, allow_negative_indices=False
+            )
+            for name, array in arrays.items()
+        }
+
+    def leaving_out_repeats(self, tile: Arrays, index: Array, axis: int) -> Arrays:
+        if self.length % self.block == 0:
+            return tile
+        shape = [1] * tile["keys"].ndim
+        shape[axis] = self.block
+        is_new = jnp.arange(self.block, dtype=np.int32).reshape(shape) >= index * self.block - self._start(
+            index
+        )
+        return tile | {"is_new": is_new & tile.get("is_new", True)}
+
+    def pasted(self, wholes: Arrays, parts: Arrays, index: Array) -> Arrays:
+        return {
+            name: parts[name]
+            if (axis := self.axis_of(name, whole)) is None
+            else lax.dynamic_update_slice_in_dim(
+                whole, parts[name], self._start(index), axis % whole.ndim, allow_negative_indices=False
+            )
+            for name, whole in wholes.items()
+        }
+
+
+def _zeros(function: Callable[[Arrays], Arrays], tile: Arrays) -> Arrays:
+    axes = varying_axes(*tile.values())
+    types = jax.eval_shape(function, tile)
+    return {name: varying_along(jnp.zeros(each.shape, each.dtype), axes) for name, each in types.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    formulas: Formulas
+    queries: _Side
+    keys: _Side
+    # If XLA has sharded the arrays, a look at the masks to see what to skip would be communication.
+    is_sharded: bool
+
+    @classmethod
+    def of(cls, formulas: Formulas, arrays: Arrays, shards: int, platform: str) -> "Tiling | None":
+        """None if the scores are best taken whole."""
+        (*heads, queries, _), keys = arrays["query"].shape, arrays["key"].shape[-2]
+        if not (isinstance(queries, int) and isinstance(keys, int)):
+            return None
+        scores, least, most = _CPU_TILE if platform == "cpu" else _ACCELERATOR_TILE
+        count = max(math.prod(size for size in heads if isinstance(size, int)) // shards, 1)
+        side = min(max(2 ** round(math.log2(scores / count) / 2), least), most)
+        if queries * keys <= side**2:
+            return None
+        rows = _Side.of(queries, max(side, side**2 // keys), query_axis)
+        return cls(formulas, rows, _Side.of(keys, max(side, side**2 // queries), key_axis), shards > 1)
+
+    def _seen_blocks(self, strip: Arrays) -> Array:
+        """For each block of keys, whether any query of the strip sees into it."""
+        is_blind = self.is_sharded and self.formulas.scores.may_be_faint
+        masks = {name: strip[name] for name in ("queries", "keys")} if self.is_sharded else strip
+        seen = self.formulas.seen(masks)
+        if "bias" in masks:
+            seen = ~(masks["bias"].astype(np.float32) <= HIDING_BIAS) & (True if seen is None else seen)
+        if seen is None or is_blind:
+            return jnp.ones(self.keys.blocks, bool)
+        by_key = jnp.broadcast_to(seen.any(range(seen.ndim - 1)), (self.keys.length,))
+        return jnp.pad(by_key, (0, -self.keys.length % self.keys.block)).reshape(-1, self.keys.block).any(1)
+
+    def _is_faint(self, strip: Arrays, largest: Array) -> Array | bool:
+        """Whether a masked key might have weight in some row."""
+        if self.is_sharded or not self.formulas.scores.may_be_faint:
+            return False
+        exponent_range = EXPONENT_RANGE if largest.dtype == np.float32 else 9 * EXPONENT_RANGE
+        faint = largest - self.formulas.scores.fill < exponent_range
+        faint |= (largest < FAINT_SCORE) & ("bias" in strip)
+        return (faint & (is_live(strip) if "query_lengths" in strip else True)).any()
+
+    def _over_keys(
+        self, strip: Arrays, start: Arrays, step: Callable[[Arrays, Arrays, Array], Arrays], shifts: Arrays
+    ) -> Arrays:
+        """The blocks that are seen go first. The others follow only if the `largest` scores are faint."""
+        seen = self._seen_blocks(strip)
+        order, count = jnp.argsort(~seen, stable=True).astype(np.int32), seen.sum(dtype=np.int32)
+
+        def goes_on(loop: tuple[Array, Arrays]) -> Any:
+            done, state = loop
+            is_faint = self._is_faint(strip, (shifts | state).get("largest", done))
+            return (done < count) | (done < self.keys.blocks) & is_faint
+
+        def advance(loop: tuple[Array, Arrays]) -> tuple[Array, Arrays]:
+            done, state = loop
+            index = order[done]
+            tile = self.keys.leaving_out_repeats(self.keys.cut(strip, index), index, -1)
+            return done + 1, step(state, tile, index)
+
+        first = varying_along(jnp.int32(0), varying_axes(*strip.values()))
+        return lax.while_loop(goes_on, advance, (first, start))[1]
+
+    def _over_queries(self, step: Callable[[Array, Arrays], Arrays], start: Arrays) -> Arrays:
+        return lax.fori_loop(np.int32(0), np.int32(self.queries.blocks), step, start)
+
+    def forward(self, arrays: Arrays, results: Collection[str]) -> Arrays:
+        formulas = self.formulas
+
+        def add_tile(before: Arrays, tile: Arrays, _: Array) -> Arrays:
+            sums = formulas.sums(tile, before["largest"])
+            decay = jnp.exp(before["largest"] - sums["largest"])
+            return sums | {name: sums[name] + before[name] * decay for name in ("total", "out")}
+
+        def add_strip(index: Array, wholes: Arrays) -> Arrays:
+            strip = self.queries.cut(arrays, index)
+            start = _zeros(formulas.sums, strip)
+            start["largest"] += jnp.finfo(formulas.scores.dtype).min
+            found = formulas.finished(strip, self._over_keys(strip, start, add_tile, {}))
+            return self.queries.pasted(wholes, found, index)
+
+        zeros = _zeros(lambda tile: formulas.finished(tile, formulas.sums(tile)), arrays)
+        return self._over_queries(add_strip, {name: zeros[name] for name in results})
+
+    def backward(self, arrays: Arrays, results: Collection[str]) -> Arrays:
+        def add_tile(sums: Arrays, tile: Arrays, index: Array) -> Arrays:
+            parts = jax.tree.map(jnp.add, self.keys.cut(sums, index), self.formulas.gradients(tile, results))
+            return self.keys.pasted(sums, parts, index)
+
+        def add_strip(index: Array, wholes: Arrays) -> Arrays:
+            strip = self.queries.leaving_out_repeats(self.queries.cut(arrays, index), index, -2)
+            sums = self._over_keys(strip, self.queries.cut(wholes, index), add_tile, strip)
+            return self.queries.pasted(wholes, sums, index)
+
+        return self._over_queries(
+            add_strip, _zeros(lambda tile: self.formulas.gradients(tile, results), arrays)
+        )

@@ -1,0 +1,266 @@
+"""Attention as people spell it, and near misses. Each takes q [B, T, N, H], k, v [B, S, N, H] and a bias."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxops
+
+B, T, S, N, H = 2, 7, 9, 6, 5
+LEAST = float(np.finfo(np.float32).min)
+KEY = jax.random.key(0)
+
+
+def scores(q, k):
+    return jnp.einsum("bqhd,bkhd->bhqk", q, k)
+
+
+def mix(weights, v):
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
+def attending(before=lambda s, b: s, softmax=jax.nn.softmax, after=lambda p, b: p):
+    return lambda q, k, v, b: mix(after(softmax(before(scores(q, k), b)), b), v)
+
+
+def causal(s, offset=0):
+    return jnp.tri(*s.shape[-2:], offset, dtype=bool)
+
+
+def ahead(s):
+    return jnp.arange(s.shape[-1]) - jnp.arange(s.shape[-2])[:, None]
+
+
+def padding(b):
+    """It hides some keys, and all of them from some queries."""
+    return b[:, :1] > jnp.where(jnp.arange(b.shape[-2]) == 2, 99, -0.3)[:, None]
+
+
+def by_hand(s, axis=-1, stop=lambda x: x):
+    e = jnp.exp(s - stop(s.max(axis, keepdims=True)))
+    return e / e.sum(axis, keepdims=True)
+
+
+def heads_first(q, k, v, b):
+    q, k, v = (x.transpose(0, 2, 1, 3) for x in (q, k, v))
+    return jax.nn.softmax(q @ k.swapaxes(-1, -2) / np.sqrt(H)) @ v
+
+
+def one_head(q, k, v, b):
+    return jax.nn.softmax(q[0, :, 0] @ k[0, :, 0].T) @ v[0, :, 0, :3]
+
+
+def mapped(q, k, v, b):
+    head = lambda q, k, v: jax.nn.softmax(jnp.where(causal(b), q @ k.T, -1e9)) @ v  # noqa: E731
+    return jax.vmap(jax.vmap(head, 1, 1))(q, k, v)
+
+
+def keys_first(q, k, v, b):
+    weights = jax.nn.softmax(jnp.einsum("bkhd,bqhd->kbqh", k, q) + b.transpose(3, 0, 2, 1), 0)
+    return jnp.einsum("bkhd,kbqh->dhqb", v, weights)
+
+
+def grouped(q, k, v, b):
+    s = jnp.einsum("btkgh,bskh->btkgs", q.reshape(B, T, 2, 3, H), k[:, :, :2]).reshape(B, T, N, S)
+    s = jnp.where(causal(b)[:, None], 5 * jnp.tanh(s / 5) + b.swapaxes(1, 2), -2.3819763e38)
+    return jnp.einsum("btkgs,bskh->btkgh", jax.nn.softmax(s).reshape(B, T, 2, 3, S), v[:, :, :2])
+
+
+def image(q, k, v, b):
+    k, v = (x.reshape(B, 3, 3, N, H) for x in (k, v))
+    weights = jax.nn.softmax(jnp.einsum("bqhd,bxyhd->bhqxy", q, k), (-2, -1))
+    return jnp.einsum("bhqxy,byxhd->bqhd", weights, v)
+
+
+def repeating(repeat_keys, repeat_values=None):
+    return lambda q, k, v, b: attending(lambda s, b: s + b[0])(
+        q, repeat_keys(k), (repeat_values or repeat_keys)(v), b
+    )
+
+
+def repeat(x):
+    return jnp.repeat(x[:, :, :2], 3, 2)
+
+
+def tile(x):
+    return jnp.tile(x[:, :, :2], (1, 1, 3, 1))
+
+
+def dropped(p, b):
+    return jnp.where(jax.random.bernoulli(KEY, 0.7, p.shape), p / 0.7, 0)
+
+
+def linen(q, k, v, b):
+    mask = nn.combine_masks(
+        nn.make_causal_mask(b[:, 0, :, 0]), nn.make_attention_mask(*[b[:, 0, :, 0] > -0.5] * 2)
+    )
+    return nn.dot_product_attention(
+        q, k[:, :T], v[:, :T], b[..., :T], mask, dropout_rate=0.3, dropout_rng=KEY
+    )
+
+
+def jax_nn(**options):
+    return lambda q, k, v, b: jax.nn.dot_product_attention(q, k[:, :, :2], v[:, :, :2], **options)
+
+
+def masking(mask, fill=-jnp.inf):
+    return attending(lambda s, b: jnp.where(mask(s), s, fill))
+
+
+# With the band that each must become, so that no mask is stored.
+BANDS = {
+    "tri": (masking(causal), (None, 0)),
+    "tril of floats": (masking(lambda s: jnp.tril(jnp.ones((T, S))), -1e9), (None, 0)),
+    "inverted": (attending(lambda s, b: jnp.where(jnp.triu(jnp.ones((T, S)), 3) == 1, LEAST, s)), (None, 2)),
+    "NumPy": (masking(lambda s: np.tri(T, S, dtype=bool)), (None, 0)),
+    "a slice of a longer one": (
+        masking(lambda s: jnp.asarray(np.tri(32))[None, 2 : 2 + T, :S] != 0),
+        (None, 2),
+    ),
+    "a slice of tri": (masking(lambda s: jnp.tri(32, dtype=bool)[:T, 1 : S + 1], -1e4), (None, -1)),
+    "iota": (
+        masking(lambda s: lax.broadcasted_iota(int, s.shape, 2) >= lax.broadcasted_iota(int, s.shape, 3)),
+        (None, 0),
+    ),
+    "a window": (masking(lambda s: jnp.abs(ahead(s)) <= 2), (-2, 2)),
+    "two tests": (masking(lambda s: ~((ahead(s) > 0) | (ahead(s) < -3))), (-3, 0)),
+    "two masks": (
+        attending(lambda s, b: jnp.where(ahead(s) > -2, jnp.where(causal(s), s, -1e9), -1e9)),
+        (-1, 0),
+    ),
+    "a weak fill": (masking(causal, -2.0), (None, 0)),
+    "scaled after the mask": (attending(lambda s, b: jnp.where(causal(s), s, -3.0) / 2), (None, 0)),
+    "empty rows": (masking(lambda s: causal(s, -2), LEAST), (None, -2)),
+    "added": (attending(lambda s, b: s + jnp.where(causal(s), 0, -jnp.inf)), (None, 0)),
+    "subtracted": (attending(lambda s, b: s - 1e10 * (1 - jnp.tri(T, S))), (None, 0)),
+    "jax.nn": (jax_nn(is_causal=True, local_window_size=(3, 1)), (-3, 0)),
+    "mapped": (mapped, (None, 0)),
+    "unmasked": (jax_nn(scale=0.3), (None, None)),
+}
+# With the heads of keys that the op must get.
+REPEATS = {
+    "repeat": (repeating(repeat), 2),
+    "tile": (repeating(tile), 2),
+    "one head": (repeating(lambda x: jnp.broadcast_to(x[:, :, :1], x.shape)), 1),
+    "keys repeated, values tiled": (repeating(repeat, tile), N),
+    "only the keys": (repeating(repeat, lambda v: v), N),
+}
+OTHERS = {
+    "heads first": heads_first,
+    "one head": one_head,
+    "keys first": keys_first,
+    "grouped, with a cap": grouped,
+    "an image": image,
+    "one query": lambda q, k, v, b: attending(lambda s, b: s + b[:, :, :1])(q[:, :1], k, v, b),
+    "linen": linen,
+    "jax.nn with everything": lambda q, k, v, b: jax.nn.dot_product_attention(
+        q,
+        k[:, :, :3],
+        v[:, :, :3],
+        b,
+        padding(b),
+        query_seq_lengths=jnp.array([T, 3]),
+        key_value_seq_lengths=jnp.array([4, 0]),
+    ),
+    "by hand": attending(lambda s, b: s * -0.5, by_hand),
+    "by hand, stopped": attending(softmax=lambda s: by_hand(s, stop=lax.stop_gradient)),
+    "two biases, scaled": attending(lambda s, b: (s + b[:1, :, :1] - b[:, :1]) * 0.5),
+    "a bias for each query": attending(lambda s, b: jnp.where(causal(s), s + b[..., :1], -1.0)),
+    "a bias after -inf": attending(lambda s, b: jnp.where(causal(s), s, -jnp.inf) + b),
+    "padding": attending(lambda s, b: jnp.where(padding(b) & causal(s), s, LEAST)),
+    "padding with a weak fill": attending(lambda s, b: jnp.where(padding(b), s, 0.5)),
+    "every other diagonal": masking(lambda s: ahead(s) % 2 == 0),
+    "a prefix": masking(lambda s: causal(s) | (jnp.arange(S) < 3)),
+    "a stride": masking(lambda s: jnp.tri(2 * T, S, dtype=bool)[::2]),
+    "a weak penalty": attending(lambda s, b: s - 2 * (1 - jnp.tri(T, S))),
+    "two penalties": attending(
+        lambda s, b: s + jnp.where(causal(s), 0, -1e30) + jnp.where(padding(b), 0, -1e30)
+    ),
+    "a penalty with empty rows": attending(lambda s, b: s + jnp.where(causal(s, -2), 0, -1e30)),
+    "dropout": attending(after=dropped),
+    "cleared rows": attending(
+        lambda s, b: jnp.where(padding(b), s, -jnp.inf), after=lambda p, b: jnp.where(padding(b), p, 0)
+    ),
+}
+FUSED = OTHERS | {
+    name: fn for name, (fn, _) in (BANDS | {f"keys: {k}": v for k, v in REPEATS.items()}).items()
+}
+
+
+@jax.custom_jvp
+def straight_softmax(s):
+    return jax.nn.softmax(s)
+
+
+straight_softmax.defjvp(lambda primals, tangents: (straight_softmax(*primals), tangents[0]))
+
+
+def with_weights(q, k, v, b):
+    weights = jax.nn.softmax(scores(q, k))
+    return mix(weights, v), weights
+
+
+def split_heads(q, k, v, b):
+    q, k, v = (x.swapaxes(1, 2).reshape(B * N, -1, H) for x in (q, k, v))
+    return jax.nn.softmax(((q @ k.mT).reshape(b.shape) + b).reshape(B * N, T, S)) @ v
+
+
+# With a part of the reason, if it is listed as a near miss.
+NEAR_MISSES = {
+    "over the queries": (attending(softmax=lambda s: jax.nn.softmax(s, -2)), "other axes"),
+    "over the heads": (attending(softmax=lambda s: by_hand(s, 1)), "not over just the axes"),
+    "another row's sum": (
+        attending(
+            softmax=lambda s: (e := jnp.exp(s - s.max(-1, keepdims=True))) / e.sum(-1, keepdims=True)[::-1]
+        ),
+        "own sum",
+    ),
+    "one added to the sum": (
+        attending(
+            softmax=lambda s: (e := jnp.exp(s - s.max(-1, keepdims=True))) / (1 + e.sum(-1, keepdims=True))
+        ),
+        "own sum",
+    ),
+    "a stopped sum": (
+        attending(
+            softmax=lambda s: (
+                (e := jnp.exp(s - s.max(-1, keepdims=True))) / lax.stop_gradient(e.sum(-1, keepdims=True))
+            )
+        ),
+        "own sum",
+    ),
+    "no maximum": (
+        attending(softmax=lambda s: (e := jnp.exp(s)) / e.sum(-1, keepdims=True)),
+        "their maximum",
+    ),
+    "a user's rule": (attending(softmax=straight_softmax), None),
+    "stopped scores": (attending(lambda s, b: lax.stop_gradient(s)), "stop_gradient changes the scores"),
+    "stopped weights": (
+        attending(after=lambda p, b: lax.stop_gradient(p)),
+        "stop_gradient changes the weights",
+    ),
+    "a learned scale": (attending(lambda s, b: s * b[0, :, :1, :1]), "mul changes the scores"),
+    "a reciprocal": (attending(lambda s, b: 1 / (jnp.abs(s) + 1)), "changes the scores"),
+    "a cap after the bias": (attending(lambda s, b: jnp.tanh(s + b)), "tanh changes"),
+    "negated after the mask": (attending(lambda s, b: -1 * jnp.where(causal(s), s, -3.0)), "mul changes"),
+    "a bias after the mask": (attending(lambda s, b: jnp.where(causal(s), s, -3.0) + b), "after a mask"),
+    "a learned fill": (attending(lambda s, b: jnp.where(causal(s), s, b)), "not a finite constant"),
+    "two fills": (
+        attending(lambda s, b: jnp.where(padding(b), jnp.where(causal(s), s, -3.0), -2.0)),
+        "another with",
+    ),
+    "weighted weights": (attending(after=lambda p, b: p * b), "mul changes the weights"),
+    "a floor for dropped weights": (
+        attending(after=lambda p, b: jnp.where(b > 0, p, 0.1)),
+        "select_n changes",
+    ),
+    "our dropout": (attending(after=lambda p, b: jaxops.dropout(p, 0.5, key=KEY)), "changes the weights"),
+    "returned weights": (with_weights, "also returned"),
+    "values that the batch shares": (
+        lambda q, k, v, b: jax.nn.softmax(scores(q, k)) @ v[0, :, 0],
+        "batch axes",
+    ),
+    "an axis is split": (split_heads, "splits an axis"),
+}

@@ -1,0 +1,230 @@
+"""`fuse=True` on attention. A function's oracle is the same function in plain JAX."""
+
+import functools
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.extend.core import jaxprs_in_params
+
+import jaxops
+from jaxops.dispatch.op_call import op_p
+from jaxops.specs.float64 import f64
+from tests.constants import BF16, F16, F32
+from tests.fusion import attentions
+from tests.fusion.attentions import (
+    BANDS,
+    FUSED,
+    NEAR_MISSES,
+    REPEATS,
+    B,
+    H,
+    N,
+    S,
+    T,
+    attending,
+    causal,
+    masking,
+)
+from tests.fusion.support import assert_same_in_float32, differentiated, fusing
+from tests.support import assert_normwise, normal, rounding
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+OP = "dot_product_attention"
+
+
+def inputs(dtype=F32, queries=T, keys=S):
+    shapes = (B, queries, N, H), (B, keys, N, H), (B, keys, N, H), (B, N, queries, keys)
+    return [normal(seed, shape, dtype) for seed, shape in enumerate(shapes)]
+
+
+def calls(fn, *arguments):
+    """Each call of the op, with its operands' types."""
+
+    def walk(jaxpr):
+        for eqn in jaxpr.eqns:
+            if eqn.primitive is op_p and (call := eqn.params["call"]).op.name == OP:
+                yield call.op, dict(zip(call.names, (var.aval for var in eqn.invars), strict=True))
+            else:
+                yield from (found for inner in jaxprs_in_params(eqn.params) for found in walk(inner))
+
+    return list(walk(jax.make_jaxpr(fn)(*arguments)))
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_spellings(name):
+    assert len(calls(fusing(FUSED[name], policy="c=f32"), *inputs())) == 1
+    assert len(calls(fusing(FUSED[name]), *inputs())) == 1
+    with jaxops.config(implementation="ffi"):
+        assert_same_in_float32(FUSED[name], *inputs())
+
+
+@pytest.mark.parametrize("name", BANDS)
+def test_a_band_is_never_stored(name):
+    ((op, operands),) = calls(fusing(BANDS[name][0]), *inputs())
+    assert (op.scores.band, set(operands)) == (BANDS[name][1], {"query", "key", "value"})
+
+
+@pytest.mark.parametrize("name", REPEATS)
+def test_keys_are_not_repeated(name):
+    ((_, operands),) = calls(fusing(REPEATS[name][0]), *inputs())
+    assert operands["key"].size == operands["value"].size == B * S * H * REPEATS[name][1]
+
+
+def test_masks_and_biases_are_not_broadcast():
+    def fn(q, k, v, b):
+        return jax.nn.dot_product_attention(q, k, v, b[:1, :, :1], b[:, :1, :1] > 0, is_causal=True)
+
+    ((op, operands),) = calls(fusing(fn), *inputs())
+    assert (op.scores.band, operands["bias"].shape, operands["mask"].shape) == (
+        (None, 0),
+        (1, N, 1, S),
+        (B, 1, 1, S),
+    )
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses(name):
+    fn, why = NEAR_MISSES[name]
+    report = jaxops.explain(fusing(fn, policy="c=f32"))(*inputs())
+    reasons = [miss.why for miss in report.near_misses if miss.op == OP]
+    assert OP not in {fusion.op for fusion in report.fused}
+    assert len(reasons) == bool(why) and all(why in reason for reason in reasons), reasons
+
+
+@pytest.mark.parametrize("implementation", ["xla", "ffi"])
+@pytest.mark.parametrize(
+    "after", [lambda p, b: p, attentions.dropped, lambda p, b: p * 2 * (b > -1)], ids=["", "where", "times"]
+)
+def test_a_row_of_minus_infinity_is_nan(implementation, after):
+    fn = attending(lambda s, b: jnp.where(attentions.padding(b), s, -jnp.inf), after=after)
+    with jaxops.config(implementation=implementation):
+        got = jax.jit(fusing(fn, policy="c=f32"))(*inputs())
+    assert np.isnan(got[:, 2]).all()
+    np.testing.assert_allclose(got, jax.jit(fn)(*inputs()), atol=1e-5)
+
+
+@pytest.mark.parametrize("implementation", ["xla", "ffi"])
+@pytest.mark.parametrize("name", ["a weak fill", "padding", "two penalties", "cleared rows", "dropout"])
+def test_skipped_blocks_keep_the_meaning(implementation, name):
+    with jaxops.config(implementation=implementation):
+        assert_same_in_float32(FUSED[name], *inputs(queries=300, keys=600))
+
+
+def test_float16_scores_do_not_overflow():
+    q = jnp.full((1, 1024, 4, 64), 40.0)
+    out = rounding(fusing(lambda q: jax.nn.dot_product_attention(q, q, q), policy="c=f16"))(q)
+    np.testing.assert_array_equal(out, q)
+
+
+@pytest.mark.parametrize("name", ["jax.nn", "linen", "keys: repeat", "grouped, with a cap"])
+@pytest.mark.parametrize(("policy", "dtype"), [("c=bf16", F32), ("c=f16", F32), ("c=bf16", BF16)], ids=str)
+def test_in_16_bits_it_is_no_less_accurate(name, policy, dtype):
+    arguments = [(2 * x).astype(dtype) for x in inputs()]
+    exact = jax.tree.leaves(differentiated(FUSED[name])(*(x.astype(F32) for x in arguments)))
+
+    def error(fuse):
+        results = rounding(differentiated(fusing(FUSED[name], policy=policy, fuse=fuse), lambda f: f))(
+            *arguments
+        )
+        return np.linalg.norm(
+            [np.linalg.norm(f64(a) - b) for a, b in zip(jax.tree.leaves(results), exact, strict=True)]
+        )
+
+    assert calls(fusing(FUSED[name], policy=policy), *arguments) and error(True) <= error(False)
+
+
+@pytest.mark.parametrize(
+    ("product", "dtype"),
+    [
+        (jnp.einsum, BF16),
+        (functools.partial(jnp.einsum, precision="highest"), F32),
+        (lambda axes, q, k: jnp.einsum(axes, q, k.astype(F16).astype(F32) * 1), BF16),
+        (lambda axes, q, k: jnp.einsum(axes, q, (2 * k).astype(F16).astype(F32)), F32),
+    ],
+)
+def test_a_request_for_precision_is_kept(product, dtype):
+    def fn(q, k, v, b):
+        return attentions.mix(jax.nn.softmax(product("bqhd,bkhd->bhqk", q, k)), v)
+
+    ((op, _),) = calls(fusing(fn), *inputs())
+    assert op.scores.layer.compute_dtype == dtype
+
+
+def test_what_the_user_keeps_apart_is_left():
+    fn = masking(causal)
+    assert not calls(fusing(fn, full=[OP]), *inputs())
+    assert not calls(fusing(attending(softmax=jaxops.full_precision()(jax.nn.softmax))), *inputs())
+    rounded = attending(lambda s, b: s.astype(BF16).astype(F32))
+    assert calls(fusing(rounded), *inputs()) and not calls(fusing(rounded, policy="c=f32"), *inputs())
+
+
+@pytest.mark.parametrize("options", [{"level": "O2"}, {"level": "OD"}, {"promote": False}], ids=str)
+def test_other_levels(options):
+    fused = fusing(FUSED["tri"], **options)
+    assert calls(fused, *inputs())
+    assert_normwise(
+        jax.jit(fused)(*inputs()), f64(FUSED["tri"](*(x.astype(BF16).astype(F32) for x in inputs()))), BF16
+    )
+
+
+def test_layers_of_linen_and_equinox():
+    x = normal(0, (B, T, 12), F32)
+    linen = nn.MultiHeadDotProductAttention(3, dropout_rate=0.2, deterministic=False)
+    equinox = eqx.nn.MultiheadAttention(3, 12, vo_size=5, dropout_p=0.2, key=attentions.KEY)
+    arrays, static = eqx.partition(equinox, eqx.is_array)
+
+    def by_linen(params, x):
+        return linen.apply(params, x, mask=nn.make_causal_mask(x[..., 0]), rngs={"dropout": attentions.KEY})
+
+    def by_equinox(arrays, x):
+        layer = eqx.combine(arrays, static)
+        return jax.vmap(lambda x: layer(x, x, x, jnp.tri(T, dtype=bool), key=attentions.KEY))(x)
+
+    # A key's bias has no gradient but rounding, so it is left out.
+    linen = linen.clone(use_bias=False)
+    for fn, params in ((by_linen, linen.init(attentions.KEY, x)), (by_equinox, arrays)):
+        ((op, operands),) = calls(fusing(fn), params, x)
+        assert (op.scores.band, set(operands)) == ((None, 0), {"query", "key", "value", "keep"})
+        assert {operands[name].dtype for name in ("query", "key", "value")} == {BF16}
+        assert_same_in_float32(fn, params, x)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        jax.jit,
+        jax.checkpoint,
+        lambda fn: lambda q, *rest: lax.scan(lambda q, _: (fn(q, *rest), None), q, length=2)[0],
+    ],
+    ids=["jit", "checkpoint", "scan"],
+)
+def test_inside_calls(wrap):
+    ((op, _),) = calls(fusing(wrap(FUSED["tri"])), *inputs())
+    assert op.scores.band == (None, 0)
+    assert_same_in_float32(wrap(FUSED["tri"]), *inputs())
+
+
+@pytest.mark.parametrize("name", ["tri", "padding", "jax.nn"])
+@pytest.mark.parametrize("engine", ["explicit", "shard_map"])
+def test_on_a_mesh(name, engine):
+    fn, specs = FUSED[name], (P("data"),) * 4
+    if name != "jax.nn":
+        specs = (*[P("data", None, "model")] * 3, P("data"))
+    fn = jax.shard_map(fn, in_specs=specs, out_specs=specs[0]) if engine == "shard_map" else fn
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"))):
+        arguments = list(map(jax.device_put, inputs(), specs))
+        assert calls(fusing(fn), *arguments)
+        assert_same_in_float32(fn, *arguments)
+
+
+def test_a_long_band_is_found_without_building_it():
+    q = jax.ShapeDtypeStruct((1, 2**19, 2, 8), F32)
+    ((op, operands),) = calls(
+        fusing(lambda q: masking(lambda s: causal(s) & ~causal(s, -4096))(q, q, q, None)), q
+    )
+    assert (op.scores.band, len(operands)) == ((-4095, 0), 3)

@@ -1,0 +1,81 @@
+"""Inputs for attention, and its comparison with the oracle."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxops
+from jaxops.ops.attention import oracle
+from jaxops.specs.float64 import f64, sum_to
+from tests.constants import F32
+from tests.support import assert_normwise, normal, with_gradients
+
+KEY = jax.random.key(3)
+
+
+@dataclasses.dataclass(eq=False)
+class Case:
+    queries: int
+    keys: int
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    batch: int = 2
+    heads: tuple[int, int] = (2, 1)
+    sizes: tuple[int, int] = (8, 8)
+    dtype: Any = F32
+    bias: Any = None  # A shape, or an array.
+
+    @functools.cached_property
+    def inputs(self):
+        """The operands, then the cotangent."""
+        (heads, key_heads), (size, value_size) = self.heads, self.sizes
+        rows, cols = (self.batch, self.queries, heads), (self.batch, self.keys, key_heads)
+        shapes = (*rows, size), (*cols, size), (*cols, value_size), (*rows, value_size)
+        *factors, dout = (normal(seed, shape, self.dtype) for seed, shape in enumerate(shapes))
+        bias = normal(9, self.bias, F32) if isinstance(self.bias, tuple) else self.bias
+        return *factors, *[bias] * (bias is not None), dout
+
+    @functools.cached_property
+    def exact(self):
+        query, key, value, *bias, dout = map(f64, self.inputs)
+        options = dict(self.options)
+        if rate := options.get("dropout_rate"):
+            shape = self.batch, self.heads[0], self.queries, self.keys
+            options["kept"] = np.asarray(jaxops.dropout_mask(KEY, shape, rate)) / (1 - rate)
+        return oracle.attention(query, key, value, dout, *bias, **options)
+
+    def function(self, implementation=None):
+        return functools.partial(jaxops.dot_product_attention, implementation=implementation, **self.options)
+
+    def step(self, implementation=None):
+        return functools.partial(with_gradients, self.function(implementation))
+
+    def assert_right(self, results):
+        for got, exact, like in zip(
+            results, self.exact.values(), (self.inputs[-1], *self.inputs[:-1]), strict=False
+        ):
+            assert (got.shape, got.dtype) == (like.shape, like.dtype)
+            assert_normwise(got, sum_to(exact, got.shape), self.dtype)
+
+    def check(self, implementation):
+        self.assert_right(_jitted(self, implementation)(*self.inputs))
+
+
+@functools.cache
+def _jitted(case, implementation):
+    """Cached, so that the instruction sets share one compilation."""
+    return jax.jit(case.step(implementation))
+
+
+def booleans(shape, share):
+    return np.random.default_rng(4).random(shape) < share
+
+
+def packed(batch, length, documents):
+    return np.sort(np.random.default_rng(5).integers(documents, size=(batch, length)))
+
+
+def dropping(rate):
+    return {"dropout_rate": rate, "dropout_key": KEY}

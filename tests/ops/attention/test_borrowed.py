@@ -1,0 +1,196 @@
+"""When the default takes cuDNN or splash attention, and what it asks of them. No device is needed."""
+
+import dataclasses
+import re
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops import compat
+from tests.backends.pallas import targets
+from tests.constants import BF16, F16, F32
+from tests.ops.attention.support import Case, booleans, dropping, packed
+
+PLAIN = Case(256, 256, heads=(4, 2), sizes=(64, 64), dtype=BF16, batch=1)
+
+
+def like(options=None, **fields):
+    return dataclasses.replace(PLAIN, options=options or {}, **fields)
+
+
+def chosen(case, platform):
+    rows = jaxops.explain(case.step(), platform=platform)(*case.inputs).kernels
+    ((implementation, why),) = {(row.implementation, row.why) for row in rows}
+    return implementation, why
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """An H100 with cuDNN 9.10, as far as JAX's own checks can tell."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    card = types.SimpleNamespace(capability=(9, 0), version=91000)
+    monkeypatch.setattr(compat, "compute_capability", lambda: card.capability)
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: card.version)
+    monkeypatch.setattr(
+        cudnn, "check_compute_capability", lambda least: card.capability >= tuple(map(int, least.split(".")))
+    )
+    jax.clear_caches()
+    yield card
+    jax.clear_caches()
+
+
+def test_without_cudnn_the_default_is_xla():
+    if jax.default_backend() != "gpu":
+        assert chosen(PLAIN, "gpu") == ("xla", "cuDNN can't be loaded, or no NVIDIA GPU is attached")
+    assert (
+        "custom_call"
+        not in targets.lowered(targets.H100, like(dtype=F32).step(), like(dtype=F32).inputs).as_text()
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "why"),
+    [
+        (PLAIN, ""),
+        (like({"is_causal": True, "local_window_size": 9}, dtype=F16, sizes=(256, 8), queries=77), ""),
+        (like(dtype=F32), "needs 16 bits"),
+        (like({"policy": "c=bf16"}, sizes=(60, 64)), "multiples of 8, at most 256; got 60 and 64"),
+        (like(sizes=(264, 64)), "at most 256"),
+        (like({"local_window_size": 9}), "window must end at"),
+        (like({"soft_cap": 9}), "no soft cap"),
+        (like(bias=(1, 4, 256, 256)), "with a bias"),
+        (like({"mask": booleans(256, 0.5)}), "with a mask"),
+        (like({"key_value_seq_lengths": np.array([0])}), "with lengths"),
+        (like({"segment_ids": packed(1, 256, 2)}), "with segments"),
+        (like(dropping(0.1)), "with our dropout mask"),
+    ],
+)
+def test_the_choice_on_a_gpu(gpu, case, why):
+    implementation, given = chosen(case, "gpu")
+    assert (implementation, bool(given)) == ("xla" if why else "cudnn", bool(why)) and why in given
+    if why:
+        with pytest.raises(ValueError, match=re.escape(why)):
+            targets.lowered(targets.H100, case.step(), case.inputs, "cudnn")
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "sizes", "why"),
+    [
+        ((7, 5), 91000, (64, 64), "needs compute capability 8.0"),
+        ((8, 0), 91000, (256, 256), "at most 128"),
+        ((9, 0), 90800, (64, 32), "need Hopper and cuDNN 9.10"),
+        ((10, 3), 91000, (64, 64), "needs cuDNN 9.11"),
+    ],
+)
+def test_older_cards_and_libraries(gpu, capability, version, sizes, why):
+    gpu.capability, gpu.version = capability, version
+    assert why in chosen(like(sizes=sizes), "gpu")[1]
+
+
+def test_cudnn_is_not_asked_for_a_float32_gradient(gpu):
+    wide = [x.astype(F32) for x in PLAIN.inputs[:3]]
+    rows = jaxops.explain(like({"policy": "c=bf16"}).step(), platform="gpu")(*wide, PLAIN.inputs[3]).kernels
+    assert [row.implementation for row in rows] == ["cudnn", "xla"] and "would round dquery" in rows[1].why
+
+
+def test_cudnn_is_called_once_each_way(gpu):
+    case = like({"is_causal": True, "local_window_size": 9, "scale": 0.25})
+    text = targets.lowered(targets.H100, case.step(), case.inputs).as_text()
+    calls = re.findall(r'custom_call @"?__cudnn\$(\w+)', text)
+    assert calls == ["fmhaSoftmax", "fmhaSoftmaxBackward"]
+    for setting in ("sliding_window_length\\22: 10", "fmha_scale\\22: 0.25", "mask_type\\22: \\22CAUSAL"):
+        assert text.count(setting) == 2
+
+
+def test_cudnn_runs_on_the_shards_of_an_explicit_mesh(gpu):
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"))):
+        inputs = [jax.device_put(x, jax.P("data", None, "model")) for x in like(batch=2).inputs]
+        text = jax.jit(PLAIN.step()).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
+    assert len(re.findall(r"__cudnn\$fmha.*\(tensor<1x256x2x64xbf16>, tensor<1x256x1x64xbf16>", text)) == 2
+
+
+def test_what_cudnn_gives_is_used_rightly(gpu, monkeypatch):
+    def attend(query, key, value, scale, is_causal, window):
+        options = {"scale": scale, "is_causal": is_causal, "local_window_size": window and (window - 1, 0)}
+        wide = (x.astype(F32) for x in (query, key, value))
+        out, lse = jax.nn.dot_product_attention(*wide, return_residual=True, **options)
+        return out.astype(query.dtype), lse.swapaxes(1, 2)
+
+    # With a rule of its own, whose residuals are those of JAX's call to cuDNN.
+    with_rule = jax.custom_vjp(attend, nondiff_argnums=(3, 4, 5))
+    with_rule.defvjp(
+        lambda *arguments: (found := attend(*arguments), (*arguments[:3], *found)),
+        lambda *rest: jax.vjp(lambda *xs: attend(*xs, *rest[:3]), *rest[3][:3])[1](rest[4]),
+    )
+    monkeypatch.setattr(compat, "cudnn_attention", with_rule)
+    backends = [
+        dataclasses.replace(each, platform="cpu")
+        for each in jaxops.backends.table.BACKENDS
+        if each.name == "cudnn"
+    ]
+    monkeypatch.setattr("jaxops.dispatch.choice.BACKENDS", backends)
+    like({"is_causal": True, "local_window_size": 9}, queries=40, keys=50, batch=2).check("cudnn")
+
+
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+@pytest.mark.parametrize(
+    "attend", [jax.nn.dot_product_attention, jaxops.dot_product_attention], ids=["fused", "ours"]
+)
+def test_autocast_reaches_them(gpu, platform, attend):
+    def loss(w, x):
+        q = jnp.sin(x @ w).reshape(1, 256, 4, 64)
+        return (attend(q, q * 2, q + 1, is_causal=True).reshape(x.shape) @ w).sum()
+
+    step = jax.grad(jaxops.autocast(loss, "c=bf16", fuse=True))
+    with targets.pretending(targets.H100 if platform == "gpu" else targets.V5E):
+        rows = jaxops.explain(step, platform=platform)(jnp.ones((256, 256)), jnp.ones((256, 256))).kernels
+    assert [row.implementation for row in rows if "attention" in row.op] == [
+        "cudnn" if platform == "gpu" else "pallas_tpu"
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("case", "why"),
+    [
+        (like({"segment_ids": packed(1, 256, 2), "soft_cap": 9, "local_window_size": 9}), ""),
+        (like(dtype=F16), "no float16"),
+        (like(dtype=F32), "at the default precision"),
+        (like(keys=200), "multiples of 128; got 256 and 200"),
+        (like({"local_window_size": 9}, keys=128), "a query might see no others"),
+        (like({"segment_ids": (packed(1, 256, 2), packed(1, 256, 3))}), "a query might see no others"),
+        (like({"mask": booleans(256, 0.5)}), "with a mask"),
+    ],
+)
+def test_the_choice_on_a_tpu(case, why):
+    with targets.pretending(targets.V5E):
+        implementation, given = chosen(case, "tpu")
+    assert (implementation, bool(given)) == ("xla" if why else "pallas_tpu", bool(why)) and why in given
+
+
+def test_splash_attention_lowers_with_one_forward():
+    case = like({"is_causal": True})
+    text = targets.lowered(targets.V5E, case.step(), case.inputs).as_text()
+    assert sorted(re.findall(r'kernel_name = "splash_mha_([a-z]+)', text)) == ["dkv", "dq", "fwd"]
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize(
+    "case",
+    [
+        like({"is_causal": True}, heads=(2, 1), queries=384, keys=384),
+        like(
+            {"local_window_size": (100, 3), "soft_cap": 2, "segment_ids": packed(2, 256, 3)},
+            batch=2,
+            heads=(1, 1),
+            sizes=(128, 128),
+        ),
+    ],
+)
+def test_splash_attention_interpreted(case):
+    with jaxops.config(interpret=jax.default_backend() == "cpu"):
+        case.check("pallas_tpu")
