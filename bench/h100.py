@@ -39,7 +39,7 @@ class Model:
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    moved: int
+    moved: float
     temporary: int
 
 
@@ -84,11 +84,13 @@ def residual_blocks() -> Model:
     return Model("4 residual blocks, 128x56x56x64", loss, [(layer, layer)] * 4, _floats(128, 56, 56, 64))
 
 
-def smollm2() -> Model:
-    config = llama.Config(num_hidden_layers=8)
+def smollm2(layers: int = 8) -> Model:
+    config = llama.Config(num_hidden_layers=layers)
     params = jax.eval_shape(lambda: llama.init(config, jax.random.key(0)))
     tokens = jax.ShapeDtypeStruct((8, 2049), jnp.int32)
-    return Model("8 layers of SmolLM2, 8x2048 tokens", functools.partial(llama.loss, config), params, tokens)
+    return Model(
+        f"{layers} layers of SmolLM2, 8x2048 tokens", functools.partial(llama.loss, config), params, tokens
+    )
 
 
 MODELS: dict[str, Callable[[], Model]] = {
@@ -114,13 +116,15 @@ def _bytes(types: str) -> int:
     )
 
 
-def bytes_moved(hlo: str) -> int:
-    """What each fusion, library call and copy of an optimised program reads and writes. It has no loops."""
+def bytes_moved(hlo: str) -> float:
+    """What each fusion, library call and copy of an optimised program reads and writes. NaN if it loops."""
     sizes, total = {}, 0
     for line in hlo[hlo.index("\nENTRY") :].partition("\n}")[0].splitlines():
         if match := _INSTRUCTION.match(line):
             name, types, opcode, operands = match.groups()
             sizes[name] = _bytes(types)
+            if opcode == "while":
+                return math.nan
             if opcode not in _FREE:
                 total += sizes[name] + sum(sizes[operand] for operand in re.findall(r"%[\w.-]+", operands))
     return total

@@ -73,7 +73,16 @@ def smollm2() -> Model:
     return Model(name, loss, llama.init(config, params_key), tokens, optax.adamw(1e-5))
 
 
-MODELS = {"mlps": mlp_stack, "smollm2": smollm2}
+def long_context() -> Model:
+    """One gradient of a third of its layers, at a length where the scores and the logits dominate."""
+    config, (params_key, tokens_key) = llama.Config(num_hidden_layers=10), jax.random.split(jax.random.key(0))
+    tokens = jax.random.randint(tokens_key, (1, 2049), 0, config.vocab_size)
+    return Model(
+        "10 layers, 1x2048", functools.partial(llama.loss, config), llama.init(config, params_key), tokens
+    )
+
+
+MODELS = {"mlps": mlp_stack, "smollm2": smollm2, "long-context": long_context}
 
 
 def _variants(model: Model) -> Iterator[tuple[str, Loss, Any, Array]]:
@@ -92,6 +101,7 @@ def _variants(model: Model) -> Iterator[tuple[str, Loss, Any, Array]]:
         half_batch,
     )
     yield "plain JAX, bfloat16 parameters", model.loss, half_params, half_batch
+    yield "plain JAX in float32", model.loss, model.params, model.batch
 
 
 def _compiled(model: Model, loss: Loss, params: Any, batch: Array) -> tuple[Contender, int]:

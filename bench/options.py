@@ -12,7 +12,7 @@ from bench import suites
 from jaxops.settings import IMPLEMENTATIONS
 
 _DTYPES = ["bfloat16", "float16", "float32"]
-_PARTS = ["ops", "demo", "mlps", "optimizer", "smollm2"]
+_PARTS = ["ops", "demo", "mlps", "optimizer", "smollm2", "long-context"]
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -49,7 +49,7 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
         nargs="+",
         type=str.lower,
         choices=_PARTS,
-        help="default: all but smollm2, or ops if any are chosen",
+        help="default: all but the last two, or ops if any are chosen",
     )
     add("--ops", nargs="+", type=str.lower, choices=ops, metavar="OP", help=", ".join(ops))
     add(
@@ -90,7 +90,7 @@ def parse(description: str | None, arguments: list[str] | None = None) -> argpar
     brief = options.quick or options.sweep
     options.whole = not (brief or options.shapes or options.ops or options.parts)
     defaults = {
-        "parts": _PARTS[:-1] if options.whole else ["ops"],
+        "parts": _PARTS[:-2] if options.whole else ["ops"],
         "ops": list(suites.specs()) if options.sweep else suites.TABLE_OPS,
         "dtypes": _DTYPES[:1] if brief else _DTYPES,
         "seconds": 0.4 if brief else 2,

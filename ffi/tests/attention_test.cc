@@ -14,6 +14,7 @@ struct Case {
   Index lower, upper;
   bool has_everything;  // A shared bias, a mask, segments, lengths, a cap and dropped weights.
   float fill;
+  bool has_large_mean = false;
 };
 
 class Problem {
@@ -33,6 +34,7 @@ class Problem {
     job_.compute = c.dtype, job_.scale = 2 / std::sqrt(static_cast<float>(c.size)), job_.fill = c.fill;
     job_.lower = c.lower, job_.upper = c.upper;
     job_.query = query_.in(), job_.key = key_.in(), job_.value = value_.in();
+    for (float& each : value_.floats) each += 3 * c.has_large_mean;
     if (!c.has_everything) return;
     for (Index i = 0; i < bias_.size(); ++i)
       mask_.push_back(random_() % 8 != 0), keep_.push_back(random_() % 4 != 0);
@@ -66,12 +68,16 @@ class Problem {
     results.emplace_back(c_.has_everything * bias_.size(), DType::kF32);
     const Index rows = c_.batch * c_.heads * c_.queries;
     std::vector<float> largest(rows), log_sum(rows), sums(rows * RoundUp(c_.size, kMaxWidth), NAN);
-    RunAttention(context, job_, {results[0].out(), nullptr, largest.data(), log_sum.data()});
+    RunAttention(context, job_, {results[0].out(), nullptr, largest.data(), log_sum.data(), nullptr, {}});
+    // Values with a large mean make the backward compute `out` again, so it may be given a rounded one.
+    Array rounded(dout_.size(), DType::kBF16);
+    if (c_.has_large_mean)
+      RunAttention(context, job_, {rounded.out(), nullptr, nullptr, nullptr, nullptr, {}});
     RunAttentionBackward(
         context, job_,
-        {results[0].in(), dout_.in(), largest.data(), log_sum.data(), results[1].out(), results[2].out(),
-         results[3].out(), c_.has_everything ? results[4].floats.data() : nullptr, job_.bias_layout,
-         sums.data()});
+        {c_.has_large_mean ? rounded.in() : results[0].in(), dout_.in(), largest.data(), log_sum.data(),
+         results[1].out(), results[2].out(), results[3].out(),
+         c_.has_everything ? results[4].floats.data() : nullptr, job_.bias_layout, sums.data()});
     return results;
   }
 
@@ -160,6 +166,7 @@ void TestAttention(const Kernels& kernels) {
                         {2, 101, 135, 4, 2, 3, 5, DType::kBF16, -90, 70, true, -FLT_MAX},
                         {1, 9, 1801, 1, 1, 2, 33, DType::kF16, 0, 300, false, -1},
                         {1, 130, 7, 2, 1, 5, 3, DType::kF32, -20, 3, true, -1e9f},
+                        {1, 200, 40, 2, 1, 4, 35, DType::kF32, -kAll, 0, false, -FLT_MAX, true},
                         {1, 5, 33, 1, 1, 531, 519, DType::kBF16, -kAll, kAll, false, -FLT_MAX},
                         {1, 2, 3, 1, 1, 7000, 9, DType::kF32, -kAll, kAll, false, -FLT_MAX}};
   for (const Case& each : cases) TestCase(kernels, each);

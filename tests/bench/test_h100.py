@@ -1,5 +1,6 @@
 """Whole steps, compiled for an H100. Bytes and memory are the compiler's figures, so nothing is timed."""
 
+import math
 import re
 
 import jax
@@ -27,6 +28,7 @@ ENTRY %main (x: f32[4,2]) -> bf16[8] {
 
 def test_bytes_moved():
     assert h100.bytes_moved(HLO) == (32 + 32 + 16 + 3) + (16 + 4)
+    assert math.isnan(h100.bytes_moved(HLO.replace(" fusion(", " while(")))
 
 
 @pytest.mark.parametrize(("platform", "kernel_gradient"), [("cuda", "bf16"), ("tpu", "f32"), ("cpu", "f32")])
@@ -51,3 +53,12 @@ def test_a_step_costs_about_what_plain_bfloat16_does(name, moved, temporary):
         assert cost.moved <= moved * plain.moved
         # In the MiB that the benchmark reports. The partial sums of the loss differ by a few hundred bytes.
         assert round(cost.temporary / 2**20) <= temporary * round(plain.temporary / 2**20)
+
+
+@pytest.mark.accelerator
+def test_a_language_model_stores_neither_scores_nor_logits():
+    pytest.importorskip("jax_plugins.xla_cuda13")
+    model = h100.smollm2(layers=1)
+    (batch, window), heads = model.batch.shape, 9
+    fused = h100.cost(h100.variants(model)["autocast, fuse=True"], model)
+    assert fused.temporary < 4 * batch * heads * (window - 1) ** 2

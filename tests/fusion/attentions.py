@@ -179,6 +179,11 @@ OTHERS = {
         lambda s, b: s + jnp.where(causal(s), 0, -1e30) + jnp.where(padding(b), 0, -1e30)
     ),
     "a penalty with empty rows": attending(lambda s, b: s + jnp.where(causal(s, -2), 0, -1e30)),
+    "constants": attending(
+        lambda s, b: jnp.where(True, s + 1.0 - np.abs(np.arange(S, dtype="f4") - 3), -1e9)
+    ),
+    "nothing is seen": masking(lambda s: False, -1e9),
+    "the same array": lambda q, k, v, b: attending()(q, q, q, b),
     "dropout": attending(after=dropped),
     "cleared rows": attending(
         lambda s, b: jnp.where(padding(b), s, -jnp.inf), after=lambda p, b: jnp.where(padding(b), p, 0)
@@ -230,6 +235,10 @@ NEAR_MISSES = {
             )
         ),
         "own sum",
+    ),
+    "a constant shift": (
+        attending(softmax=lambda s: (e := jnp.exp(s - jnp.max(np.ones(3, "f4")))) / e.sum(-1, keepdims=True)),
+        "own maximum",
     ),
     "no maximum": (
         attending(softmax=lambda s: (e := jnp.exp(s)) / e.sum(-1, keepdims=True)),

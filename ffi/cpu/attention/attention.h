@@ -39,6 +39,9 @@ struct Attention {
 struct AttentionResults {
   Output out;
   float *lse = nullptr, *largest = nullptr, *log_sum = nullptr;
+  // For the backward: each row's dout . out, before `out` is rounded.
+  float* along = nullptr;
+  Input dout;
 };
 
 struct AttentionGradients {

@@ -21,7 +21,6 @@ struct Backward {
   const Attention& job;
   const AttentionGradients& arrays;
   Index block_cols, blocks;
-  // Only pairs must round dout, and its dot with `out` has to agree with them.
   DType dout_dtype;
   std::vector<float> along;
   mutable Turns turns;
@@ -190,27 +189,6 @@ class BackwardTask {
   bool is_packed_ = false;
 };
 
-void Prepare(const Context& context, Backward& shared) {
-  const Attention& job = shared.job;
-  const AttentionGradients& arrays = shared.arrays;
-  const Index size = job.value_size, rows = job.batch * job.queries;
-  const Index threads =
-      UsefulThreads(context, kElementwiseCost * static_cast<double>(rows * job.heads * size));
-  ParallelFor(context, threads, threads, [&](Index part) {
-    for (Index row = rows * part / threads; row < rows * (part + 1) / threads; ++row) {
-      float* along = &shared.along[row / job.queries * job.heads * job.queries + row % job.queries];
-      for (Index head = 0, at = row * job.heads * size; head < job.heads; ++head, at += size) {
-        along[head * job.queries] = shared.kernels.attention->dot(From(arrays.dout, at), shared.dout_dtype,
-                                                                  From(arrays.out, at), size);
-      }
-    }
-  });
-  if (const Broadcast& bias = arrays.dbias_layout; arrays.dbias) {
-    ForEachRun(context, 1, bias.batch * bias.heads * bias.queries * bias.keys,
-               [&](Index, Index col, Index count) { std::fill_n(arrays.dbias + col, count, 0.0f); });
-  }
-}
-
 }  // namespace
 
 void RunAttentionBackward(const Context& context, const Attention& job, const AttentionGradients& gradients) {
@@ -223,10 +201,13 @@ void RunAttentionBackward(const Context& context, const Attention& job, const At
                   gradients,
                   cols,
                   blocks,
-                  InPairs(context.kernels, job) ? DType::kBF16 : DType::kF32,
-                  std::vector<float>(job.batch * job.heads * job.queries),
+                  DoutDType(context.kernels, job),
+                  DotsWithOut(context, job, gradients.out, gradients.dout),
                   Turns(key_heads * blocks)};
-  Prepare(context, shared);
+  if (const Broadcast& bias = gradients.dbias_layout; gradients.dbias) {
+    ForEachRun(context, 1, bias.batch * bias.heads * bias.queries * bias.keys,
+               [&](Index, Index col, Index count) { std::fill_n(gradients.dbias + col, count, 0.0f); });
+  }
 
   // A wave of heads goes through its blocks together: enough that a task seldom waits, and few enough that
   // their queries stay in cache.

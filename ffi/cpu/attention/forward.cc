@@ -99,6 +99,10 @@ class ForwardTask {
       if (results_.lse) results_.lse[at] = largest + std::log(total);
       if (results_.largest) results_.largest[at] = largest;
       if (results_.log_sum) results_.log_sum[at] = std::log(total);
+      if (!results_.along) continue;
+      const Source dout = head_.Queries(results_.dout, job_.value_size, DoutDType(kernels_, job_));
+      results_.along[at] = kernels_.attention->dot(From(dout.values, (first_ + row) * dout.stride),
+                                                   dout.round_to, {sums_.From(row).data}, job_.value_size);
     }
     if (!results_.out.data) return;
     Sink sink;
@@ -121,6 +125,11 @@ class ForwardTask {
 
 }  // namespace
 
+void AttendBlock(const Kernels& kernels, const Attention& job, const AttentionResults& results,
+                 const QueryHead& head, Index first, Index rows) {
+  RunInScratch<ForwardTask>(kernels, job, results, head, first, rows);
+}
+
 void RunAttention(const Context& context, const Attention& job, const AttentionResults& results) {
   const Index heads = job.batch * job.heads, threads = AttentionThreads(context, job);
   if (heads == 0 || job.queries == 0) return;
@@ -132,8 +141,7 @@ void RunAttention(const Context& context, const Attention& job, const AttentionR
   ParallelFor(context, threads, heads * blocks, [&](Index task) {
     const Index index = task / blocks, first = (blocks - 1 - task % blocks) * rows;
     const QueryHead head(context.kernels, job, index / job.heads, index % job.heads);
-    RunInScratch<ForwardTask>(context.kernels, job, results, head, first,
-                              std::min(rows, job.queries - first));
+    AttendBlock(context.kernels, job, results, head, first, std::min(rows, job.queries - first));
   });
 }
 

@@ -79,7 +79,11 @@ void ForwardHandler(const Context& context, const Call& call) {
   };
   RunAttention(context, job,
                {call.Result("out", {job.batch, job.queries, job.heads, job.value_size}, kOptional),
-                per_row("lse"), per_row("largest"), per_row("log_sum")});
+                per_row("lse"),
+                per_row("largest"),
+                per_row("log_sum"),
+                nullptr,
+                {}});
 }
 
 void BackwardHandler(const Context& context, const Call& call) {

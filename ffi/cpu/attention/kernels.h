@@ -53,6 +53,8 @@ struct AttentionKernels {
   // Divides a row of values by the sum of its totals, and returns that. It may leave 0 / 0 as 0.
   float (*normalise)(const float* totals, float* values, Index width, bool keeps_zeros);
   float (*dot)(Input a, DType round_a_to, Input b, Index count);
+  // The mean of the rows' squared distances from their mean.
+  float (*spread)(const Source& values, Index rows, Index cols);
   // Turns products into weights, and the weights' gradient into the products'. Adds to `dbias`, if present.
   void (*differentiate)(const ScoreStrip& strip, RowConstants rows, float* products, float* gradients,
                         float* dbias, Index dbias_step);

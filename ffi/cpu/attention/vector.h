@@ -87,6 +87,20 @@ inline float Dot(Input a, DType round_a_to, Input b, Index count) {
   return SumOfLanes(total);
 }
 
+inline float Spread(const Source& values, Index rows, Index cols) {
+  const float share = 1 / static_cast<float>(rows);
+  Floats total = 0.0f;
+  ForEachGroup(cols, [&](Index col, auto lanes) JAXOPS_LAMBDA {
+    Floats sum = 0.0f, squares = 0.0f;
+    for (Index row = 0; row < rows; ++row) {
+      const Floats x = Load(values.values, row * values.stride + col, lanes);
+      sum = sum + x, squares = Fma(x, x, squares);
+    }
+    total = total + (squares - sum * sum * share) * share;
+  });
+  return SumOfLanes(total);
+}
+
 inline void Differentiate(const ScoreStrip& strip, RowConstants rows, float* products, float* gradients,
                           float* dbias, Index dbias_step) {
   Row seen, kept, slopes;
@@ -124,7 +138,8 @@ inline void Differentiate(const ScoreStrip& strip, RowConstants rows, float* pro
 
 }  // namespace attention
 
-inline constexpr AttentionKernels kAttention{attention::SeenSpan, attention::Accumulate, attention::Normalise,
-                                             attention::Dot, attention::Differentiate};
+inline constexpr AttentionKernels kAttention{attention::SeenSpan,  attention::Accumulate,
+                                             attention::Normalise, attention::Dot,
+                                             attention::Spread,    attention::Differentiate};
 
 }  // namespace jaxops::JAXOPS_ISA

@@ -72,7 +72,7 @@ class _Call:
         layouts = {name: placed.layout for name, placed in self.placed.items()}
 
         def plane(name: str, dtype: Any) -> Array:
-            return arranged(operands[name].astype(dtype), layouts[name], self.roles.scores)
+            return arranged(jnp.asarray(operands[name]).astype(dtype), layouts[name], self.roles.scores)
 
         inputs = {
             name: arranged(operands[name], layouts[name], getattr(self.roles, name)) for name in FACTORS

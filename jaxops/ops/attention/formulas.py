@@ -96,19 +96,24 @@ class Formulas:
         out = out / (jnp.where(total == 0, 1, total) if "keep" in tile else total) * self.scores.keep_scale
         return {"out": out, "lse": largest + log_sum, "largest": largest, "log_sum": log_sum}
 
-    def for_gradients(self, tile: Arrays) -> Arrays:
-        """With each row's dout . out, `along`, in place of `out`."""
-        dtype, tile = self.scores.dtype, dict(tile)
-        dout = self._factor(tile["dout"]) if self.is_narrow else tile["dout"].astype(dtype)
-        dout = jnp.where(is_live(tile), dout, 0) if "query_lengths" in tile else dout
-        along = (dout.astype(dtype) * tile.pop("out").astype(dtype)).sum(-1, keepdims=True)
-        return tile | {"dout": dout, "along": along}
+    def dout(self, tile: Arrays) -> Array:
+        dout = self._factor(tile["dout"]) if self.is_narrow else tile["dout"].astype(self.scores.dtype)
+        return jnp.where(is_live(tile), dout, 0) if "query_lengths" in tile else dout
+
+    def along(self, dout: Array, out: Array) -> Array:
+        """Each row's dout . out, which is the mean of its weights' gradients."""
+        return (dout.astype(self.scores.dtype) * out.astype(self.scores.dtype)).sum(-1, keepdims=True)
 
     def gradients(self, tile: Arrays, results: Collection[str]) -> Arrays:
-        (z, slope), dout, scores = self._scores(tile), tile["dout"], self.scores
+        """A tile that hasn't whole rows needs `along`."""
+        (z, slope), dout, scores = self._scores(tile), self.dout(tile), self.scores
         weights = jnp.exp(z - tile["lse"] if "lse" in tile else z - tile["largest"] - tile["log_sum"])
         dweights = self._dropped(tile, self._product(_SCORES, dout, self._factor(tile["value"])))
-        dz = weights * (dweights * scores.keep_scale - tile["along"])
+        dweights *= scores.keep_scale
+        along = tile.get("along")
+        if along is None:
+            along = (weights * dweights).sum(-1, keepdims=True) / weights.sum(-1, keepdims=True)
+        dz = weights * (dweights - along)
         if (seen := self.seen(tile)) is not None:
             dz = jnp.where(seen, dz, 0)
         found = {"dbias": summed_to(dz, tile["bias"].shape)} if "dbias" in results else {}

@@ -90,5 +90,4 @@ class AttentionBackward(AttentionStage):
     name = "attention_backward"
 
     def _on_grouped(self, formulas: Formulas, arrays: Arrays, tiling: Tiling | None) -> Arrays:
-        arrays = formulas.for_gradients(arrays)
         return (tiling.backward if tiling else formulas.gradients)(arrays, self.results)

@@ -22,6 +22,7 @@ from jaxops.ops.attention.scores import EXPONENT_RANGE, FAINT_SCORE, HIDING_BIAS
 AxisOf = Callable[[str, Array], int | None]
 # The scores in a tile, and the limits of its side. An accelerator needs far more to repay a turn of a loop.
 _CPU_TILE, _ACCELERATOR_TILE = (1 << 19, 128, 512), (1 << 24, 512, 2048)
+_LARGE_OUT = 0.25  # The twin of kLargeOut in ffi/cpu/attention/along.cc, which explains it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +148,7 @@ class Tiling:
     def _over_queries(self, step: Callable[[Array, Arrays], Arrays], start: Arrays) -> Arrays:
         return lax.fori_loop(np.int32(0), np.int32(self.queries.blocks), step, start)
 
-    def forward(self, arrays: Arrays, results: Collection[str]) -> Arrays:
+    def _attend(self, strip: Arrays) -> Arrays:
         formulas = self.formulas
 
         def add_tile(before: Arrays, tile: Arrays, _: Array) -> Arrays:
@@ -155,23 +156,44 @@ class Tiling:
             decay = jnp.exp(before["largest"] - sums["largest"])
             return sums | {name: sums[name] + before[name] * decay for name in ("total", "out")}
 
-        def add_strip(index: Array, wholes: Arrays) -> Arrays:
-            strip = self.queries.cut(arrays, index)
-            start = _zeros(formulas.sums, strip)
-            start["largest"] += jnp.finfo(formulas.scores.dtype).min
-            found = formulas.finished(strip, self._over_keys(strip, start, add_tile, {}))
-            return self.queries.pasted(wholes, found, index)
+        start = _zeros(formulas.sums, strip)
+        start["largest"] += jnp.finfo(formulas.scores.dtype).min
+        return formulas.finished(strip, self._over_keys(strip, start, add_tile, {}))
 
-        zeros = _zeros(lambda tile: formulas.finished(tile, formulas.sums(tile)), arrays)
+    def forward(self, arrays: Arrays, results: Collection[str]) -> Arrays:
+        def add_strip(index: Array, wholes: Arrays) -> Arrays:
+            return self.queries.pasted(wholes, self._attend(self.queries.cut(arrays, index)), index)
+
+        zeros = _zeros(lambda tile: self.formulas.finished(tile, self.formulas.sums(tile)), arrays)
         return self._over_queries(add_strip, {name: zeros[name] for name in results})
 
+    def _unrounded_out(self, strip: Arrays, spread: Array) -> Array:
+        """Where `out` is large beside the values' spread, its rounding would swamp the scores' gradient."""
+        out = strip["out"].astype(self.formulas.scores.dtype)
+        if strip["out"].dtype == out.dtype:
+            return out
+        if self.is_sharded:
+            return self._attend(strip)["out"]
+        is_small = (jnp.square(out).sum(-1).mean(-1) <= _LARGE_OUT * spread[..., None]).all()
+        return lax.cond(
+            is_small,
+            lambda: varying_along(out, varying_axes(*strip.values())),
+            lambda: self._attend(strip)["out"],
+        )
+
     def backward(self, arrays: Arrays, results: Collection[str]) -> Arrays:
+        spread = arrays["value"].astype(self.formulas.scores.dtype).var(-2).sum(-1)
+
         def add_tile(sums: Arrays, tile: Arrays, index: Array) -> Arrays:
             parts = jax.tree.map(jnp.add, self.keys.cut(sums, index), self.formulas.gradients(tile, results))
             return self.keys.pasted(sums, parts, index)
 
         def add_strip(index: Array, wholes: Arrays) -> Arrays:
-            strip = self.queries.leaving_out_repeats(self.queries.cut(arrays, index), index, -2)
+            strip = self.queries.cut(arrays, index)
+            strip["along"] = self.formulas.along(
+                self.formulas.dout(strip), self._unrounded_out(strip, spread)
+            )
+            strip = self.queries.leaving_out_repeats(strip, index, -2)
             sums = self._over_keys(strip, self.queries.cut(wholes, index), add_tile, strip)
             return self.queries.pasted(wholes, sums, index)
 

@@ -26,6 +26,7 @@ class Case:
     sizes: tuple[int, int] = (8, 8)
     dtype: Any = F32
     bias: Any = None  # A shape, or an array.
+    mean_of_values: float = 0
 
     @functools.cached_property
     def inputs(self):
@@ -34,6 +35,7 @@ class Case:
         rows, cols = (self.batch, self.queries, heads), (self.batch, self.keys, key_heads)
         shapes = (*rows, size), (*cols, size), (*cols, value_size), (*rows, value_size)
         *factors, dout = (normal(seed, shape, self.dtype) for seed, shape in enumerate(shapes))
+        factors[2] += self.mean_of_values
         bias = normal(9, self.bias, F32) if isinstance(self.bias, tuple) else self.bias
         return *factors, *[bias] * (bias is not None), dout
 

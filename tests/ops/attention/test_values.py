@@ -31,6 +31,9 @@ CASES = {
     ),
     "bfloat16": Case(530, 530, CAUSAL, heads=(4, 2), sizes=(64, 64), dtype=BF16),
     "float16, fewer queries": Case(77, 1301, {"scale": -0.2}, heads=(3, 3), sizes=(24, 40), dtype=F16),
+    # In these two, gradients from the rounded output would be several times less exact.
+    "one key has the weight": Case(530, 601, {"scale": 20.0}, dtype=BF16),
+    "values with a large mean": Case(530, 601, CAUSAL, heads=(4, 2), dtype=F16, mean_of_values=10),
     "fewer keys": Case(1301, 77, CAUSAL, batch=1),
     "one query": Case(1, 900, {"mask": booleans((2, 1, 1, 900), 0.5)}, heads=(4, 2)),
     "large heads": Case(20, 40, CAUSAL, batch=1, sizes=(600, 300), dtype=BF16),
@@ -59,7 +62,7 @@ def test_values_and_gradients(implementation, name):
     CASES[name].check(implementation)
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "float16, fewer queries", "a bias for each example"])
+@pytest.mark.parametrize("name", ["bfloat16", "float16, fewer queries", "one key has the weight"])
 def test_the_accelerators_formulas(name, monkeypatch):
     """Their 16-bit products are exact in float32, so this has their roundings."""
     product = Formulas._product

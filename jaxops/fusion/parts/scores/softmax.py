@@ -36,13 +36,13 @@ def row_reduction(
     if step.invars[0] is not views[-1].var or not side or not (reduction := graph.maker(side.var, primitive)):
         return None
     steps.insert(0, reduction)
-    layouts, (source,) = dict(views), reduction.invars
-    if source not in layouts and (widening := graph.maker(source, "convert_element_type")):
+    layouts, (source,) = {id(var): layout for var, layout in views}, reduction.invars
+    if id(source) not in layouts and (widening := graph.maker(source, "convert_element_type")):
         steps.insert(0, widening)
         (source,) = widening.invars
-    if source not in layouts or not fits_our_ops(*(each.outvars[0] for each in steps)):
+    if id(source) not in layouts or not fits_our_ops(*(each.outvars[0] for each in steps)):
         return None
-    layout, reduced = layouts[source], reduction.params["axes"]
+    layout, reduced = layouts[id(source)], reduction.params["axes"]
     if side.layout != tuple(merged for dimension, merged in enumerate(layout) if dimension not in reduced):
         return None
     return axes_of(layout[dimension] for dimension in reduced), steps
