@@ -112,7 +112,7 @@ def cudnn_version() -> int | None:
 
     try:
         return cudnn.check_cudnn_version()
-    except RuntimeError:
+    except (RuntimeError, SystemError):  # The second comes from a CUDA plugin that can't find the library.
         return None
 
 

@@ -9,7 +9,7 @@ import jax
 from jaxops import validate
 from jaxops.contexts import Context
 
-IMPLEMENTATIONS = ("xla", "ffi", "cudnn", "pallas_gpu", "pallas_tpu")
+IMPLEMENTATIONS = ("xla", "ffi", "pallas_gpu", "pallas_tpu", "cudnn")
 # The named scope that autocast leaves alone.
 FULL_PRECISION_SCOPE = "jaxops_full_precision"
 

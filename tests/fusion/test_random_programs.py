@@ -217,4 +217,7 @@ def test_in_16_bits_fusion_is_no_less_accurate():
             got = np.concatenate([f64(leaf).ravel() for leaf in jax.tree.leaves(results)])
             each.append(np.linalg.norm(got - exact) / np.linalg.norm(exact))
     # Roundings fall differently, so either may win on one program.
-    assert np.median(errors[False]) < 0.02 and np.mean(np.log(errors[True]) - np.log(errors[False])) <= 0
+    unfused, fused = np.array([errors[False], errors[True]])
+    has_products = unfused > 1e-5  # A program of norms alone stays in float32.
+    assert np.median(unfused) < 0.02 and np.log(fused[has_products] / unfused[has_products]).mean() <= 0
+    assert (fused[~has_products] < 1e-5).all()

@@ -104,7 +104,9 @@ def test_sharding(subject, layout, engine):
 
     assert_matches(results, expected)
     assert sorted(kernels_in(compiled.as_text())) == ([] if engine == "auto" else sorted(subject.kernels))
-    assert collectives(compiled.as_text()) <= collectives(plain_text)
+    # The loss computes its logits again in the backward, where XLA gathers a sharded bias again.
+    again = {"all-gather": (subject.name, engine, layout) == ("linear_cross_entropy", "auto", "fsdp")}
+    assert collectives(compiled.as_text()) <= collectives(plain_text) + collections.Counter(again)
     if engine != "shard_map without check_vma":
         # Read before compiling: XLA's CPU back end widens a 16-bit sum, but its terms stay rounded.
         sums = re.findall(

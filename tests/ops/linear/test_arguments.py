@@ -30,7 +30,11 @@ X, W, DOUT = np.ones((2, 3), "f4"), np.ones((3, 4), "f4"), np.ones((2, 4), "f4")
         ({"x": [[1.0, 2.0, 3.0]]}, TypeError, "x must be an array; got list"),
         ({"activation": "tanh"}, ValueError, "'gelu', 'gelu_tanh'; got 'tanh'"),
         ({"activation": jax.nn.relu}, ValueError, "must be one of 'relu'"),
-        ({"implementation": "cuda"}, ValueError, "'xla', 'ffi', 'pallas_gpu', 'pallas_tpu'; got 'cuda'"),
+        (
+            {"implementation": "cuda"},
+            ValueError,
+            "'xla', 'ffi', 'pallas_gpu', 'pallas_tpu', 'cudnn'; got 'cuda'",
+        ),
         (
             {"out_dtype": jnp.int8},
             TypeError,
