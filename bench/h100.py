@@ -171,14 +171,10 @@ def main() -> None:
         for name, loss in variants(model).items():
             this = costs[name] = cost(loss, model)
             plain = next(iter(costs.values()))
-            cells = (
-                f"{this.moved / 1e6:.0f}",
-                f"{this.moved / plain.moved:.2f}x",
-                f"{this.temporary / 2**20:.0f}",
-            )
-            print(
-                _ROW.format(model.name, name, *cells, f"{this.temporary / plain.temporary:.2f}x"), flush=True
-            )
+            moved = f"{this.moved / 1e6:.0f}", f"{this.moved / plain.moved:.2f}x"
+            temporary = f"{this.temporary / 2**20:.0f}", f"{this.temporary / plain.temporary:.2f}x"
+            cells = *(("-", "-") if math.isnan(this.moved) else moved), *temporary
+            print(_ROW.format(model.name, name, *cells), flush=True)
 
 
 if __name__ == "__main__":
