@@ -10,7 +10,7 @@ import jaxops
 
 B, T, S, N, H = 2, 7, 9, 6, 5
 LEAST = float(np.finfo(np.float32).min)
-KEY = jax.random.key(0)
+KEY, GAIN = jax.random.key(0), jnp.sqrt(2.0)
 
 
 def scores(q, k):
@@ -181,6 +181,12 @@ OTHERS = {
     "a penalty with empty rows": attending(lambda s, b: s + jnp.where(causal(s, -2), 0, -1e30)),
     "constants": attending(
         lambda s, b: jnp.where(True, s + 1.0 - np.abs(np.arange(S, dtype="f4") - 3), -1e9)
+    ),
+    "computed scales": attending(
+        lambda s, b: s * lax.rsqrt(jnp.float32(H)) * jnp.power(H, 0.25) / jnp.sqrt(H) * GAIN
+    ),
+    "Linen's dropout": attending(
+        after=lambda p, b: nn.Dropout(0.2, deterministic=False).apply({}, p, rng=KEY)
     ),
     "nothing is seen": masking(lambda s: False, -1e9),
     "the same array": lambda q, k, v, b: attending()(q, q, q, b),

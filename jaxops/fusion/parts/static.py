@@ -21,6 +21,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "div": np.divide,
     "neg": operator.neg,
     "sqrt": np.sqrt,
+    "rsqrt": lambda value: 1 / np.sqrt(value),
+    "pow": np.power,
 }
 _COPIES = (
     "broadcast_in_dim",
@@ -46,8 +48,8 @@ def number(graph: Graph, var: Var, depth: int = _DEEPEST) -> float | None:
     is_float = jnp.issubdtype(dtype, jnp.floating)
     if not (is_float or jnp.issubdtype(dtype, jnp.integer)):
         return None
-    if isinstance(var, Literal):
-        return None if np.ndim(var.val) else float(var.val)
+    if (given := given_value(graph, var)) is not None:
+        return None if np.ndim(given) else float(given)
     eqn = graph.maker(var, *_COPIES, *(_ARITHMETIC if is_float else ()))
     if eqn is None or not depth:
         return None
