@@ -61,7 +61,10 @@ class NormForward(NormStage):
         x = _input(wide)
         results = {"sum": x}
         if self.centres:
-            mean = lax.stop_gradient(_mean(x))  # The results don't depend on which value it has.
+            # The results don't depend on which value it has, if it has one. Without a rounding of its own,
+            # XLA may fuse its last step into some of the differences and not into others.
+            bits = jnp.finfo(x.dtype)
+            mean = lax.reduce_precision(lax.stop_gradient(_mean(x)), bits.nexp, bits.nmant - 1)
             shifted = x - mean
             remainder = _mean(shifted)
             x, variance = shifted - remainder, _mean(jnp.square(shifted)) - jnp.square(remainder)
