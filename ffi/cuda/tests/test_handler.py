@@ -27,7 +27,7 @@ def invoke(operands, results, workspace=(1024,), aliases=None, **attributes):
     flags = dict.fromkeys(("transpose_x", "transpose_w", "tf32"), False)
     types["workspace"] = workspace, np.dtype("f4")
     return jax.block_until_ready(
-        call(TARGET, operands, types, aliases, cuda.register, **(defaults | flags | attributes))
+        call(TARGET, operands, types, aliases, cuda.target, **(defaults | flags | attributes))
     )
 
 
