@@ -15,7 +15,7 @@ from jaxops.ops.attention.stages import AttentionBackward, AttentionForward, Att
 from jaxops.ops.linear.cpu import why_not_precision
 
 _VECTOR = 32  # kMaxWidth in ffi/cpu/kernels.h.
-_FEWEST_SCORES = 256  # From `python -m bench --sweep`.
+_FEWEST_SCORES = 256  # On an Ice Lake, XLA is faster at 8 x 8 scores and level at 16 x 16.
 _FAR = np.iinfo(np.int32).max
 
 
