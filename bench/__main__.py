@@ -41,7 +41,9 @@ def main() -> None:
     if options.plot:
         from bench import plot
 
-        (plot.sweep if options.sweep else plot.table)(records[0], options.plot)
+        (plot.steps if "ops" not in options.parts else plot.sweep if options.sweep else plot.table)(
+            records[0], options.plot
+        )
     if failures := sum(len(row["failed"]) for record in records for row in record.get("rows", [])):
         raise SystemExit(f"{failures} contenders failed, and were not timed")
 

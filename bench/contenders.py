@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 import jaxops
-from bench.case import Case, torch_module
 from jaxops.specs.spec import with_gradients
+from jaxops.tune.case import Case
+from jaxops.tune.passes import passes_of
 
 Contender = Callable[[], Sequence[Any]]
 
@@ -39,11 +40,21 @@ class Entrant:
 def jax_entrant(
     case: Case, fn: Callable[..., jax.Array], inputs: Sequence[jax.Array], ran: str = ""
 ) -> Entrant:
-    keywords = case.keywords()
-    step = jax.jit(functools.partial(with_gradients, fn, len(case.sample.operands)))
-    memory = step.lower(inputs, **keywords).compile().memory_analysis()
-    start = functools.partial(step, inputs, **keywords)
-    return Entrant(case, inputs, start, jax.block_until_ready, ran, memory and memory.temp_size_in_bytes)
+    count = len(case.sample.operands)
+    arguments, cotangents = (list(inputs[:count]), case.keywords()), list(inputs[count:])
+    passes = passes_of(fn, arguments)
+    forward, backward = jax.jit(passes.forward), jax.jit(passes.backward)
+    kept = jax.eval_shape(forward, arguments)[1]
+
+    def start() -> list[jax.Array]:
+        results, kept = forward(arguments)
+        return [*results, *backward(arguments, kept, cotangents)]
+
+    programs = forward.lower(arguments), backward.lower(arguments, kept, cotangents)
+    memories = filter(None, [program.compile().memory_analysis() for program in programs])
+    temporary = max((memory.temp_size_in_bytes for memory in memories), default=0)
+    kept_bytes = sum(each.size * each.dtype.itemsize for each in kept)
+    return Entrant(case, inputs, start, jax.block_until_ready, ran, temporary + kept_bytes)
 
 
 def our_function(case: Case, implementation: str | None) -> Callable[..., jax.Array]:
@@ -56,6 +67,13 @@ def kernels(
     """Each stage, its implementation and why. Raises ValueError if a named one can't run."""
     report = jaxops.explain(with_gradients)(fn, len(case.sample.operands), inputs, **case.keywords())
     return [(row.op, row.implementation, row.why) for row in report.kernels]
+
+
+def torch_module() -> Any:
+    """PyTorch is optional, and slow to import."""
+    import torch
+
+    return torch
 
 
 def torch_device() -> str | None:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 
 from bench import contenders, suites
-from bench.case import Case
 from bench.checking import check
 from bench.contenders import Entrant
 from bench.limits import Limits
 from bench.results import OURS, PLAIN, SAME_AS_DEFAULT, Result, Row
-from bench.timing import Timing, interleaved
+from jaxops.tune.case import Case
+from jaxops.tune.timing import Timing, interleaved
 
 _LONGEST_HOPELESS_SIDE = 256
 
@@ -49,8 +49,9 @@ def _ours(row: Row, case: Case, inputs: Sequence[jax.Array], implementation: str
 
 
 def _same_kernels(named: Sequence[tuple[str, str, str]], default: Sequence[tuple[str, str, str]]) -> bool:
-    """Where the default gives a reason, it has passed over the implementation's first kernel."""
-    return [(op, name, why * (name != "xla")) for op, name, why in default] == list(named)
+    """With any reason but a plain win, the default has passed over the implementation's first kernel."""
+    reasons = ["" if name == "xla" or why.startswith(f"{name} won in ") else why for _, name, why in default]
+    return [(op, name, why) for (op, name, _), why in zip(default, reasons, strict=True)] == list(named)
 
 
 def _smaller_torch(case: Case) -> Entrant:

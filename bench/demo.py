@@ -14,7 +14,7 @@ import optax
 
 import jaxops
 from bench.results import OURS, PLAIN
-from bench.timing import Timing, interleaved
+from jaxops.tune.timing import Timing, interleaved
 
 _POLICY = "p=f32,c=bf16,o=f32"
 # The two draw different dropout masks. Unrelated gradients would differ by 1.4.

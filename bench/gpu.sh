@@ -42,17 +42,19 @@ wait
 export JAXOPS_LIBRARY=$build/cpu/libjaxops_cpu.so JAXOPS_CUDA_LIBRARY=$build/cuda/libjaxops_cuda.so
 [ -f "$JAXOPS_CUDA_LIBRARY" ] || unset JAXOPS_CUDA_LIBRARY
 
-step check 200 "$python" -m jaxops check &
-step tests 200 "$python" -m pytest -v -n 10 --dist worksteal -m "accelerator and not slow" -k pallas_gpu \
-  --hypothesis-profile=few tests/backends/pallas/test_tiles.py \
-  tests/ops/{gated/test_gated,arithmetic/test_arithmetic,dropout/test_mask,linear/test_linear}.py &
+step check 190 "$python" -m jaxops check &
+# The shared numerics tests, the shapes of many tiles, and the CUDA call.
+step tests 190 "$python" -m pytest -v -n 10 --dist worksteal -m "not long" -k "pallas_gpu or ffi-cuda" --cases=4 \
+  --hypothesis-profile=few tests/backends/pallas/test_tiles.py tests/ops &
 wait
 
 # Timings have the card to themselves. Each writes its JSON row by row, so one that runs out of time keeps some.
-bench() { step "$1" "$2" "$python" -m bench --json "$out/$1.json" --seconds 0.5 "${@:3}"; }
-bench table 350 --dtypes bfloat16 --shapes 16384x768x3072 8192x4096x14336 16384x8192
-bench sweep 435 --sweep --ops swiglu multiply-row dropout linear+gelu --shapes 512x512 4096x2048 1024x512x1024
-bench demo 470 --parts demo --rounds 1
+step tune 300 "$python" -m jaxops tune --output "$out/tuning.json" --dtypes bfloat16 --seconds 95
+[ -f "$out/tuning.json" ] && export JAXOPS_TUNING=$out/tuning.json
+bench() { step "$1" "$2" "$python" -m bench --json "$out/$1.json" --seconds 0.2 "${@:3}"; }
+bench smollm2 420 --parts smollm2
+bench table 475 --dtypes bfloat16 --no-compile --rounds 3 --shapes 16384x768x3072 16384x4096 8x2048x9x64 \
+  --ops linear+gelu swiglu multiply-row dropout rms_norm cross-entropy causal-attention
 
-cat "$out/check.log" "$out/table.log" "$out/summary.txt"
+cat "$out"/{check,tune,smollm2,table}.log "$out/summary.txt"
 ! grep -q FAILED "$out/summary.txt"

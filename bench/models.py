@@ -1,29 +1,21 @@
-"""Times whole models under `autocast(..., fuse=True)` against the same models cast to bfloat16."""
+"""The models whose whole steps are timed."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import llama
 import numpy as np
-import optax
 from jax import Array
 
-import jaxops
-from bench.contenders import Contender
-from bench.timing import interleaved
+Loss = Callable[[Any, Any], Any]
 
-Loss = Callable[[Any, Array], Array]
-
-# The stack has the widths of SmolLM2-135M, and the training step the batch of examples/finetune.py.
+# The widths of SmolLM2-135M.
 MLP_LAYERS, MLP_WIDTH, MLP_HIDDEN, MLP_ROWS = 8, 576, 1536, 2048
-LLAMA_BATCH, LLAMA_CONTEXT = 4, 128
-# Norm-wise, between two bfloat16 runs. It only has to show that they computed the same thing.
-_GRADIENT_TOLERANCE = 0.2
-_ROW = "{:<22} {:<31} {:>12} {:>7} {:>12} {:>7}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,13 +23,12 @@ class Model:
     name: str
     loss: Loss
     params: Any  # In float32.
-    batch: Array
-    # Without one, a step is the loss and its gradient.
-    optimizer: optax.GradientTransformation | None = None
-
-
-def _to_bfloat16(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(jnp.bfloat16) if x.dtype == jnp.float32 else x, tree)
+    batch: Any
+    # AdamW's. Without one, a step is the loss and its gradient.
+    learning_rate: float | None = None
+    # The same loss in PyTorch, given a function that may compile its parts.
+    torch_loss: Callable[..., Any] | None = None
+    masked_flops: int = 0  # The half of attention that a causal mask makes needless.
 
 
 def _stack_loss(layers: Sequence[llama.Params], x: Array) -> Array:
@@ -64,104 +55,80 @@ def mlp_stack() -> Model:
     return Model(name, _stack_loss, layers, normal(MLP_ROWS, MLP_WIDTH, 1.0))
 
 
-def smollm2() -> Model:
-    """The architecture, with random weights: a step takes as long as with the trained ones."""
-    config, (params_key, tokens_key) = llama.Config(), jax.random.split(jax.random.key(0))
-    tokens = jax.random.randint(tokens_key, (LLAMA_BATCH, LLAMA_CONTEXT + 1), 0, config.vocab_size)
-    name = f"SmolLM2-135M {LLAMA_BATCH}x{LLAMA_CONTEXT}"
-    loss = functools.partial(llama.loss, config)
-    return Model(name, loss, llama.init(config, params_key), tokens, optax.adamw(1e-5))
+def _in_torch(name: str, *arguments: Any) -> Callable[[Any], Any]:
+    """PyTorch is optional, so a twin is imported only when it is timed."""
+    return lambda compile_: importlib.import_module(f"bench.zoo.{name}_torch").loss_of(*arguments, compile_)
 
 
-def long_context() -> Model:
-    """One gradient of a third of its layers, at a length where the scores and the logits dominate."""
-    config, (params_key, tokens_key) = llama.Config(num_hidden_layers=10), jax.random.split(jax.random.key(0))
-    tokens = jax.random.randint(tokens_key, (1, 2049), 0, config.vocab_size)
+def llama_model(layers: int, batch: int, length: int, learning_rate: float | None = None) -> Model:
+    """SmolLM2-135M has 30 layers. The weights are random: a step takes as long as with the trained ones."""
+    config = llama.Config(num_hidden_layers=layers)
+    params_key, tokens_key = jax.random.split(jax.random.key(0))
     return Model(
-        "10 layers, 1x2048", functools.partial(llama.loss, config), llama.init(config, params_key), tokens
+        f"Llama, {layers} layers, {batch}x{length}",
+        functools.partial(llama.loss, config),
+        llama.init(config, params_key),
+        jax.random.randint(tokens_key, (batch, length + 1), 0, config.vocab_size),
+        learning_rate,
+        _in_torch("llama", config),
+        masked_flops=6 * layers * batch * length**2 * config.hidden_size,
     )
 
 
-MODELS = {"mlps": mlp_stack, "smollm2": smollm2, "long-context": long_context}
+def smollm2() -> Model:
+    """A whole training step. On a CPU its batch is small, so that every variant fits in memory at once."""
+    return llama_model(30, 4, 128 if jax.default_backend() == "cpu" else 2048, learning_rate=1e-5)
 
 
-def _variants(model: Model) -> Iterator[tuple[str, Loss, Any, Array]]:
-    """Each one's name, loss, parameters and batch. Ours is first."""
-    yield (
-        "jaxops, float32 parameters",
-        jaxops.autocast(model.loss, "c=bf16", fuse=True),
-        model.params,
-        model.batch,
+def gpt2_model(layers: int, batch: int, length: int) -> Model:
+    from bench.zoo import gpt2
+
+    module, key = gpt2.GPT2(layers), jax.random.key(0)
+    tokens = jax.random.randint(key, (batch, length + 1), 0, gpt2.VOCABULARY)
+    params = jax.jit(module.init)(key, tokens)
+    return Model(
+        f"GPT-2, {batch}x{length}",
+        module.apply,
+        params,
+        tokens,
+        torch_loss=_in_torch("gpt2", layers),
+        masked_flops=6 * layers * batch * length**2 * gpt2.WIDTH,
     )
-    half_params, half_batch = _to_bfloat16((model.params, model.batch))
-    yield (
-        "plain JAX, cast in each step",
-        lambda params, batch: model.loss(_to_bfloat16(params), batch),
-        model.params,
-        half_batch,
+
+
+def _images(shape: tuple[int, ...], classes: int) -> tuple[Array, Array]:
+    return jax.random.normal(jax.random.key(1), shape), jax.random.randint(
+        jax.random.key(2), shape[:1], 0, classes
     )
-    yield "plain JAX, bfloat16 parameters", model.loss, half_params, half_batch
-    yield "plain JAX in float32", model.loss, model.params, model.batch
 
 
-def _compiled(model: Model, loss: Loss, params: Any, batch: Array) -> tuple[Contender, int]:
-    """A function that takes a step and returns the loss and a tree to compare, and its temporary bytes."""
-    optimizer = model.optimizer
-    if optimizer is None:
-        gradient = jax.jit(jax.value_and_grad(loss)).lower(params, batch).compile()
-        return lambda: jax.block_until_ready(gradient(params, batch)), _temporary_bytes(gradient)
+def vit_model(layers: int, batch: int, side: int) -> Model:
+    import equinox
 
-    def train(state: Any, batch: Array) -> tuple[Array, Any]:
-        value, gradients = jax.value_and_grad(loss)(state[0], batch)
-        updates, moments = optimizer.update(gradients, state[1], state[0])
-        return value, (optax.apply_updates(state[0], updates), moments)
+    from bench.zoo import vit
 
-    state = jax.tree.map(jnp.copy, params), optimizer.init(params)
-    step = jax.jit(train, donate_argnums=0).lower(state, batch).compile()
-
-    def run() -> tuple[Array, Any]:
-        nonlocal state
-        value, state = jax.block_until_ready(step(state, batch))
-        return value, optax.tree.get(state[1], "mu")  # After one step, a multiple of the gradient.
-
-    return run, _temporary_bytes(step)
+    params, static = equinox.partition(vit.ViT(layers, side, jax.random.key(0)), equinox.is_array)
+    name, images = f"ViT-S, {batch}x{len(params.positions)}", _images((batch, 3, side, side), vit.CLASSES)
+    return Model(name, functools.partial(vit.loss, static), params, images, torch_loss=_in_torch("vit"))
 
 
-def _temporary_bytes(compiled: Any) -> int:
-    return compiled.memory_analysis().temp_size_in_bytes
+def resnet_model(batch: int, side: int) -> Model:
+    from bench.zoo import resnet
+
+    images = _images((batch, side, side, 3), resnet.CLASSES)
+    variables = jax.jit(resnet.ResNet().init)(jax.random.key(0), images[0])
+    loss = functools.partial(resnet.loss, variables["batch_stats"])
+    return Model(
+        f"ResNet-14, {batch} images", loss, variables["params"], images, torch_loss=_in_torch("resnet")
+    )
 
 
-def _check(model: Model, name: str, ours: Sequence[Any], theirs: Sequence[Any]) -> None:
-    for what, *trees in zip(("loss", "gradient"), ours, theirs, strict=True):
-        a, b = (jax.tree.map(lambda leaf: leaf.astype(jnp.float32), tree) for tree in trees)
-        error = optax.tree.norm(optax.tree.sub(a, b)) / optax.tree.norm(a)
-        if not error <= _GRADIENT_TOLERANCE:
-            raise SystemExit(f"{model.name}: the {what} of {name!r} differs from ours by {error:.1e}")
-
-
-def measure(model: Model, seconds: float) -> dict[str, Any]:
-    """Prints a row for each variant. Its ratios are to ours, so more than 1 means that we do better."""
-    steps, memory = {}, {}
-    for name, loss, params, batch in _variants(model):
-        steps[name], memory[name] = _compiled(model, loss, params, batch)
-    ours, *others = steps
-    first = steps[ours]()
-    for name in others:
-        _check(model, name, first, steps[name]())
-
-    times = interleaved(steps, seconds, rounds=5)
-    for name, time in times.items():
-        speed, size = time.median / times[ours].median, memory[name] / memory[ours]
-        cells = (
-            str(time),
-            f"{speed:.2f}x",
-            f"{memory[name] / 2**20:.0f} MiB",
-            f"{size:.2f}x",
-        )
-        print(_ROW.format(model.name, name, *cells), flush=True)
-    return {name: dataclasses.asdict(times[name]) | {"temporary_bytes": memory[name]} for name in steps}
-
-
-def report(names: Sequence[str], seconds: float) -> dict[str, Any]:
-    print(_ROW.format("model", "variant", "step", "ratio", "temporary", "ratio"))
-    return {name: measure(MODELS[name](), seconds) for name in names}
+MODELS: dict[str, Callable[[], Model]] = {
+    "mlps": mlp_stack,
+    "smollm2": smollm2,
+    "long-context": functools.partial(llama_model, 10, 1, 2048),
+    "short-context": functools.partial(llama_model, 10, 8, 256),
+    "gpt2": functools.partial(gpt2_model, 12, 1, 1024),
+    "vit": functools.partial(vit_model, 12, 16, 224),
+    "resnet": functools.partial(resnet_model, 64, 32),
+}

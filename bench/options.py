@@ -12,7 +12,9 @@ from bench import suites
 from jaxops.settings import IMPLEMENTATIONS
 
 _DTYPES = ["bfloat16", "float16", "float32"]
-_PARTS = ["ops", "demo", "mlps", "optimizer", "smollm2", "long-context"]
+_USUAL_PARTS = ["ops", "demo", "mlps", "optimizer"]
+_STEPS = ["long-context", "short-context", "gpt2", "vit", "resnet"]
+_PARTS = [*_USUAL_PARTS, "smollm2", *_STEPS, "steps"]
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -49,7 +51,7 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
         nargs="+",
         type=str.lower,
         choices=_PARTS,
-        help="default: all but the last two, or ops if any are chosen",
+        help="default: the first four, or ops if any are chosen; steps stands for the five models before it",
     )
     add("--ops", nargs="+", type=str.lower, choices=ops, metavar="OP", help=", ".join(ops))
     add(
@@ -90,19 +92,20 @@ def parse(description: str | None, arguments: list[str] | None = None) -> argpar
     brief = options.quick or options.sweep
     options.whole = not (brief or options.shapes or options.ops or options.parts)
     defaults = {
-        "parts": _PARTS[:-2] if options.whole else ["ops"],
+        "parts": _USUAL_PARTS if options.whole else ["ops"],
         "ops": list(suites.specs()) if options.sweep else suites.TABLE_OPS,
         "dtypes": _DTYPES[:1] if brief else _DTYPES,
         "seconds": 0.4 if brief else 2,
         "rounds": 3 if brief else 5,
     }
     vars(options).update({name: value for name, value in defaults.items() if getattr(options, name) is None})
+    options.parts = [each for part in options.parts for each in (_STEPS if part == "steps" else [part])]
     if options.shapes and not suites.cases(options.ops, options.dtypes, options.shapes):
         parser.error(f"none of --ops {' '.join(options.ops)} takes any of the shapes {options.shapes}")
     if options.plot:
-        if options.plot.suffix.lower() not in (".svg", ".png") or "ops" not in options.parts:
+        if options.plot.suffix.lower() not in (".svg", ".png") or {"ops", *_STEPS}.isdisjoint(options.parts):
             parser.error(
-                f"--plot draws the part ops, as .svg or .png; got {options.plot} for {options.parts}"
+                f"--plot draws the part ops or steps, as .svg or .png; got {options.plot} for {options.parts}"
             )
         if not importlib.util.find_spec("matplotlib"):
             parser.error("--plot needs matplotlib: pip install matplotlib")

@@ -93,3 +93,32 @@ def sweep(record: dict[str, Any], path: Path) -> None:
         axes.xaxis.set_minor_locator(NullLocator())
         _label_ratios(axes.yaxis)
     _save(figure, handles, path)
+
+
+def steps(record: dict[str, Any], path: Path) -> None:
+    """Each rival at its best: the faster or the smaller of its variants."""
+    figure = Figure((9, 1.6 + 0.55 * len(record["models"])), layout="constrained")
+    figure.suptitle(
+        f"One gradient, relative to jaxops (lower is better)\nJAX {record['jax']}, {record['hardware']}"
+    )
+    panels = figure.subplots(1, 2, sharey=True)
+    handles = {}
+    for axes, title, field in zip(
+        panels, ("Time", "Temporary memory"), ("median", "temporary_bytes"), strict=True
+    ):
+        for place, model in enumerate(record["models"].values()):
+            figures = {
+                name: variant[field] for name, variant in model["variants"].items() if field in variant
+            }
+            for index, (label, start) in enumerate(
+                {"jaxops": "jaxops", "plain JAX": "plain", "PyTorch": "torch"}.items()
+            ):
+                if own := [value for name, value in figures.items() if name.startswith(start)]:
+                    ratio = min(own) / next(iter(figures.values()))
+                    handles[label] = axes.barh(place + 0.27 * (index - 1), ratio, 0.27, color=f"C{index}")
+                    axes.bar_label(handles[label], fmt=" {:.3g}\N{MULTIPLICATION SIGN}", fontsize=8)
+        axes.set(title=title, xticks=[], xmargin=0.15)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    panels[0].set_yticks(range(len(record["models"])), [model["name"] for model in record["models"].values()])
+    panels[0].invert_yaxis()
+    _save(figure, handles, path)

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bench.timing import Timing
+from jaxops.tune.timing import Timing
 
 OURS, PLAIN = "jaxops", "jax"
 SAME_AS_DEFAULT = "it is what the default chose"
@@ -56,6 +56,12 @@ class Row:
             return None
         return self.limit_seconds / self.results[OURS].timing.median
 
+    @property
+    def behind_best(self) -> float:
+        """How much longer the default takes than the best named implementation, as a share."""
+        ratios = [self.ratio(name) for name, result in self.results.items() if not result.is_peer]
+        return 1 / min(filter(None, ratios), default=1) - 1
+
     def as_json(self) -> dict[str, Any]:
         ratios = {name: self.ratio(name) for name in self.results}
         return dataclasses.asdict(self) | {
@@ -96,6 +102,10 @@ def summary(rows: Sequence[Row]) -> Iterator[str]:
         if len(pairs) > 1:
             mean, (least, size) = statistics.geometric_mean(ratio for ratio, _ in pairs), min(pairs)
             yield f"{op} in {dtype}: {mean:.2f}x plain JAX (geometric mean); least {least:.2f}x, at {size}"
+    if any(name != OURS and not result.is_peer for row in rows for name, result in row.results.items()):
+        behind = [f"{row.op} {row.size} {row.behind_best:.0%}" for row in rows if row.behind_best > 0.05]
+        yield f"Rows within 5% of the best implementation: {len(rows) - len(behind)} of {len(rows)}"
+        yield from [f"It is behind in: {', '.join(behind)}"] * bool(behind)
     for name, why in dict.fromkeys(pair for row in rows for pair in row.skipped.items()):
         if why != SAME_AS_DEFAULT:
             yield f"Left out of some rows: {name}: {why}"

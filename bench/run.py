@@ -13,11 +13,10 @@ import jax
 from tqdm import tqdm
 
 from bench import contenders, contest, limits, results, suites
-from bench.case import Case
 from jaxops.backends.native import cpu
 from jaxops.device_check import implementations_here
-
-_QUEUED_CALLS = 20
+from jaxops.tune.case import Case
+from jaxops.tune.timing import queued_calls
 
 
 def _torch_modes(options: argparse.Namespace) -> list[str]:
@@ -32,7 +31,7 @@ def _torch_modes(options: argparse.Namespace) -> list[str]:
 def _rules(options: argparse.Namespace) -> contest.Rules:
     backend = jax.default_backend()
     named = implementations_here() if options.sweep or backend != "cpu" else []
-    calls = options.calls or (1 if backend == "cpu" else _QUEUED_CALLS)
+    calls = options.calls or queued_calls()
     return contest.Rules(
         options.seconds, options.rounds, calls, options.implementations or named, _torch_modes(options)
     )
@@ -98,8 +97,13 @@ def run(options: argparse.Namespace, malloc: str, earlier: list[dict[str, Any]])
         record["optimizer"] = optimizer.report(options.dtypes, options.seconds)
         save()
     if names := [part for part in options.parts if part not in ("ops", "demo", "optimizer")]:
-        from bench import models
+        from bench import steps
 
-        record["models"] = models.report(names, options.seconds)
-        save()
+        peak = limits.measure(["bfloat16"]).flops.get("bfloat16")
+        record.update(peak=peak, models={})
+        for name in names:
+            record["models"][name] = steps.report(
+                name, options.seconds, options.rounds, _torch_modes(options), peak
+            )
+            save()
     return record

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -21,10 +22,9 @@ import jaxops
 VALIDATIONS = 4
 
 
-def training_step(loss: Callable[..., jax.Array], optimizer: Any) -> Callable[..., Any]:
+def training_step(loss: Callable[..., jax.Array], optimizer: Any) -> Any:
     def step(params: llama.Params, state: Any, batch: jax.Array) -> Any:
-        updates, state = optimizer.update(jax.grad(loss)(params, batch), state, params)
-        return optax.apply_updates(params, updates), state
+        return jaxops.optim.apply_gradients(optimizer, jax.grad(loss)(params, batch), state, params)
 
     return jax.jit(step, donate_argnums=(0, 1))
 
@@ -46,6 +46,13 @@ def train(
     size = sum(leaf.size for leaf in jax.tree.leaves(params))
     print(f"{size:,} parameters, {len(training):,} tokens to train on, {len(held_out):,} held out")
     print_ops(jaxops.explain(step)(params, state, validation))
+    step = step.lower(params, state, validation).compile()
+    memory = step.memory_analysis()
+    temporary, held = memory.temp_size_in_bytes / 2**20, memory.argument_size_in_bytes / 2**20
+    print(
+        f"a step of {options.batch}x{options.length} tokens takes {temporary:,.0f} MiB, "
+        f"beside {held:,.0f} MiB of parameters and optimizer state"
+    )
 
     def report(number: int) -> None:
         value = float(validate(params, validation))
@@ -55,10 +62,14 @@ def train(
             raise SystemExit(f"the loss is {value} after {number} steps; {cause}")
 
     report(0)
+    seconds = 0.0
     for number in tqdm(range(1, options.steps + 1), "training", unit="step", leave=False):
+        start = time.perf_counter()
         params, state = jax.block_until_ready(step(params, state, batch(training, seed=number)))
+        seconds += time.perf_counter() - start
         if number % -(-options.steps // VALIDATIONS) == 0 or number == options.steps:
             report(number)
+    print(f"{options.steps * options.batch * options.length / seconds:,.0f} tokens a second")
     return params
 
 
@@ -66,6 +77,7 @@ def finetune(options: argparse.Namespace) -> None:
     folder = pretrained.locate(options.model)
     config = pretrained.load_config(folder)
     tokens = pretrained.tokenize(folder, config, options.text)
+    finetune_options.fit_to_text(options, len(tokens))
     if len(tokens) < (needed := corpus.HELD_OUT_ONE_IN * (options.length + 1)):
         raise SystemExit(
             f"the text has {len(tokens)} tokens, and --length {options.length} needs at least {needed}"

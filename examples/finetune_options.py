@@ -10,6 +10,8 @@ import arguments
 import corpus
 import pretrained
 
+_TOKENS_A_STEP, _SHORTEST, _MOST_SEQUENCES = 2048, 128, 4
+
 
 def _text(path: str) -> str:
     text = arguments.contents(path, lambda file: file.read_text(encoding="utf-8-sig"))
@@ -45,11 +47,26 @@ def parse(description: str | None) -> argparse.Namespace:
     add("--model", default=pretrained.SMOLLM2, help="a folder, or a name on the hub (default: %(default)s)")
     add("--output", type=_new_folder, metavar="FOLDER", help="save the result here, for Transformers too")
     add("--steps", type=arguments.count, default=20, help="training steps (default: %(default)s)")
-    add("--batch", type=arguments.count, default=4, help="sequences a step (default: %(default)s)")
-    add("--length", type=arguments.count, default=128, help="tokens a sequence (default: %(default)s)")
+    add(
+        "--batch",
+        type=arguments.count,
+        help=f"sequences a step (default: to fill {_TOKENS_A_STEP} tokens, from 1 to {_MOST_SEQUENCES})",
+    )
+    add(
+        "--length",
+        type=arguments.count,
+        help=f"tokens a sequence (default: {_TOKENS_A_STEP}, if the text is long enough)",
+    )
     add("--learning-rate", type=_rate, default=1e-4, metavar="RATE", help="at first (default: %(default)s)")
-    add("--no-autocast", action="store_true", help="leave jaxops out, and train in float32")
+    add("--no-autocast", action="store_true", help="leave autocast out, and train in float32")
     options = parser.parse_args()
     if options.text is None:
         options.text = corpus.PYTHON_REFERENCE
     return options
+
+
+def fit_to_text(options: argparse.Namespace, tokens: int) -> None:
+    """Fills in the length and the batch, if they were left out."""
+    longest = tokens // corpus.HELD_OUT_ONE_IN - 1
+    options.length = options.length or min(max(longest, _SHORTEST), _TOKENS_A_STEP)
+    options.batch = options.batch or min(max(_TOKENS_A_STEP // options.length, 1), _MOST_SEQUENCES)

@@ -8,6 +8,7 @@ from jaxops import moved as moved
 from jaxops.amp.autocast import autocast, full_precision
 from jaxops.amp.loss_scale import DynamicLossScale, LossScale, NoOpLossScale, StaticLossScale
 from jaxops.amp.trees import all_finite, cast_to_full, cast_to_half, select_tree
+from jaxops.diagnose import diagnose
 from jaxops.explain import explain
 from jaxops.ops.arithmetic import add, concatenate, divide, multiply, stochastic_round, subtract
 from jaxops.ops.attention import dot_product_attention
@@ -35,6 +36,7 @@ __all__ = [
     "checkpoint_policies",
     "concatenate",
     "config",
+    "diagnose",
     "divide",
     "dot_product_attention",
     "dropout",

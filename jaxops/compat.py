@@ -171,3 +171,14 @@ def lowering_for_installed_libtpu() -> Iterator[None]:
         yield
     finally:
         cloud_tpu_init.running_in_cloud_tpu_vm = before
+
+
+@contextlib.contextmanager
+def own_tracebacks() -> Iterator[None]:
+    """What is traced inside gets the lines that trace it. JAX gives a custom rule its call's line instead."""
+    state = source_info_util._source_info_context
+    before, state.context = state.context, source_info_util.SourceInfo(None, state.context.name_stack)
+    try:
+        yield
+    finally:
+        state.context = before

@@ -86,6 +86,14 @@ def in_scope(eqn: Equation, *names: str) -> Equation:
     return eqn.replace(source_info=eqn.source_info.replace(name_stack=stack))
 
 
+def called_from(eqn: Equation, call: Equation) -> Equation:
+    """With the call's traceback after its own, which ends where its tracing began."""
+    own, callers = eqn.source_info.traceback, call.source_info.traceback
+    return eqn.replace(
+        source_info=eqn.source_info.replace(traceback=own + callers if own and callers else callers)
+    )
+
+
 def variables(atoms: Iterable[Var]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 

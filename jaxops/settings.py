@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import os
 from typing import Any
 
 import jax
 
 from jaxops import validate
 from jaxops.contexts import Context
+from jaxops.tuning import Tuning, from_environment, read
 
 IMPLEMENTATIONS = ("xla", "ffi", "pallas_gpu", "pallas_tpu", "cudnn")
 # The named scope that autocast leaves alone.
@@ -19,6 +21,9 @@ class Settings:
     implementation: str | None = None
     interpret: bool = False
     forward_mode: bool = False
+    tuning: Tuning | None = None
+    heeds_environment: bool = True  # Until `config` is given a tuning file, or None.
+    skipped_kernels: int = 0  # Of a named implementation's, so that `tune` can reach its second best.
 
 
 # A user context, unlike a context variable, is part of jit's cache key.
@@ -35,7 +40,10 @@ def _changing(changes: dict[str, Any]) -> contextlib.AbstractContextManager[Any]
 
 
 def config(
-    implementation: str | None = _INHERIT, interpret: bool = _INHERIT, forward_mode: bool = _INHERIT
+    implementation: str | None = _INHERIT,
+    interpret: bool = _INHERIT,
+    forward_mode: bool = _INHERIT,
+    tuning: str | os.PathLike[str] | None = _INHERIT,
 ) -> Context:
     """Sets how the ops called inside run. Jitted functions are traced again when it changes.
 
@@ -46,6 +54,9 @@ def config(
         interpret: Run Pallas kernels in their interpreters. Other implementations ignore it. Default False.
         forward_mode: Allow `jax.jvp` and `jax.jacfwd`, which a `jax.custom_vjp` forbids. Derivatives are
             then computed by XLA, in float32. Default False.
+        tuning: The path of a file from `python -m jaxops tune --output FILE`, whose winners become the
+            default implementations, or None for no file. The default is `JAXOPS_TUNING`. A broken file
+            raises a `ValueError`. One from another device or version warns, and is ignored.
 
     Example:
         >>> import jax.numpy as jnp, jaxops
@@ -59,12 +70,23 @@ def config(
     }
     if implementation is not _INHERIT:
         changes["implementation"] = _implementation(implementation)
+    if tuning is not _INHERIT:
+        changes |= {"tuning": None if tuning is None else read(tuning), "heeds_environment": False}
     return Context(_changing, (changes,))
+
+
+def using_kernel(name: str) -> Context:
+    """Runs the kernel that a tuning file knows by this name."""
+    implementation, _, place = name.partition(":")
+    changes = {"implementation": implementation, "skipped_kernels": int(place or 1) - 1}
+    return Context(_changing, (changes | {"tuning": None, "heeds_environment": False},))
 
 
 def current_settings(implementation: str | None) -> Settings:
     """The settings for one call. They travel with it: its rules are traced outside the `with` block."""
     settings = _current.value
+    if settings.heeds_environment and (tuning := from_environment()):
+        settings = dataclasses.replace(settings, tuning=tuning)
     if implementation is None:
         return settings
     return dataclasses.replace(settings, implementation=_implementation(implementation))

@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 # A layer of theirs is known by the line that calls it.
@@ -21,11 +21,22 @@ def _is_users() -> Callable[[str], bool]:
     return lambda file: not file.startswith(folders) and os.path.dirname(file) != _STANDARD_LIBRARY
 
 
-def user_line(tracebacks: Iterable[Any]) -> str:
-    """As "path/file.py:line", or empty. A traceback ends at a `jit`, so those of its callers follow it."""
+def user_lines(tracebacks: Iterable[Any]) -> Iterator[str]:
+    """As "path/file.py:line", innermost first. A traceback ends at a `jit`, so its callers' follow it."""
     is_users = _is_users()
     frames = (frame for each in tracebacks if each for frame in each.frames)
-    return next((f"{frame.file_name}:{frame.line_num}" for frame in frames if is_users(frame.file_name)), "")
+    return (f"{frame.file_name}:{frame.line_num}" for frame in frames if is_users(frame.file_name))
+
+
+def user_line(tracebacks: Iterable[Any]) -> str:
+    """The innermost, or empty."""
+    return next(user_lines(tracebacks), "")
+
+
+def code_at(line: str) -> str:
+    """Empty if the file can't be read."""
+    file, _, number = line.rpartition(":")
+    return linecache.getline(file, int(number)).strip() if number else ""
 
 
 def warn_user(message: str) -> None:
@@ -42,6 +53,4 @@ def blame(error: BaseException, where: Any) -> None:
         note.startswith(_BLAME) for note in getattr(error, "__notes__", ())
     ):
         file, _, number = line.rpartition(":")
-        error.add_note(
-            f'{_BLAME}\n  File "{file}", line {number}\n    {linecache.getline(file, int(number)).strip()}'
-        )
+        error.add_note(f'{_BLAME}\n  File "{file}", line {number}\n    {code_at(line)}')

@@ -18,7 +18,7 @@ class Traced:
 def _split(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """The arrays of a tree, and a function that puts others in their place."""
     leaves, structure = jax.tree.flatten(tree)
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if is_array(leaf)}
     places, static = list(arrays), [None if i in arrays else leaf for i, leaf in enumerate(leaves)]
 
     def rebuild(replacements: Sequence[Any]) -> Any:
@@ -28,7 +28,7 @@ def _split(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     return list(arrays.values()), rebuild
 
 
-def _is_array(leaf: Any) -> bool:
+def is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSU" and leaf.dtype != jax.dtypes.float0
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)

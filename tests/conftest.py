@@ -10,7 +10,7 @@ import pytest
 
 import jaxops
 from jaxops import compat
-from jaxops.backends.native import cpu
+from jaxops.backends.native import cpu, cuda
 
 jax.config.update("jax_num_cpu_devices", 4)
 # The default choice of kernel depends on the CPU. ops/linear/test_xla_products.py covers the other one.
@@ -41,18 +41,26 @@ hypothesis.settings.load_profile("seeded")
 
 
 PALLAS = [pytest.param(name, marks=pytest.mark.accelerator) for name in ("pallas_gpu", "pallas_tpu")]
-NO_FLOAT16 = "the TPU kernels have no float16"
+IS_ON_CPU = jax.default_backend() == "cpu"
+NATIVE = cpu.instruction_sets() if IS_ON_CPU else ["cuda"] * cuda.is_built()
+# What some kernels refuse by design, by a part of their tests' names.
+REFUSALS = {"pallas_tpu": "the TPU kernels have no float16", "ffi-cuda": "it has no ffi kernel for cuda"}
 
 
-@pytest.fixture(params=["xla", *(f"ffi-{name}" for name in cpu.instruction_sets()), *PALLAS])
+@pytest.fixture(params=["xla", *(f"ffi-{name}" for name in NATIVE), *PALLAS])
 def implementation(request):
     """Every implementation, and every instruction set that this CPU has. Pallas is interpreted on a CPU."""
     name, _, instruction_set = request.param.partition("-")
     if name == "pallas_gpu" and (why := compat.why_no_mosaic_gpu()):
         pytest.skip(why)
+    if not IS_ON_CPU:
+        # By default an accelerator rounds the factors of a float32 product, as to TF32.
+        with jax.default_matmul_precision("highest"):
+            yield name
+        return
     before = cpu.instruction_set()
     cpu.use_instruction_set(instruction_set or before)
-    with jaxops.config(interpret=name.startswith("pallas") and jax.default_backend() == "cpu"):
+    with jaxops.config(interpret=name.startswith("pallas")):
         yield name
     cpu.use_instruction_set(before)
 
@@ -72,7 +80,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("many_tiles") and "pallas_gpu" in item.name:
+        if item.get_closest_marker("many_tiles") and "pallas_gpu" in item.name and IS_ON_CPU:
             item.add_marker("slow")
     yield  # Markers and -k have their say first.
     if most := config.getoption("cases"):
@@ -87,27 +95,28 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """Leaves out the float16 cases of the TPU kernels, which refuse them by design."""
-    if "pallas_tpu" not in item.name:
+    """Leaves out the cases that a kernel refuses by design."""
+    refusal = next((why for name, why in REFUSALS.items() if name in item.name), None)
+    if refusal is None:
         return (yield)
-    if hypothesis.is_hypothesis_test(item.obj):
+    if "pallas_tpu" in item.name and hypothesis.is_hypothesis_test(item.obj):
         example = item.obj.hypothesis.inner_test
 
         @functools.wraps(example)
-        def unless_float16(*args, **kwargs):
-            with _instead_of_refusal(hypothesis.reject):
+        def unless_refused(*args, **kwargs):
+            with _instead_of(refusal, hypothesis.reject):
                 example(*args, **kwargs)
 
-        item.obj.hypothesis.inner_test = unless_float16
-    with _instead_of_refusal(lambda: pytest.skip(NO_FLOAT16)):
+        item.obj.hypothesis.inner_test = unless_refused
+    with _instead_of(refusal, lambda: pytest.skip(refusal)):
         return (yield)
 
 
 @contextlib.contextmanager
-def _instead_of_refusal(leave_out):
+def _instead_of(refusal, leave_out):
     try:
         yield
     except ValueError as error:
-        if NO_FLOAT16 not in str(error):
+        if refusal not in str(error):
             raise
         leave_out()

@@ -101,8 +101,8 @@ def product_dtypes(fn, *arguments, platform=None):
 
 
 def flushed(x):
-    """float32 and bfloat16 subnormals count as zero on a CPU."""
-    return np.where(np.abs(f64(x)) < 2.0**-126, 0, f64(x))
+    """float32 and bfloat16 subnormals count as zero, but not on a GPU."""
+    return f64(x) if jax.default_backend() == "gpu" else np.where(np.abs(f64(x)) < 2.0**-126, 0, f64(x))
 
 
 def all_values(dtype):

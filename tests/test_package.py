@@ -49,7 +49,7 @@ def test_pickles_of_the_first_release_open_before_jaxops_is_imported():
 
 
 # Each may import only those after it.
-LAYERS = ["nnx", "eqx", "amp", "fusion", "ops", "dispatch", "backends"]
+LAYERS = ["nnx", "eqx", "diagnose", "amp", "fusion", "ops", "dispatch", "backends"]
 
 
 def imports(path):

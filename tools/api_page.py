@@ -13,6 +13,7 @@ MODULES = [
     *(f"jaxops.{name}" for name in ("optim", "checkpoint_policies", "testing", "nnx", "eqx")),
 ]
 _REPORTS = ("Report", "Row", "Fusion", "NearMiss")
+_DIAGNOSES = ("Report", "Finding", "OwnFault", "Parameter", "Range")
 _WIDTH = 110
 _HEAD = """# API reference
 
@@ -102,6 +103,7 @@ def page() -> str:
     modules = {name: package.modules_collection[name] for name in MODULES}
     sections = {name: _public(module) for name, module in modules.items()}
     sections["jaxops.explain"] = {name: package["explain"][name] for name in _REPORTS}
+    sections["jaxops.diagnose"] = {name: package["diagnose"][name] for name in _DIAGNOSES}
     blocks = [_HEAD.rstrip()]
     for module, items in sections.items():
         links = (f"[`{name}`](#{(module + name).replace('.', '').lower()})" for name in items)

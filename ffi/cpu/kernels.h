@@ -10,6 +10,8 @@ inline constexpr Index kBlockDepth = 256;
 inline constexpr Index kBlockCols = 256;
 // The padding keeps the rows of the packed left operand in different L1 sets.
 inline constexpr Index kLeftStride = kBlockDepth + 16;
+// Rows of a block are too short and too far apart for the hardware to prefetch them, so packing does.
+inline constexpr Index kPrefetchRows = 8;
 // The tallest register tile of any instruction set, and the most elements that any handles at once.
 // Float32 rows that kernels read or write must have room up to a multiple of kMaxWidth.
 inline constexpr Index kMaxTileRows = 12;
@@ -31,6 +33,12 @@ struct Packers {
   PackFunction transposed;
 };
 
+// Cache lines that follow one another.
+struct Lines {
+  std::uintptr_t address;
+  Index count;
+};
+
 // out = left @ right + carry, for at most tile_rows rows. `cols` is a multiple of tile_cols.
 struct Strip {
   Index rows, cols, depth;
@@ -41,6 +49,9 @@ struct Strip {
   float* out;
   Index stride;          // Of those two.
   bool prefetches_left;  // Whether the next call will use the rows that follow.
+  // To be fetched into L2 on the way: runs of this many lines in all.
+  const Lines* ahead = nullptr;
+  Index lines_ahead = 0;
 };
 
 using MultiplyFunction = void (*)(const Strip& strip);

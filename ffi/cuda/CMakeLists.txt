@@ -43,9 +43,12 @@ if(NOT CUBLASLT_INCLUDE_DIR OR NOT CUBLASLT_LIBRARY)
 endif()
 get_filename_component(cublaslt_folder ${CUBLASLT_LIBRARY} DIRECTORY)
 
+# The wheel's folder also has the runtime's headers, perhaps of a newer CUDA, and nvcc works only with its own.
+# So it is kept from what nvcc compiles.
 function(add_cuda_handlers name)
   add_handlers(${name} handler.cc matmul.cc ${ARGN})
-  target_include_directories(${name} SYSTEM PRIVATE ${CUBLASLT_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_include_directories(${name} SYSTEM PRIVATE
+    "$<$<COMPILE_LANGUAGE:CXX>:${CUBLASLT_INCLUDE_DIR}>" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_definitions(${name} PRIVATE JAXOPS_CUDA)
   target_link_libraries(${name} PRIVATE ${CUBLASLT_LIBRARY} Threads::Threads)
   target_link_options(${name} PRIVATE LINKER:--no-undefined)

@@ -26,7 +26,13 @@ inline std::uint32_t Alignment(const void* data) {
 }
 
 inline void Check(cudaError_t status, const char* what) {
-  if (status != cudaSuccess) throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(status));
+  if (status == cudaSuccess) return;
+  const bool is_build = status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion ||
+                        status == cudaErrorNoKernelImageForDevice;
+  throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(status) +
+                           (is_build ? "; update NVIDIA's driver, or build jaxops with a toolkit that it "
+                                       "supports and with this GPU in JAXOPS_CUDA_ARCHITECTURES"
+                                     : ""));
 }
 
 }  // namespace jaxops::gpu

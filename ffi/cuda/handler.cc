@@ -81,5 +81,12 @@ ffi::Error Invoke(const char* name, void (*handler)(const Stream&, const Call&),
 }  // namespace
 }  // namespace jaxops::gpu
 
+// Each is 1000 * major + 10 * minor. The driver's is the newest CUDA that it supports, or 0 with no driver.
+JAXOPS_EXPORT int jaxops_cuda_toolkit_version() { return CUDART_VERSION; }
+JAXOPS_EXPORT int jaxops_cuda_driver_version() {
+  int version = 0;
+  return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
+}
+
 JAXOPS_BIND(jaxops_cuda_linear_backward, jaxops::gpu::Invoke, xla::ffi::PlatformStream<cudaStream_t>,
             jaxops::gpu::Backward);

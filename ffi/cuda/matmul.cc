@@ -85,7 +85,8 @@ Plan MakePlan(cublasLtHandle_t handle, const Matmul& matmul, std::uint64_t works
                  plan.result.get(), plan.result.get(), preference.get(), 1, &best, &found);
   if (!found || best.state != CUBLAS_STATUS_SUCCESS) {
     throw std::runtime_error("cuBLASLt has no algorithm for a product of " + std::to_string(rows) + " x " +
-                             std::to_string(depth) + " x " + std::to_string(cols));
+                             std::to_string(depth) + " x " + std::to_string(cols) +
+                             " on this GPU; give this layer implementation=\"xla\"");
   }
   plan.algorithm = best.algo;
   return plan;

@@ -109,11 +109,15 @@ void TestCase(const Kernels& kernels, const Case& c) {
 }  // namespace
 
 void TestCrossEntropy(const Kernels& kernels) {
-  const Case cases[] = {
-      {1, 1, 1, 1, 1, DType::kF32, false, 0},        {5, 0, 7, 2, 1, DType::kF32, true, 0},
-      {30, 19, 300, 12, 2, DType::kBF16, true, 3},   {17, 8, 2100, 256, 3, DType::kBF16, false, 0},
-      {9, 790, 130, 5, 2, DType::kF16, false, 20},   {9, 790, 40, 9, 4, DType::kBF16, true, 0},
-      {6, 3, 33000, 6, 7, DType::kF32, true, 0.75f}, {400, 5, 33, 256, 1, DType::kF32, false, 0}};
+  const Case cases[] = {{1, 1, 1, 1, 1, DType::kF32, false, 0},
+                        {5, 0, 7, 2, 1, DType::kF32, true, 0},
+                        {30, 19, 300, 12, 2, DType::kBF16, true, 3},
+                        {17, 8, 2100, 256, 3, DType::kBF16, false, 0},
+                        {9, 790, 130, 5, 2, DType::kF16, false, 20},
+                        {9, 790, 40, 9, 4, DType::kBF16, true, 0},
+                        {6, 3, 33000, 6, 7, DType::kF32, true, 0.75f},
+                        {400, 5, 33, 256, 1, DType::kF32, false, 0},
+                        {530, 3, 520, kMaxChunkRows, 1, DType::kBF16, true, 0}};
   for (const Case& each : cases) TestCase(kernels, each);
 }
 

@@ -17,7 +17,7 @@ from jaxops.amp import lists
 from jaxops.amp.calls import is_left_alone
 from jaxops.amp.plan import plan_of
 from jaxops.amp.regions import region_of
-from jaxops.dtypes import FLOAT32
+from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from jaxops.fusion.custom_rules import Function, own_function
 from jaxops.fusion.order import with_replacements
 from jaxops.fusion.rewrite import fused_p
@@ -195,7 +195,10 @@ def _chain(
         eqn.replace(source_info=scoped(eqn, stack[shared:])) for eqn, stack in zip(steps, stacks, strict=True)
     ]
     body, last = Program((), (), inputs, inner, results), steps[-1]
-    signature = _signature(body, map(grouping.identities.get, steps)), user_line([last.source_info.traceback])
+    # Equal chains have the first one's lines, so those that may be blamed must be equal too.
+    rounding = (eqn for eqn in steps if any(var.aval.dtype in (FLOAT16, BFLOAT16) for var in eqn.outvars))
+    lines = tuple(user_line([eqn.source_info.traceback]) for eqn in (*rounding, last))
+    signature = _signature(body, map(grouping.identities.get, steps)), lines
     operands = {
         var
         for eqn in steps

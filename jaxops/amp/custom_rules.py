@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.extend import linear_util
 from jax.interpreters import ad
 
 from jaxops import compat, jaxprs
@@ -52,10 +53,15 @@ class _Call:
 
     def original(self, arrays: Sequence[Any], perturbed: Sequence[int]) -> Callable[..., list[Any]]:
         """The call as it was traced, as a function of its perturbed operands."""
+        changes = {}
+        if (rule := self.eqn.params.get("bwd")) is not None:
+            at_own_lines = compat.own_tracebacks()(lambda *inputs: rule.call_wrapped(*inputs))
+            changes["bwd"] = linear_util.wrap_init(at_own_lines, debug_info=rule.debug_info)
 
         def function(*varied: Any) -> list[Any]:
             replaced = dict(zip(perturbed, varied, strict=True))
-            return jaxprs.bind(self.eqn, [replaced.get(i, array) for i, array in enumerate(arrays)])
+            operands = [replaced.get(i, array) for i, array in enumerate(arrays)]
+            return jaxprs.bind(self.eqn, operands, **changes)
 
         return function
 
@@ -67,8 +73,9 @@ class _Call:
         backward: bool = False,
     ) -> tuple[Any, Any, Any]:
         """Traces `function` for `avals` and runs it on `values`. Also gives the traced types and tree."""
-        with compat.inspectable_calls():
+        with compat.inspectable_calls(), compat.own_tracebacks():
             jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*avals)
+        jaxpr = jaxprs.with_equations(jaxpr, [jaxprs.called_from(eqn, self.eqn) for eqn in jaxpr.eqns])
         rules = dataclasses.replace(self.rules, backward=True) if backward else self.rules
         # A forward rule starts with the call's own inputs and results.
         origins, uses = ((), ()) if backward else (self.plan.origins, self.plan.uses)

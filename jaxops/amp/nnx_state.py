@@ -19,12 +19,12 @@ Slot = tuple[int, str]
 _DELETED = object()
 
 
-def _as_tree(fn: Any) -> Any:
+def as_tree(fn: Any) -> Any:
     """Brings out the modules that a method or a partial holds."""
     if inspect.ismethod(fn):
         return jax.tree_util.Partial(fn.__func__, fn.__self__)
     if isinstance(fn, functools.partial):
-        return jax.tree_util.Partial(_call, _as_tree(fn.func), fn.args, fn.keywords)
+        return jax.tree_util.Partial(_call, as_tree(fn.func), fn.args, fn.keywords)
     return fn
 
 
@@ -100,7 +100,7 @@ def run_keeping_state(run: Runner, fn: Any, args: Sequence[Any], kwargs: Mapping
     from flax.errors import TraceContextError
 
     structure: Any
-    leaves, structure = jax.tree.flatten((_as_tree(fn), args, kwargs), is_leaf=is_node)
+    leaves, structure = jax.tree.flatten((as_tree(fn), args, kwargs), is_leaf=is_node)
     roots = {place: leaf for place, leaf in enumerate(leaves) if is_node(leaf)}
     # What else `fn` holds isn't traced, as it wouldn't be without a module.
     held = structure.children()[0].num_leaves

@@ -57,7 +57,7 @@ _trace = jax.make_jaxpr(Product.evaluate, static_argnums=0)
 
 # Equal products are traced once, and so are their transposes.
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _bind(product: Product, *operands: Array) -> Array:
+def jaxops_product(product: Product, *operands: Array) -> Array:
     # The jaxpr gives the type, and shows the half-precision product to whoever reads the program.
     return product_p.bind(*operands, product=product, jaxpr=_trace(product, *operands))
 
@@ -73,7 +73,7 @@ def half_product(
     params = tuple(
         item for item in eqn.params.items() if item[0] not in ("precision", "preferred_element_type")
     )
-    return _bind(Product(eqn.primitive, params, half, out_dtype, is_kernel_gradient), *operands)
+    return jaxops_product(Product(eqn.primitive, params, half, out_dtype, is_kernel_gradient), *operands)
 
 
 def _widened(aval: Any) -> Any:
@@ -109,12 +109,14 @@ def _jvp(
     a, b = (lax.convert_element_type(operand, product.half) for operand in primals[:2])
     pairs = [pair for pair in ((tangents[0], b), (a, tangents[1])) if ad.Zero not in map(type, pair)]
     term = product if len(pairs) == 1 else dataclasses.replace(product, out_dtype=FLOAT32)
-    tangent = functools.reduce(lax.add, (_bind(term, *pair, *primals[2:]) for pair in pairs))
+    tangent = functools.reduce(lax.add, (jaxops_product(term, *pair, *primals[2:]) for pair in pairs))
     return product_p.bind(*primals, product=product, jaxpr=jaxpr), tangent.astype(product.out_dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _gradient(product: Product, index: int, aval: Any, cotangent: Array, *known: Array) -> Array:
+def jaxops_product_gradient(
+    product: Product, index: int, aval: Any, cotangent: Array, *known: Array
+) -> Array:
     def transposed(cotangent: Array, *known: Array) -> Array:
         def linear(operand: Array) -> Array:
             return product.uncast(*known[:index], operand, *known[index:])
@@ -132,7 +134,7 @@ def _transpose(cotangent: Any, *operands: Any, product: Product, jaxpr: Any) -> 
         known = [*operands[:index], *operands[index + 1 :]]
         # The operand's own type: where that is `reduced`, its gradient's is `unreduced`.
         aval = jaxpr.in_avals[index]
-        gradients[index] = _gradient(product, index, aval, cotangent, *known)
+        gradients[index] = jaxops_product_gradient(product, index, aval, cotangent, *known)
     return gradients
 
 

@@ -11,6 +11,8 @@ from jaxops.settings import FULL_PRECISION_SCOPE
 from jaxops.sources import user_line
 
 NAMED_REGION_SCOPE = "jaxops_full_scopes"
+# What a pattern is searched for in: an op's "file.py:line", and its name stack.
+Place = tuple[str, tuple[str, ...]]
 
 
 def region_of(eqn: Equation) -> str | None:
@@ -40,7 +42,7 @@ def checked_patterns(full_scopes: Any) -> tuple[re.Pattern[str], ...]:
 class _Marker:
     patterns: Sequence[re.Pattern[str]]
     matched: set[re.Pattern[str]] = dataclasses.field(default_factory=set)
-    paths: dict[str, None] = dataclasses.field(default_factory=dict)
+    places: dict[Place, None] = dataclasses.field(default_factory=dict)
 
     def jaxpr(self, jaxpr: Any, scopes: tuple[str, ...], callers: tuple[Any, ...]) -> Any:
         return jaxprs.with_equations(jaxpr, [self.equation(eqn, scopes, callers) for eqn in jaxpr.eqns])
@@ -49,7 +51,7 @@ class _Marker:
         scopes += tuple(name for name in compat.scope_names(eqn) if not name.startswith("jaxops_"))
         callers = (eqn.source_info.traceback, *callers)
         path, line = "/".join(scopes), user_line(callers)
-        self.paths[path] = None
+        self.places[line, scopes] = None
         found = {pattern for pattern in self.patterns if pattern.search(path) or pattern.search(line)}
         self.matched |= found
         if eqn.primitive.name == "jit":  # As in profiles, a jitted function's name is a scope too.
@@ -62,6 +64,13 @@ class _Marker:
         )
 
 
+def places_in(jaxpr: Any) -> list[Place]:
+    """All that `full_scopes` can name."""
+    marker = _Marker(())
+    marker.jaxpr(jaxpr, (), ())
+    return list(marker.places)
+
+
 def with_named_regions(jaxpr: Any, patterns: Sequence[re.Pattern[str]]) -> Any:
     """Marks each equation whose name stack or line has one of the patterns. Raises if one matches nothing."""
     if not patterns:
@@ -69,7 +78,7 @@ def with_named_regions(jaxpr: Any, patterns: Sequence[re.Pattern[str]]) -> Any:
     marker = _Marker(patterns)
     marked = marker.jaxpr(jaxpr, (), ())
     if unmatched := [pattern.pattern for pattern in patterns if pattern not in marker.matched]:
-        names = [path for path in marker.paths if path][:8]
+        names = list(dict.fromkeys("/".join(scopes) for _, scopes in marker.places if scopes))[:8]
         raise ValueError(
             f"full_scopes={unmatched[0]!r} matches no op's name stack or file.py:line; "
             + (f"the name stacks start with {names}" if names else "the function has no named scopes")

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -70,6 +71,16 @@ class Stage(Batchable, abc.ABC):
 
     def all_dtypes(self, operands: Avals) -> set[np.dtype]:
         return {self.compute_dtype, *self.dtypes.values(), *(operand.dtype for operand in operands.values())}
+
+    @property
+    def form(self) -> str:
+        """What else than its sizes and dtype sets its speed, such as an activation."""
+        return ""
+
+    def sizes(self, operands: Avals) -> tuple[int, ...]:
+        """Those that a tuning file knows a call by. Here, the rows and columns of the largest operand."""
+        shape = max((operand.shape for operand in operands.values()), key=math.prod)
+        return math.prod(shape[:-1]), math.prod(shape[-1:])
 
     def reads(self, operand: str) -> bool:
         """Whether `results` depend on this operand."""

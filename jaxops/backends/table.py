@@ -16,7 +16,7 @@ from jaxops.backends.stage import Kernel, Stage
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
-    pattern: str  # Searched for in a device's kind.
+    oldest: int  # A GPU's major compute capability, or a TPU's version.
     words: str
 
 
@@ -34,10 +34,9 @@ class Backend:
     implementation: str
     platform: str
     file: str  # In an op family's folder. Its KERNELS maps stage types to kernels, best first.
-    hardware: Hardware | None = None  # The default uses the back end only there.
-    runs_on_other_hardware: bool = True
+    hardware: Hardware | None = None
     has_interpreter: bool = False
-    # Whether its kernels have run on such a device. Until then, they run only by name.
+    # Whether built-in rules know where its kernels win. If not, they run by name or by a tuning file.
     is_proven: bool = False
     # Whether they are JAX's own, for one op. Then it is no news that another op has none.
     is_borrowed: bool = False
@@ -79,7 +78,6 @@ class _Cuda(Backend):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Pallas(Backend):
     file: str = "pallas"
-    runs_on_other_hardware: bool = False
     has_interpreter: bool = True
 
     @property
@@ -96,13 +94,14 @@ class _MosaicGpu(_Pallas):
         return compat.why_no_mosaic_gpu()
 
 
-_HOPPER = Hardware(r"\bG?H\d+\b", "a Hopper GPU, such as an H100")
-_TPU_V5 = Hardware(r"TPU ?v?[5-9]", "a TPU v5 or newer")
+_AMPERE = Hardware(8, "compute capability 8.0 or more")  # The first that multiplies bfloat16.
+_HOPPER = Hardware(9, "compute capability 9.0 or more (Hopper or Blackwell)")  # The first with TMA.
+_TPU_V5 = Hardware(5, "a TPU v5 or newer")
 
 # On each platform, best first.
 BACKENDS = (
     _Cpu(name="cpu", implementation="ffi", platform="cpu", file="cpu", is_proven=True),
-    _Cuda(name="cuda", implementation="ffi", platform="cuda", file="cuda", hardware=_HOPPER),
+    _Cuda(name="cuda", implementation="ffi", platform="cuda", file="cuda", hardware=_AMPERE),
     _MosaicGpu(name="pallas_gpu", implementation="pallas_gpu", platform="cuda", hardware=_HOPPER),
     Backend(
         name="cudnn", implementation="cudnn", platform="cuda", file="cudnn", is_proven=True, is_borrowed=True

@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import itertools
 import warnings
 from collections.abc import Iterator
 
+from jaxops.backends import devices
 from jaxops.backends.stage import Avals, Kernel, Stage
 from jaxops.backends.table import BACKENDS, EVERY_BACKEND, Backend
+from jaxops.dispatch import tuned
 from jaxops.dispatch.site import Site
 from jaxops.settings import Settings
+from jaxops.tuning import Tuning
 
 _XLA = Kernel(lambda stage, operands: stage.xla(operands))
 _XLA_ON_ACCELERATOR = Kernel(lambda stage, operands: stage.xla_on_accelerator(operands))
@@ -26,25 +30,16 @@ def _warn_once(message: str) -> None:
     warnings.warn(f"jaxops is using slower kernels because {message}", RuntimeWarning, stacklevel=1)
 
 
-def _why_not_this_program(backend: Backend, operands: Avals, site: Site) -> str | None:
-    if why := backend.why_not_this_jax():
-        return why
-    if site.shards > 1:
-        return "XLA can't partition a kernel on an Auto mesh; use an Explicit mesh or shard_map"
-    if not all(isinstance(size, int) for operand in operands.values() for size in operand.shape):
-        return "kernels need static shapes"
-    return None
-
-
 def _candidates(
     backend: Backend, stage: Stage, operands: Avals, settings: Settings, site: Site
 ) -> Iterator[Kernel | str]:
     """Each kernel that fits, or the reason why it doesn't, best first."""
     is_default = not settings.implementation
-    if why := _why_not_this_program(backend, operands, site):
+    if why := site.why_not_program(backend, operands):
         yield why
         return
-    for kernel in backend.kernels(stage, settings.interpret):
+    kernels = backend.kernels(stage, settings.interpret)
+    for kernel in kernels[settings.skipped_kernels :] or kernels:
         why = kernel.why_unsupported(stage, operands)
         if not why and (why := backend.why_not_installed()) and is_default:
             _warn_once(why)
@@ -58,8 +53,27 @@ def _lacks_kernel(backend: Backend) -> str:
 def _why_unproven(backend: Backend) -> str | None:
     if backend.is_proven:
         return None
-    name, platform = backend.implementation, backend.platform
-    return f"the {name} kernels have never run on {platform} hardware, so they run only by name"
+    return f"{backend.implementation} runs only by name, or with a file from `python -m jaxops tune`"
+
+
+def _tuned(tuning: Tuning, stage: Stage, operands: Avals, interpret: bool, site: Site) -> Choice | str:
+    """Or why the file has no say."""
+    if why := tuning.why_not_for(devices.description(site.platform)):
+        warnings.warn(f"{why}. Run `python -m jaxops tune` again.", RuntimeWarning, stacklevel=1)
+        return why
+    offered = dict(tuned.offers(stage, operands, site, interpret))
+    if not offered:
+        return f"no kernel in {tuning.path} can run this"
+    entry = tuned.nearest(tuning, tuned.Likeness.of(stage, operands), offered)
+    if entry is None:
+        return f"{tuning.path} has timed nothing like this call"
+    reasons = [f"{entry.winner} won in {tuning.path}"]
+    for name in itertools.takewhile("xla".__ne__, tuned.ranking(entry)):
+        offer = offered.get(name)
+        if offer and not offer.why_unsupported:
+            return Choice(offer.implementation, offer.kernel, "; ".join(reasons))
+        reasons.append(f"{name} can't run here" + (f": {offer.why_unsupported}" if offer else ""))
+    return Choice(why="; ".join(reasons))
 
 
 def _default(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Choice:
@@ -78,6 +92,11 @@ def _default(stage: Stage, operands: Avals, settings: Settings, site: Site) -> C
         )
 
     reasons: dict[str, None] = {}
+    if settings.tuning:
+        choice = _tuned(settings.tuning, stage, operands, settings.interpret, site)
+        if isinstance(choice, Choice):
+            return choice
+        reasons[choice] = None
     for backend in (backend for backend in here if backend.listed(stage)):
         assumption = site.assumption_of(backend)
         why = site.why_not_hardware_of(backend) or _why_unproven(backend) or (site.lowering and assumption)
@@ -103,7 +122,7 @@ def _named(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Cho
         return Choice()
     if not backend.listed(stage):
         return _lacks_kernel(backend)
-    if not (is_interpreted or backend.runs_on_other_hardware) and (why := site.why_not_hardware_of(backend)):
+    if not is_interpreted and (why := site.why_not_hardware_of(backend)):
         return why
 
     reasons: dict[str, None] = {}

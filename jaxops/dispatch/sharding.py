@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
@@ -20,6 +21,12 @@ def varying_axes(*arrays: Array) -> frozenset[Any]:
 def varying_along(array: Array, axes: Iterable[Any]) -> Array:
     missing = tuple(sorted(set(axes) - varying_axes(array), key=str))
     return lax.pcast(array, missing, to="varying") if missing else array
+
+
+def zeros_for(function: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:
+    """Zeros of the types of `function(arrays)`, to start a loop's sums from."""
+    axes, types = varying_axes(*arrays.values()), jax.eval_shape(function, arrays)
+    return {name: varying_along(jnp.zeros(each.shape, each.dtype), axes) for name, each in types.items()}
 
 
 def placed_like(array: Array, aval: Any) -> Array:

@@ -1,11 +1,9 @@
-"""Where a program is going to run, and whether our accelerator kernels were written for that device."""
+"""Where a program is going to run, and whether a back end's kernels can run there."""
 
 import dataclasses
-import functools
-import re
 
-import jax
-
+from jaxops.backends import devices
+from jaxops.backends.stage import Avals
 from jaxops.backends.table import Backend
 
 
@@ -16,25 +14,25 @@ class Site:
     exported: bool = False
     lowering: bool = False  # As opposed to `explain`, which may ask about a device that isn't here.
 
-    @functools.cached_property
-    def device_kind(self) -> str | None:
-        """That of the mesh in use, or else of this process's devices."""
-        device = jax.sharding.get_abstract_mesh().abstract_device
-        if device is not None and device.device_kind != "cpu":
-            return device.device_kind
-        try:
-            return jax.local_devices(backend=self.platform)[0].device_kind
-        except RuntimeError:
-            return None
-
     def why_not_hardware_of(self, backend: Backend) -> str | None:
         hardware = backend.hardware
-        if hardware is None or self.device_kind is None or re.search(hardware.pattern, self.device_kind):
+        if hardware is None or (kind := devices.kind(self.platform)) is None:
             return None
-        return f"the kernels are for {hardware.words}, and this is {self.device_kind}"
+        if (devices.generation(self.platform) or 0) >= hardware.oldest:
+            return None
+        return f"the kernels are for {hardware.words}, and this is {kind}"
+
+    def why_not_program(self, backend: Backend, operands: Avals) -> str | None:
+        if why := backend.why_not_this_jax():
+            return why
+        if self.shards > 1:
+            return "XLA can't partition a kernel on an Auto mesh; use an Explicit mesh or shard_map"
+        if not all(isinstance(size, int) for operand in operands.values() for size in operand.shape):
+            return "kernels need static shapes"
+        return None
 
     def assumption_of(self, backend: Backend) -> str | None:
         """What has to be taken on trust for the back end to run here."""
-        if backend.hardware and self.device_kind is None:
+        if backend.hardware and devices.kind(self.platform) is None:
             return f"no {self.platform} device is attached, and the kernels are for {backend.hardware.words}"
         return None

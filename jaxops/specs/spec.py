@@ -60,6 +60,11 @@ class Benchmark:
     sample: Callable[..., Sample]  # From a dtype and `rank` sizes.
     rank: int = 2  # 3 for M, K and N, 2 for rows and columns, and 4 for a batch of heads.
     share: float = 1  # Of the products' work, what a mask leaves.
+    is_tuned: bool = True  # Unless its stages are those of other benchmarks.
+    # The neighbours that XLA would fuse it with, for `tune`: a residual sum after it in each pass, and the
+    # forward again beside the backward.
+    joins_stream: bool = False
+    is_recomputed: bool = False
     torch: Callable[..., Any]  # The same in PyTorch. It gets the module, and then the operands.
     # For an op that draws random numbers: what users would write in place of `plain`, which like `op` gets
     # a `key`, and the results and gradients that are right for these inputs, given a contender's output.

@@ -9,8 +9,8 @@ import pytest
 
 import jaxops
 from bench import contest, limits, options, suites
-from bench.results import Result, Row
-from bench.timing import Timing
+from bench.results import Result, Row, summary
+from jaxops.tune.timing import Timing
 from tests.support import run_python
 
 RULES = contest.Rules(seconds=0, rounds=1, calls=2, implementations=(), torch_modes=())
@@ -52,6 +52,7 @@ def test_ratios():
     results = {name: Result(Timing(time, 0), name in ("jax", "torch")) for name, time in times.items()}
     row = Row("op", "1x1", "float32", 1, [], results, {}, {})
     assert (row.ratio("jax"), row.fastest_peer, row.share_of_limit) == (3, "torch", 0.5)
+    assert row.behind_best == 1 and "Rows within 5% of the best implementation: 0 of 1" in summary([row])
     assert re.search(r"50% .* 3.00x +1.50x .* xla 0.50x, torch 1.50x$", str(row))
 
 

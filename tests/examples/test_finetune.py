@@ -1,5 +1,6 @@
 """examples/finetune.py, on a tiny random checkpoint in Transformers' format."""
 
+import argparse
 import json
 import re
 import sys
@@ -85,9 +86,27 @@ def losses(printed):
     return [float(loss) for loss in re.findall(r"validation loss (\S+)", printed)]
 
 
+@pytest.mark.parametrize(
+    ("given", "tokens", "expected"),
+    [
+        ((None, None), 10**6, (1, 2048)),
+        ((None, None), 3010, (4, 300)),
+        ((None, None), 50, (4, 128)),
+        ((None, 1024), 10**6, (2, 1024)),
+        ((None, 8192), 10**6, (1, 8192)),
+        ((3, None), 10**6, (3, 2048)),
+    ],
+)
+def test_the_default_length_is_realistic_and_fits_the_text(given, tokens, expected):
+    options = argparse.Namespace(batch=given[0], length=given[1])
+    example("finetune_options").fit_to_text(options, tokens)
+    assert (options.batch, options.length) == expected
+
+
 def test_it_learns_through_the_fused_kernels_and_saves(finetune, model):
     printed, succeeded = finetune("--output", "new/folder")
     assert succeeded, printed
+    assert re.search(r"4x8 tokens takes \d+ MiB.*\n[\d,]+ tokens a second", printed, re.DOTALL)
     assert "189 tokens to train on, 21 held out" in printed
     assert "fused into gated_mlp: 1 a step" in printed
     assert re.search(r"linear_backward: \d+ a step on ffi", printed)

@@ -7,9 +7,9 @@
 
 namespace jaxops {
 
-// The most tokens in a chunk: dw's product then has one block of depth.
+// The most tokens in a chunk: dw's product then has one block of depth, in pairs.
 // jaxops/ops/cross_entropy/cpu.py has the twins of these two.
-inline constexpr Index kMaxChunkRows = kBlockDepth;
+inline constexpr Index kMaxChunkRows = 2 * kBlockDepth;
 // The vocabulary is cut into blocks that are no wider.
 inline constexpr Index kMaxBlockWidth = 512;
 

@@ -12,4 +12,6 @@ JAXOPS_EXPORT const char* jaxops_active_isa() { return jaxops::ActiveKernels().n
 
 JAXOPS_EXPORT int jaxops_select_isa(const char* name) { return jaxops::SelectKernels(name); }
 
+JAXOPS_EXPORT int jaxops_multiplies_pairs() { return jaxops::ActiveKernels().pairs != nullptr; }
+
 JAXOPS_EXPORT int jaxops_has_bfloat16_matrix_units() { return jaxops::HasBFloat16MatrixUnits(); }

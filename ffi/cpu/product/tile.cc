@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/product/ahead.h"
+
 namespace jaxops {
 namespace {
 
@@ -19,6 +21,22 @@ struct Totals {
   bool adds = false;
 };
 
+// Cuts a side into the fewest blocks of at most `largest`, all about as long.
+Index EvenBlock(Index size, Index largest) {
+  size = std::max<Index>(size, 1);
+  return RoundUp(CeilDiv(size, CeilDiv(size, largest)), kMaxWidth);
+}
+
+Block Transposed(Block block) { return {block.col, block.row, block.cols, block.rows}; }
+
+// The rows of a block that one strip fetches, if `later` more strips follow it. The last ones do the
+// fetching, so that the rows are still in cache when they are packed.
+Block ShareOf(Block block, Index later) {
+  constexpr Index kRows = 4;
+  const Index end = std::max<Index>(block.rows - later * kRows, 0), begin = std::max<Index>(end - kRows, 0);
+  return {block.row + begin, block.col, end - begin, block.cols};
+}
+
 class Multiplier {
  public:
   // The buffers are those that TileScratchBytes counts.
@@ -29,14 +47,14 @@ class Multiplier {
         strip_(right_ + kBlockDepth * kBlockCols),
         block_sums_(strip_ + kMaxTileRows * kBlockCols),
         left_(block_sums_ + kBlockCols + RoundUp(tile.block.rows, kMaxWidth)),
-        running_(left_ + RoundUp(tile.block.rows, kMaxWidth) * kLeftStride) {}
+        running_(left_ + RoundUp(tile.block.rows, kMaxWidth) * kLeftStride),
+        block_depth_(tile.block_depth ? tile.block_depth : BlockDepth(tile.end - tile.begin, tile.in_pairs)),
+        block_cols_(EvenBlock(tile.block.cols, kBlockCols)) {}
 
   void Run(Index item, const TileEpilogue& epilogue, Totals totals = {}) const {
     const Factor a = Item(tile_.left, item), b = Item(tile_.right, item);
     const Block block = tile_.block;
     const MultiplyFunction multiply = tile_.in_pairs ? kernels_.pairs->multiply : kernels_.multiply;
-    const Index block_depth =
-        tile_.block_depth ? tile_.block_depth : BlockDepth(tile_.end - tile_.begin, tile_.in_pairs);
     // Unless it has to be transposed, each strip of the left factor is packed just before its first use,
     // so that it is read from L1. It is kept only if a later block of columns needs it.
     const bool by_strips = !a.depth_major;
@@ -44,11 +62,11 @@ class Multiplier {
 
     Index at = tile_.begin;
     do {
-      const Index depth = std::min(block_depth, tile_.end - at);
+      const Index depth = std::min(block_depth_, tile_.end - at);
       const bool first = at == tile_.begin, last = at + depth == tile_.end;
       if (!by_strips) PackLeft(a, {block.row, at, block.rows, depth}, left_, a.sums);
-      for (Index offset = 0; offset < block.cols; offset += kBlockCols) {
-        const Index cols = std::min(kBlockCols, block.cols - offset);
+      for (Index offset = 0; offset < block.cols; offset += block_cols_) {
+        const Index cols = std::min(block_cols_, block.cols - offset);
         const Index width = RoundUp(cols, kernels_.tile_cols);
         PackRight(b, {at, block.col + offset, depth, cols}, b.sums ? b.sums + offset : nullptr);
         for (Index r = 0; r < block.rows; r += kernels_.tile_rows) {
@@ -71,6 +89,9 @@ class Multiplier {
             strip.out = totals.data + (block.row + r) * totals.stride + block.col + offset;
             strip.carry = first && !totals.adds ? nullptr : strip.out;
           }
+          Ahead ahead;
+          LookAhead(a, b, {at, offset, depth, cols}, r, ahead);
+          ahead.GiveTo(strip);
           multiply(strip);
           if (last && !totals.data)
             epilogue(item, {block.row + r, block.col + offset, rows, cols}, strip_, width);
@@ -81,6 +102,22 @@ class Multiplier {
   }
 
  private:
+  // What is packed next, while the strip at row `r` of the tile multiplies this block of the right factor.
+  void LookAhead(const Factor& a, const Factor& b, Block now, Index r, Ahead& ahead) const {
+    const Block block = tile_.block;
+    const Index height = kernels_.tile_rows, later = (block.rows - r - 1) / height;
+    if (!a.depth_major && now.col == 0) {
+      ahead.Add(a.source, {block.row + r + height + kPrefetchRows, now.row, height, now.rows});
+    }
+    const bool is_last = now.col + now.cols == block.cols;
+    const Index at = is_last ? now.row + now.rows : now.row, offset = is_last ? 0 : now.col + now.cols;
+    const Index depth = std::min(block_depth_, tile_.end - at);
+    if (depth <= 0) return;
+    const Block right{at, block.col + offset, depth, std::min(block_cols_, block.cols - offset)};
+    ahead.Add(b.source, ShareOf(b.depth_major ? right : Transposed(right), later));
+    if (a.depth_major && is_last) ahead.Add(a.source, ShareOf({at, block.row, depth, block.rows}, later));
+  }
+
   Index PackedDepth(Index depth) const { return tile_.in_pairs ? CeilDiv(depth, 2) : depth; }
   // Groups are spaced for the depth rounded up, which transposing writes.
   Index GroupStep(Index depth) const { return RoundUp(PackedDepth(depth), 4) * kernels_.tile_cols; }
@@ -94,7 +131,7 @@ class Multiplier {
   }
 
   void Pack(const Factor& factor, bool transposed, Block block, Packed to, double* sums) const {
-    if (transposed) block = {block.col, block.row, block.cols, block.rows};
+    if (transposed) block = Transposed(block);
     if (sums) std::fill_n(block_sums_, RoundUp(block.cols, kMaxWidth), 0.0f);
     const Packers& pack = PackersFor(kernels_, tile_.in_pairs, factor.depth_major);
     (transposed ? pack.transposed : pack.plain)(factor.source, block, to, sums ? block_sums_ : nullptr);
@@ -104,13 +141,13 @@ class Multiplier {
   const Kernels& kernels_;
   const Tile& tile_;
   float *const right_, *const strip_, *const block_sums_, *const left_, *const running_;
+  const Index block_depth_, block_cols_;
 };
 
 }  // namespace
 
 Index BlockDepth(Index depth, bool in_pairs) {
-  depth = std::max<Index>(depth, 1);
-  return RoundUp(CeilDiv(depth, CeilDiv(depth, in_pairs ? 2 * kBlockDepth : kBlockDepth)), kMaxWidth);
+  return EvenBlock(depth, in_pairs ? 2 * kBlockDepth : kBlockDepth);
 }
 
 void MultiplyTile(const Kernels& kernels, const Tile& tile, void* scratch, const TileEpilogue& epilogue) {

@@ -51,21 +51,49 @@ void MultiplyRegisters(const Strip& strip, Index row, Index col) {
   }
 }
 
+// Spreads a strip's fetches over its groups of columns, since more at once would stall the multiplying.
+class Fetcher {
+ public:
+  explicit Fetcher(const Strip& strip)
+      : next_(strip.ahead),
+        left_(strip.lines_ahead),
+        share_(left_ ? left_ * kTileCols / strip.cols + 1 : 0) {}
+
+  JAXOPS_INLINE void Fetch() {
+    for (Index count = Least(share_, left_); count > 0; --count, --left_, --run_.count, run_.address += 64) {
+      if (run_.count == 0) run_ = *next_++;
+      __builtin_prefetch(reinterpret_cast<const void*>(run_.address), 0, 2);
+    }
+  }
+
+ private:
+  const Lines* next_;
+  Lines run_{0, 0};
+  Index left_;
+  const Index share_;
+};
+
 // If it `widens`, tiles are half as tall and twice as wide, which takes fewer loads. No bit depends on that.
 template <auto add_products, bool widens, int rows = kTileRows>
 void Multiply(const Strip& strip) {
   if constexpr (rows > 1) {
     if (strip.rows < rows) return Multiply<add_products, widens, rows - 1>(strip);
   }
+  Fetcher fetcher(strip);
   Index col = 0;
   if constexpr (widens) {
     constexpr int kFirst = 2 * rows > kTileRows ? (rows + 1) / 2 : rows;
     for (; col + 2 * kTileCols <= strip.cols; col += 2 * kTileCols) {
+      fetcher.Fetch();
       MultiplyRegisters<add_products, kFirst, 2>(strip, 0, col);
+      fetcher.Fetch();
       if constexpr (kFirst < rows) MultiplyRegisters<add_products, rows - kFirst, 2>(strip, kFirst, col);
     }
   }
-  for (; col < strip.cols; col += kTileCols) MultiplyRegisters<add_products, rows, 1>(strip, 0, col);
+  for (; col < strip.cols; col += kTileCols) {
+    fetcher.Fetch();
+    MultiplyRegisters<add_products, rows, 1>(strip, 0, col);
+  }
 }
 
 }  // namespace jaxops::JAXOPS_ISA

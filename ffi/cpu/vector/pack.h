@@ -6,9 +6,6 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-// Rows of a block are too short and too far apart for the hardware to prefetch them.
-inline constexpr Index kPrefetchRows = 8;
-
 template <Activation kind, typename Lanes>
 JAXOPS_INLINE Floats Read(const Source& from, Index at, Lanes lanes, DType round_to) {
   const Index ahead = at + kPrefetchRows * from.stride;

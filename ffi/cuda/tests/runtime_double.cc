@@ -116,7 +116,13 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 
 cudaError_t cudaGetDevice(int* ordinal) {
   *ordinal = device;
+  if (Fails("starting on an old driver")) return cudaErrorInsufficientDriver;
   return Fails(__func__) ? cudaErrorInvalidValue : cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = Fails("updating the driver") ? 12040 : CUDART_VERSION;
+  return cudaSuccess;
 }
 
 const char* cudaGetErrorString(cudaError_t) { return "refused by the double"; }

@@ -44,6 +44,7 @@ def test_it_never_allocates_or_waits_for_the_device(library):
     objects = [str(path) for path in library.parent.glob("cuda/CMakeFiles/jaxops_cuda.dir/*.o")]
     called = set(re.findall(r"U (cuda[A-Z]\w*)", printed("nm", "--undefined-only", *objects)))
     assert called == {
+        "cudaDriverGetVersion",
         "cudaGetDevice",
         "cudaGetErrorString",
         "cudaLaunchKernel",

@@ -2,6 +2,7 @@
 # ruff: noqa: ANN001, ANN003, ANN201
 
 import concurrent.futures
+import ctypes
 import functools
 import re
 
@@ -80,7 +81,8 @@ FAILURES = {
     "cudaMemcpyAsync": "cudaMemcpyAsync: refused",
     "cublasLtCreate": "CUBLAS_STATUS_NOT_INITIALIZED",
     "cublasLtMatmulAlgoGetHeuristic": "cublasLtMatmulAlgoGetHeuristic: CUBLAS_STATUS_NOT_SUPPORTED",
-    "finding an algorithm": "no algorithm for a product of 3 x 2 x 4",
+    "finding an algorithm": 'no algorithm for a product of 3 x 2 x 4 .* implementation="xla"',
+    "starting on an old driver": "cudaGetDevice: .*; update NVIDIA's driver",
     "cublasLtMatmul": "cublasLtMatmul: CUBLAS_STATUS_INVALID_VALUE",
 }
 
@@ -95,6 +97,13 @@ def test_every_failure_is_reported_and_leaves_no_trace(double, device, function)
         run()
     double.double_reset(device, False, b"")
     assert (run()["dw"] == m + ("w_sum" in operands)).all()
+
+
+def test_an_old_driver_is_named_before_anything_runs(double, library):
+    assert cuda.why_driver_is_too_old(ctypes.CDLL(str(library))) is None
+    assert cuda.why_driver_is_too_old(double) is None
+    double.double_reset(0, False, b"updating the driver")
+    assert re.search("built with CUDA 13, .* only CUDA 12.4. Update", cuda.why_driver_is_too_old(double))
 
 
 def test_threads_share_one_handle_and_its_plans_on_each_device(double):

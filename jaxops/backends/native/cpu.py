@@ -67,6 +67,11 @@ def use_instruction_set(name: str) -> None:
     _select(_library(), "the instruction set", name)
 
 
+def multiplies_pairs() -> bool:
+    """Whether our bfloat16 products take two elements of the contraction in each multiply-add."""
+    return bool(_library().jaxops_multiplies_pairs())
+
+
 def xla_multiplies_bfloat16_faster() -> bool:
     """Our products are float32 multiply-adds, while XLA's can use bfloat16 matrix instructions."""
     if forced := os.environ.get("JAXOPS_CPU_BF16_PRODUCTS", "").strip():

@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -25,6 +26,7 @@ class Loader:
     platform: str  # "cpu" or "CUDA", as XLA's registry spells them.
     variable: str  # Of the environment. It overrides the library's path.
     remedy: str
+    why_not_this_machine: Callable[[ctypes.CDLL], str | None] = lambda library: None
 
     def path(self) -> Path | None:
         if override := os.environ.get(self.variable, "").strip():
@@ -75,7 +77,8 @@ def _open(path: Path | None) -> ctypes.CDLL:
 def _load(loader: Loader) -> ctypes.CDLL | str:
     """The library, or why there is none."""
     try:
-        return _open(loader.path())
+        library = _open(loader.path())
+        return loader.why_not_this_machine(library) or library
     except (OSError, AttributeError) as error:
         return f"the native {loader.platform.upper()} library is unavailable: {error}. {loader.remedy}"
 

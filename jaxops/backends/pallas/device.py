@@ -20,7 +20,7 @@ Multiply = Callable[[Product], Arrays]
 # A stage, computed with its first argument for one sweep or product, and with XLA for the rest.
 Recipe = Callable[[Any, Any, Arrays], Arrays]
 
-# Not measured on an accelerator. A smaller array stays in cache, where XLA's fusion loses little.
+# Reasoned, not measured. A smaller array stays in cache, where XLA's fusion loses little.
 _SMALLEST_ARRAY = 2**20
 
 

@@ -1,4 +1,4 @@
-"""Mosaic GPU kernels, for Hopper."""
+"""Mosaic GPU kernels, for Hopper and Blackwell."""
 
 from jaxops.backends.pallas.device import Device
 from jaxops.backends.pallas_gpu import grid, launch, product, sweep

@@ -8,10 +8,10 @@ from jax.experimental import pallas as pl
 
 from jaxops.backends.pallas.device import why_tiles_are_empty
 from jaxops.backends.pallas.sweep import COLS, LANES, LONGEST_AXIS, ROWS, Sweep
+from jaxops.backends.pallas_gpu.card import card
 from jaxops.backends.pallas_gpu.tiles import TILE
 
 VECTOR = 8  # Copies start and end on 16 bytes.
-_MULTIPROCESSORS = 132  # An H100's. Being fixed, it gives the same sums on every card.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +56,10 @@ def grid_of(sweep: Sweep) -> Grid:
     if folded:
         rows, cols = pl.cdiv(cols, LANES), LANES
     row_tiles, col_tiles = pl.cdiv(rows, TILE[0]), pl.cdiv(cols, TILE[1])
-    # Long blocks leave fewer partial sums, and many blocks even out the last wave.
-    steps = int(np.clip(batch * row_tiles * col_tiles // (16 * _MULTIPROCESSORS), 4, 16))
+    # Long blocks leave fewer partial sums, and many even out the last wave. But first every multiprocessor
+    # gets two.
+    share = batch * row_tiles * col_tiles // card().multiprocessors
+    steps = int(np.clip(share // 16, np.clip(share // 2, 1, 4), 16))
     return Grid(folded, row_tiles, col_tiles, min(steps, row_tiles), multiples)
 
 

@@ -4,15 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops import compat
+from jaxops.backends.pallas_gpu.card import INTERPRETED, Card, interpreted
 from jaxops.backends.stage import Arrays
 
 Refs = dict[str, Any]
-_interpreted = jax.make_user_context(False)
 
 
 def launch(name: str, body: Callable[..., None], operands: Arrays, results: Refs, **options: Any) -> Arrays:
@@ -33,21 +32,21 @@ def launch(name: str, body: Callable[..., None], operands: Arrays, results: Refs
 
 
 @contextlib.contextmanager
-def interpreting() -> Iterator[None]:
-    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)), _interpreted(True):
+def interpreting(card: Card = INTERPRETED) -> Iterator[None]:
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)), interpreted(card):
         yield
 
 
 def load(ref: Any, shape: tuple[int, ...], layout: Any) -> Array:
     """Reads shared memory as `shape`. A card can reshape only the ref, and the interpreter only the value."""
-    if _interpreted.value:
+    if interpreted.value:
         return ref[...].reshape(shape)
     # Mosaic calls any layout of our own unoptimized. Each access still takes 16 bytes.
     return plgpu.load(ref if ref.shape == shape else ref.reshape(shape), layout=layout, optimized=False)
 
 
 def store(ref: Any, value: Array) -> None:
-    if _interpreted.value:
+    if interpreted.value:
         ref[...] = value.reshape(ref.shape)
     else:
         compat.store_in_any_layout(ref if ref.shape == value.shape else ref.reshape(value.shape), value)

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.backends.pallas.product import Product
+from jaxops.backends.pallas_gpu.card import card
 from jaxops.backends.pallas_gpu.launch import Refs, launch, store
 from jaxops.backends.stage import Arrays
 from jaxops.dtypes import FLOAT32
@@ -27,13 +28,19 @@ def _swizzled(width: int, dtype: np.dtype) -> tuple[Any, ...]:
     return tiling, plgpu.SwizzleTransform(width * dtype.itemsize)  # type: ignore[abstract, unused-ignore]
 
 
+def _height(product: Product) -> int:
+    """Of a tile. Half of one is the least that wgmma takes, and is worth it only to fill the card."""
+    m, _, n = product.sizes
+    return _TILE if pl.cdiv(m, _TILE) * pl.cdiv(n, _TILE) >= card().multiprocessors else _TILE // 2
+
+
 def _multiply(
     product: Product, x: Any, w: Any, row_tile: Array, col_tile: Array, ragged: bool, acc: Any
 ) -> Array:
-    def spec(tile: Array, depth_first: bool, transforms: tuple[Any, ...]) -> Any:
+    def spec(tile: Array, size: int, depth_first: bool, transforms: tuple[Any, ...]) -> Any:
         order = -1 if depth_first else 1
         return plgpu.BlockSpec(
-            (_TILE, _DEPTH)[::order], lambda k: (tile, k)[::order], transforms=transforms, delay_release=1
+            (size, _DEPTH)[::order], lambda k: (tile, k)[::order], transforms=transforms, delay_release=1
         )
 
     def step(_: Any, a: Any, b: Any) -> None:
@@ -49,8 +56,8 @@ def _multiply(
         step,
         grid=(w.shape[product.transpose_w] // _DEPTH,),
         in_specs=[
-            spec(row_tile, product.transpose_x, () if ragged else swizzled),
-            spec(col_tile, not product.transpose_w, swizzled),
+            spec(row_tile, _height(product), product.transpose_x, () if ragged else swizzled),
+            spec(col_tile, _TILE, not product.transpose_w, swizzled),
         ],
         max_concurrent_steps=_STAGES,
     )(x, w)
@@ -64,13 +71,14 @@ def _across_rows(ref: Any) -> Array:
 
 def _body(product: Product, tiles: tuple[int, int], ragged: bool, refs: Refs, **buffers: Any) -> None:
     row_tile, col_tile = plgpu.planar_snake(lax.axis_index("block"), tiles, 0, _BAND)
+    tall = _height(product)
     total = pl.run_scoped(
         functools.partial(_multiply, product, refs["x"], refs["w"], row_tile, col_tile, ragged),
-        plgpu.ACC((_TILE, _TILE), FLOAT32),
+        plgpu.ACC((tall, _TILE), FLOAT32),
     )
     height, width = _CHUNK
-    for index, (col, row) in enumerate(itertools.product(range(0, _TILE, width), range(0, _TILE, height))):
-        rows, cols = pl.ds(row_tile * _TILE + row, height), pl.ds(col_tile * _TILE + col, width)
+    for index, (col, row) in enumerate(itertools.product(range(0, _TILE, width), range(0, tall, height))):
+        rows, cols = pl.ds(row_tile * tall + row, height), pl.ds(col_tile * _TILE + col, width)
         vectors = {name: _across_rows(refs[name].at[cols]) for name in product.vectors}
         values = product.epilogue(total[row : row + height, col : col + width], **vectors)
         plgpu.wait_smem_to_gmem(_SLOTS - 1, wait_read_only=True)
@@ -92,7 +100,7 @@ def run(product: Product) -> Arrays:
         name: jnp.pad(array.astype(np.float32), (0, -n % _TILE)) for name, array in product.vectors.items()
     }
     # Swizzled copies take rows in eights. Other counts are copied as they are, and x goes through registers.
-    ragged, tiles = m % 8 != 0, (pl.cdiv(m, _TILE), pl.cdiv(n, _TILE))
+    ragged, tiles = m % 8 != 0, (pl.cdiv(m, _height(product)), pl.cdiv(n, _TILE))
     return launch(
         product.name,
         functools.partial(_body, product, tiles, ragged),
@@ -111,6 +119,9 @@ def run(product: Product) -> Arrays:
 
 def why_unsupported(product: Product) -> str | None:
     m, k, n = product.sizes
+    if (capability := card().capability)[0] != 9:
+        found = ".".join(map(str, capability))
+        return f"the product goes to XLA, since wgmma needs compute capability 9.0, and this is {found}"
     if product.x.dtype.itemsize != 2:
         return f"the product goes to XLA, since ours takes 16-bit operands, not {product.x.dtype}"
     widths = {"K": k, "N": n} | ({"transposed x's rows": m} if product.transpose_x else {})

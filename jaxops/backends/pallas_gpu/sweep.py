@@ -13,16 +13,26 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.backends.pallas.sweep import LANES, ROWS, Sweep
 from jaxops.backends.pallas_gpu import copies
+from jaxops.backends.pallas_gpu.card import card
 from jaxops.backends.pallas_gpu.grid import Grid, flattened, grid_of
 from jaxops.backends.pallas_gpu.launch import Refs, launch, load, store
 from jaxops.backends.pallas_gpu.tiles import LAYOUT, TILE, Place, column_sums, splat
 from jaxops.backends.stage import Arrays
 
-_SLOTS = 2  # With several blocks on each multiprocessor, that keeps enough bytes in flight.
+_BARRIER_BYTES = 1024
+
+
+def _slots(sweep: Sweep) -> int:
+    """With several blocks on each multiprocessor, two keep enough bytes in flight. They may not fit."""
+    dtypes = {name: array.dtype for name, array in sweep.streamed.items()}
+    arrays = [*dtypes.items(), *sweep.results.items()]
+    element = sum(np.dtype(dtype).itemsize * (1 + (name in sweep.paired)) for name, dtype in arrays)
+    for_sums = 4 * any(ROWS in axes for axes in sweep.sums.values())
+    return 2 if (2 * element + for_sums) * math.prod(TILE) + _BARRIER_BYTES <= card().shared_bytes else 1
 
 
 def _body(sweep: Sweep, grid: Grid, refs: Refs, *, inputs: Refs, outputs: Refs, arrived: Any) -> None:
-    block = lax.axis_index("block")
+    block, slots = lax.axis_index("block"), _slots(sweep)
     rest, col_tile = lax.div(block, grid.col_tiles), lax.rem(block, grid.col_tiles)
     batch, chunk = lax.div(rest, grid.chunks), lax.rem(rest, grid.chunks)
     steps = jnp.minimum(grid.steps, grid.row_tiles - chunk * grid.steps)
@@ -44,18 +54,18 @@ def _body(sweep: Sweep, grid: Grid, refs: Refs, *, inputs: Refs, outputs: Refs, 
         tiles = [load(smem.at[slot, half], TILE, LAYOUT).astype(np.float32) for half in range(smem.shape[1])]
         return tiles if name in sweep.paired else tiles[0]
 
-    for slot in range(_SLOTS):
+    for slot in range(slots):
         fetch(slot, slot)
     top, small = place_of(0), [name for name in sweep.operands if name not in inputs]
     fixed = {name: top.small_operand(name, refs[name]) for name in small if not sweep.spans(name)[0]}
     settings = [refs["mask"][batch, word] for word in range(refs["mask"].shape[1])] if sweep.mask else []
 
     def advance(step: Array, totals: Arrays) -> Arrays:
-        place, slot = place_of(step), lax.rem(step, _SLOTS)
+        place, slot = place_of(step), lax.rem(step, slots)
         tiles = fixed | {name: place.small_operand(name, refs[name]) for name in small if name not in fixed}
         if sweep.mask:
             tiles["keep"] = place.keep(sweep.mask, settings)
-        plgpu.wait_smem_to_gmem(_SLOTS - 1, wait_read_only=True)
+        plgpu.wait_smem_to_gmem(slots - 1, wait_read_only=True)
         plgpu.barrier_wait(arrived.at[slot])
         values = sweep.formula(tiles | {name: read(name, slot) for name in inputs})
         for name, smem in outputs.items():
@@ -66,7 +76,7 @@ def _body(sweep: Sweep, grid: Grid, refs: Refs, *, inputs: Refs, outputs: Refs, 
             for half in range(smem.shape[1]):
                 copies.send(place, name, refs[name], half, smem.at[slot, half])
         plgpu.commit_smem_to_gmem_group()
-        fetch(step + _SLOTS, slot)
+        fetch(step + slots, slot)
         for name in sweep.sums:
             if name not in totals:
                 store(refs[name].at[batch, col_tile, place.rows], place.inside(values[name]).sum(1))
@@ -94,7 +104,7 @@ def _operands(sweep: Sweep, grid: Grid) -> Arrays:
 
 def run(original: Sweep) -> Arrays:
     sweep = flattened(original)
-    grid, batch = grid_of(sweep), sweep.shape[0]
+    grid, batch, slots = grid_of(sweep), sweep.shape[0], _slots(sweep)
     results = {
         name: jax.ShapeDtypeStruct(grid.view(sweep.full_shape(name, grid.multiples)), dtype)
         for name, dtype in sweep.results.items()
@@ -108,13 +118,13 @@ def run(original: Sweep) -> Arrays:
     def buffers(arrays: Refs) -> Refs:
         tile = (math.prod(TILE),) if grid.folded else TILE
         return {
-            name: plgpu.SMEM((_SLOTS, 1 + (name in sweep.paired), *tile), array.dtype)
+            name: plgpu.SMEM((slots, 1 + (name in sweep.paired), *tile), array.dtype)
             for name, array in arrays.items()
         }
 
     inputs = buffers(sweep.streamed)
     arrivals = copies.arrivals(grid.folded) * sum(smem.shape[1] for smem in inputs.values())
-    arrived = plgpu.Barrier(num_arrivals=arrivals, num_barriers=_SLOTS)
+    arrived = plgpu.Barrier(num_arrivals=arrivals, num_barriers=slots)
     values = launch(
         sweep.name,
         functools.partial(_body, sweep, grid),

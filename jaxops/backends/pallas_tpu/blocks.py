@@ -36,6 +36,10 @@ def even_block(size: int, largest: int, step: int) -> int:
     return pl.cdiv(size, pl.cdiv(size, largest) * step) * step
 
 
+def row_sums(sweep: Sweep) -> list[str]:
+    return [name for name, axes in sweep.sums.items() if ROWS not in axes]
+
+
 def blocks_of(sweep: Sweep) -> Blocks:
     batch, rows, cols = sweep.shape
     folded = batch == rows == 1 and not sweep.paired and all(len(axes) == 2 for axes in sweep.sums.values())
@@ -54,8 +58,9 @@ def blocks_of(sweep: Sweep) -> Blocks:
         and STRIP * (cols * element + columns) <= VMEM_BUDGET
     )
     width = cols if side_by_side else even_block(cols, _WIDEST, LANES)
-    height = min(VMEM_BUDGET // (width * element + columns) // STRIP * STRIP, _TALLEST)
-    height = even_block(rows, height, STRIP)
+    step = LANES if row_sums(sweep) else STRIP  # Those are transposed, in whole tiles.
+    height = min(VMEM_BUDGET // (width * element + columns) // step * step, _TALLEST)
+    height = even_block(rows, height, step)
     return Blocks(folded, height, width, (batch, pl.cdiv(rows, height), pl.cdiv(cols, width)), side_by_side)
 
 

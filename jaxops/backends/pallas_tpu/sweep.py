@@ -13,13 +13,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxops.backends.pallas.sweep import COLS, LANES, ROWS, Sweep
-from jaxops.backends.pallas_tpu.blocks import STRIP, Blocks, blocks_of, spec
+from jaxops.backends.pallas_tpu.blocks import STRIP, Blocks, blocks_of, row_sums, spec
 from jaxops.backends.pallas_tpu.launch import Refs, launch
 from jaxops.backends.pallas_tpu.strips import Strip
 from jaxops.backends.stage import Arrays
 
 
-def _body(sweep: Sweep, blocks: Blocks, refs: Refs) -> None:
+def _body(sweep: Sweep, blocks: Blocks, refs: Refs, *scratch: Any) -> None:
+    across = dict(zip(row_sums(sweep), scratch, strict=True))
     corner = pl.program_id(1) * blocks.rows, pl.program_id(2) * blocks.cols
     settings = [refs["mask"][0, word] for word in range(refs["mask"].shape[1])] if sweep.mask else []
 
@@ -32,9 +33,9 @@ def _body(sweep: Sweep, blocks: Blocks, refs: Refs) -> None:
             values = sweep.formula(tiles)
             for name in sweep.results:
                 strip.store(name, refs[name], values[name])
-        for name in sweep.sums:
-            if name not in totals:
-                refs[name][strip.rows, :] = strip.inside(values[name]).sum(1, keepdims=True)
+        for name, lanes in across.items():
+            terms = strip.inside(values[name])
+            lanes[strip.rows, :] = sum(terms[:, col : col + LANES] for col in range(0, blocks.cols, LANES))
         return {name: total + strip.inside(values[name]) for name, total in totals.items()}
 
     zeros = {
@@ -42,6 +43,8 @@ def _body(sweep: Sweep, blocks: Blocks, refs: Refs) -> None:
     }
     for name, total in lax.fori_loop(0, blocks.rows // STRIP, advance, zeros).items():
         refs[name][...] = total.sum(0, keepdims=True)
+    for name, lanes in across.items():  # As a row: in memory, a column takes LANES times its size.
+        refs[name][...] = lanes[...].T.sum(0, keepdims=True)
 
 
 def _streamed(sweep: Sweep, blocks: Blocks, name: str, batch: int) -> tuple[tuple[int, ...], Any]:
@@ -66,8 +69,8 @@ def _partial_sums(blocks: Blocks, axes: tuple[int, ...]) -> tuple[tuple[int, ...
     if ROWS in axes:
         block = pl.BlockSpec((None, None, 1, blocks.cols), lambda batch, row, col: (batch, row, 0, col))
         return (batch, down, 1, across * blocks.cols), block
-    block = pl.BlockSpec((None, None, blocks.rows, 1), lambda batch, row, col: (batch, col, row, 0))
-    return (batch, across, down * blocks.rows, 1), block
+    block = pl.BlockSpec((None, None, 1, blocks.rows), lambda batch, row, col: (batch, col, 0, row))
+    return (batch, across, 1, down * blocks.rows), block
 
 
 def _with_halves_apart(sweep: Sweep) -> Arrays:
@@ -109,9 +112,10 @@ def run(sweep: Sweep) -> Arrays:
         flops=size * cost.flops,
         transcendentals=size * cost.transcendentals,
         bytes_accessed=sum(array.size * array.dtype.itemsize for array in (operands | results).values()),
+        scratch=(pltpu.VMEM((blocks.rows, LANES), np.float32),) * len(row_sums(sweep)),
     )
     return {name: values[name].reshape(sweep.full_shape(name)) for name in sweep.results} | {
-        name: sweep.finish(name, values[name][:, :, 0] if ROWS in axes else values[name][..., 0].mT)
+        name: sweep.finish(name, values[name][:, :, 0] if ROWS in axes else values[name][:, :, 0].mT)
         for name, axes in sweep.sums.items()
     }
 

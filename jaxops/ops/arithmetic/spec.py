@@ -71,7 +71,11 @@ def _arithmetic(name: str, along: str, compiled: dict[str, Sample]) -> Spec:
             name: Subject(sample(_SMALL, Operand((64,), least=0.5)), "b.c,c->b.c", ("arithmetic_backward",))
         },
         compiled={f"{name} {form}": each for form, each in compiled.items()},
-        timed={f"{name}-{along}": Benchmark(sample=timed, torch=lambda torch, x, y: _OPERATORS[name](x, y))},
+        timed={
+            f"{name}-{along}": Benchmark(
+                sample=timed, joins_stream=True, torch=lambda torch, x, y: _OPERATORS[name](x, y)
+            )
+        },
         backward_reads_operands=name in ("multiply", "divide"),
     )
 

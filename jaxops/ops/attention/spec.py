@@ -77,7 +77,11 @@ def _timed(is_causal: bool) -> Benchmark:
         return _sample(dtype, shape, shape, is_causal=is_causal)
 
     return Benchmark(
-        sample=of, rank=4, share=0.5 if is_causal else 1, torch=functools.partial(_torch, is_causal)
+        sample=of,
+        rank=4,
+        share=0.5 if is_causal else 1,
+        is_tuned=is_causal,
+        torch=functools.partial(_torch, is_causal),
     )
 
 

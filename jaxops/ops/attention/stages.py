@@ -2,10 +2,11 @@
 
 import abc
 import dataclasses
+import math
 
 import numpy as np
 
-from jaxops.backends.stage import Arrays, Stage
+from jaxops.backends.stage import Arrays, Avals, Stage
 from jaxops.ops.attention.formulas import Formulas
 from jaxops.ops.attention.layout import grouped, ungrouped
 from jaxops.ops.attention.scores import PLANES, Scores
@@ -35,6 +36,10 @@ class AttentionStage(Stage):
     @property
     def compute_dtype(self) -> np.dtype:
         return self.scores.layer.compute_dtype
+
+    def sizes(self, operands: Avals) -> tuple[int, ...]:
+        *batch, queries, heads, size = operands["query"].shape
+        return math.prod(batch) * heads, queries, operands["key"].shape[-3], size
 
     def broadcasts(self, operand: str) -> bool:
         return operand in PLANES and not (operand == "bias" and "dbias" in self.results)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops.backends.stage import Arrays
-from jaxops.dispatch.sharding import varying_along, varying_axes
+from jaxops.dispatch.sharding import varying_along, varying_axes, zeros_for
 from jaxops.ops.attention.formulas import Formulas, is_live
 from jaxops.ops.attention.layout import key_axis, query_axis
 from jaxops.ops.attention.scores import EXPONENT_RANGE, FAINT_SCORE, HIDING_BIAS
@@ -73,12 +73,6 @@ class _Side:
             )
             for name, whole in wholes.items()
         }
-
-
-def _zeros(function: Callable[[Arrays], Arrays], tile: Arrays) -> Arrays:
-    axes = varying_axes(*tile.values())
-    types = jax.eval_shape(function, tile)
-    return {name: varying_along(jnp.zeros(each.shape, each.dtype), axes) for name, each in types.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +150,7 @@ class Tiling:
             decay = jnp.exp(before["largest"] - sums["largest"])
             return sums | {name: sums[name] + before[name] * decay for name in ("total", "out")}
 
-        start = _zeros(formulas.sums, strip)
+        start = zeros_for(formulas.sums, strip)
         start["largest"] += jnp.finfo(formulas.scores.dtype).min
         return formulas.finished(strip, self._over_keys(strip, start, add_tile, {}))
 
@@ -164,7 +158,7 @@ class Tiling:
         def add_strip(index: Array, wholes: Arrays) -> Arrays:
             return self.queries.pasted(wholes, self._attend(self.queries.cut(arrays, index)), index)
 
-        zeros = _zeros(lambda tile: self.formulas.finished(tile, self.formulas.sums(tile)), arrays)
+        zeros = zeros_for(lambda tile: self.formulas.finished(tile, self.formulas.sums(tile)), arrays)
         return self._over_queries(add_strip, {name: zeros[name] for name in results})
 
     def _unrounded_out(self, strip: Arrays, spread: Array) -> Array:
@@ -198,5 +192,5 @@ class Tiling:
             return self.queries.pasted(wholes, sums, index)
 
         return self._over_queries(
-            add_strip, _zeros(lambda tile: self.formulas.gradients(tile, results), arrays)
+            add_strip, zeros_for(lambda tile: self.formulas.gradients(tile, results), arrays)
         )

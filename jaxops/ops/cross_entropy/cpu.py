@@ -13,12 +13,14 @@ from jaxops.ops.cross_entropy.stages import CrossEntropyBackward, CrossEntropyFo
 from jaxops.ops.linear.cpu import why_not_precision
 
 # The twins of kMaxChunkRows and kMaxBlockWidth in ffi/cpu/cross_entropy/cross_entropy.h.
-_MOST_ROWS, _BLOCK_WIDTH = 256, 512
+_MOST_ROWS, _BLOCK_WIDTH = 512, 512
 _WORDS = np.dtype(np.uint32)
 
 
-def _chunk_rows(tokens: int) -> int:
-    chunks = max(math.ceil(tokens / _MOST_ROWS), 1)
+def _chunk_rows(tokens: int, dtype: np.dtype) -> int:
+    """Each chunk reads `w` again. Only the fastest products notice that enough to repay more logits."""
+    most = _MOST_ROWS if dtype == BFLOAT16 and cpu.multiplies_pairs() else _MOST_ROWS // 2
+    chunks = max(math.ceil(tokens / most), 1)
     return max(math.ceil(tokens / chunks), 1)
 
 
@@ -30,7 +32,7 @@ def _slices(k: int, n: int) -> int:
 def _kernel(stage: CrossEntropyStage, operands: Arrays) -> Arrays:
     head, tokens, w = stage.head, operands["labels"].shape, operands["w"]
     m, k, n = math.prod(tokens), operands["x"].shape[-1], head.words(w)
-    rows, slices = _chunk_rows(m), _slices(k, n)
+    rows, slices = _chunk_rows(m, stage.compute_dtype), _slices(k, n)
 
     def shape(name: str, tokens: tuple[int, ...]) -> tuple[int, ...]:
         if name in PARAMETERS:

@@ -1,10 +1,11 @@
 """The stages of `linear_cross_entropy`."""
 
 import dataclasses
+import math
 
 import numpy as np
 
-from jaxops.backends.stage import Arrays, Stage
+from jaxops.backends.stage import Arrays, Avals, Stage
 from jaxops.ops.cross_entropy import xla
 from jaxops.ops.cross_entropy.formulas import PARAMETERS, Head, on_whole_arrays
 
@@ -27,6 +28,10 @@ class CrossEntropyStage(Stage):
     @property
     def compute_dtype(self) -> np.dtype:
         return self.head.layer.compute_dtype
+
+    def sizes(self, operands: Avals) -> tuple[int, ...]:
+        *rows, depth = operands["x"].shape
+        return math.prod(rows), depth, operands["w"].shape[not self.head.layer.transpose_w]
 
     def batch_axis(self, name: str) -> int | None:
         return None if name in PARAMETERS else 0

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops.backends.stage import Arrays
-from jaxops.dispatch.sharding import varying_along, varying_axes
+from jaxops.dispatch.sharding import zeros_for
 from jaxops.ops.cross_entropy.formulas import COEFFICIENTS, PARAMETERS, STATISTICS, Head, on_whole_arrays
 
 # A small vocabulary gets more tokens to a block, which would otherwise cost less than a turn of the loop.
@@ -33,9 +33,7 @@ def _rows(head: Head, w: Array, least: int) -> int:
 
 
 def _zeros(head: Head, operands: Arrays, results: Collection[str]) -> Arrays:
-    types = jax.eval_shape(lambda arrays: on_whole_arrays(head, arrays, results), operands)
-    axes = varying_axes(*operands.values())
-    return {name: varying_along(jnp.zeros(each.shape, each.dtype), axes) for name, each in types.items()}
+    return zeros_for(lambda arrays: on_whole_arrays(head, arrays, results), operands)
 
 
 def in_blocks(head: Head, operands: Arrays, results: Collection[str], least_rows: int) -> Arrays:

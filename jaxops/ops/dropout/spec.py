@@ -65,6 +65,7 @@ DROPOUT = Spec(
         "dropout": Benchmark(
             sample=lambda dtype, *shape: sample(Operand(shape, dtype)),
             torch=lambda torch, x: torch.nn.functional.dropout(x, _RATE),
+            joins_stream=True,
             keyed=_bernoulli,
             expected=_dropped_like,
         )

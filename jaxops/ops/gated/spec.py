@@ -44,6 +44,7 @@ def _checked(dtype: np.dtype, shapes: Shapes) -> Iterator[Sample]:
 def _timed(activation: str) -> Benchmark:
     return Benchmark(
         sample=lambda dtype, *shape: _pair(shape, dtype, activation=activation),
+        is_recomputed=True,
         torch=lambda torch, gate, up: getattr(torch.nn.functional, activation)(gate) * up,
     )
 
@@ -148,6 +149,7 @@ GATED_MLP = Spec(
     timed={
         "gated_mlp": Benchmark(
             sample=_mlp,
+            is_tuned=False,
             rank=3,
             torch=lambda torch, x, gate, up, down: (torch.nn.functional.silu(x @ gate) * (x @ up)) @ down,
         )

@@ -22,6 +22,10 @@ class _GatedStage(Stage):
     family = __package__
     activation: str
 
+    @property
+    def form(self) -> str:
+        return self.activation
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GatedForward(_GatedStage):

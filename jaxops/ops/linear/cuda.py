@@ -20,6 +20,7 @@ _WORKSPACE_BYTES = 32 * 2**20  # What NVIDIA recommends for Hopper and later.
 _LONGEST_SIDE = 2**31 - 1
 # Not measured: under this size a kernel lasts about as long as its launch, which XLA's CUDA graphs save.
 _SMALLEST_OUTPUT = 2**20
+_ALIGNMENT = 16  # Of rows, for our vector accesses and for cuBLASLt's fastest kernels.
 
 _Preset = lax.DotAlgorithmPreset
 _ALGORITHM_ALLOWS_TF32 = {_Preset.DEFAULT: True, _Preset.TF32_TF32_F32: True, _Preset.F32_F32_F32: False}
@@ -72,7 +73,7 @@ def _why_unsupported(stage: LinearBackward, operands: Avals) -> str | None:
     rows, k, n = matrix_sizes(stage.layer, operands)
     if stage.results != ("dbias",) and (side := max(math.prod(rows), k, n)) > _LONGEST_SIDE:
         return f"cuBLASLt takes matrices with sides under 2**31; got {side}"
-    return why_not_dtypes(stage, operands, "CUDA") or cuda.why_card_is_too_old()
+    return why_not_dtypes(stage, operands, "CUDA")
 
 
 def _why_slower(stage: LinearBackward, operands: Avals) -> str | None:
@@ -80,6 +81,9 @@ def _why_slower(stage: LinearBackward, operands: Avals) -> str | None:
         return why
     if math.prod(operands["dout"].shape) < _SMALLEST_OUTPUT:
         return f"under {_SMALLEST_OUTPUT} elements, launches take longer than the epilogue"
+    _, k, n = matrix_sizes(stage.layer, operands)
+    if odd := [size for size in (n, k) if size * stage.compute_dtype.itemsize % _ALIGNMENT]:
+        return f"rows of {odd[0]} aren't a multiple of {_ALIGNMENT} bytes, and only XLA pads them"
     return None
 
 

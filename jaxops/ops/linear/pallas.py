@@ -87,8 +87,8 @@ def _backward(run: Run, stage: LinearBackward, operands: Arrays) -> Arrays:
     return results
 
 
-def _why_forward_is_slower(stage: LinearForward, operands: Avals) -> str:
-    return "the Pallas product has not been timed against XLA's"
+def _why_forward_is_slower(stage: LinearForward, operands: Avals) -> str | None:
+    return None if stage.layer.activation else "without an activation, XLA's product needs no second pass"
 
 
 KERNELS = {

@@ -119,7 +119,9 @@ LINEAR = Spec(
         "linear+gelu": Benchmark(
             sample=_gelu, rank=3, torch=lambda torch, x, w, b: torch.nn.functional.gelu(b.addmm(x, w))
         ),
-        "linear": Benchmark(sample=_layer, rank=3, torch=lambda torch, x, w, b: b.addmm(x, w)),
+        "linear": Benchmark(
+            sample=_layer, rank=3, joins_stream=True, torch=lambda torch, x, w, b: b.addmm(x, w)
+        ),
     },
     products=lambda x, w, bias: [math.prod(x) * bias[0]],
 )

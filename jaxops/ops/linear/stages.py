@@ -1,6 +1,7 @@
 """The stages of `linear`."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxops.backends.stage import Arrays, Avals, Stage
 from jaxops.backends.xla import rounded
 from jaxops.dtypes import working_dtype
 from jaxops.ops import activations
-from jaxops.ops.linear.layer import Layer
+from jaxops.ops.linear.layer import Layer, matrix_sizes
 from jaxops.ops.linear.xla import Axes, contract, forward_product, plus, stored_product
 
 
@@ -24,6 +25,14 @@ class _LinearStage(Stage):
     @property
     def compute_dtype(self) -> np.dtype:
         return self.layer.compute_dtype
+
+    @property
+    def form(self) -> str:
+        return self.layer.activation or ""
+
+    def sizes(self, operands: Avals) -> tuple[int, ...]:
+        rows, k, n = matrix_sizes(self.layer, operands)
+        return math.prod(rows), k, n
 
     def batch_axis(self, name: str) -> int | None:
         return self.layer.batch_axis(name)

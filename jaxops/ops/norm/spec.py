@@ -109,7 +109,7 @@ def _spec(function: Callable[..., Any], parameters: Sequence[str], subject: Samp
         bound=functools.partial(_bound, centres),
         checked=functools.partial(_checked, parameters),
         subjects={name: Subject(subject, axes, (f"{name}_forward", f"{name}_backward"))},
-        timed={name: Benchmark(sample=timed, torch=in_torch)},
+        timed={name: Benchmark(sample=timed, joins_stream=True, torch=in_torch)},
     )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import types
 from unittest import mock
 
 import jax
@@ -14,13 +15,17 @@ from jaxops.backends import table
 from tests.support import ROOT
 
 H100 = "cuda", AbstractDevice("NVIDIA H100", 132, "gpu")
+B200 = "cuda", AbstractDevice("NVIDIA B200", 148, "gpu")
+RTX_5090 = "cuda", AbstractDevice("NVIDIA GeForce RTX 5090", 170, "gpu")
+# Each one's major compute capability, and the shared memory of a block, from NVIDIA's programming guide.
+GPUS = {H100: (9, 227 * 2**10), B200: (10, 227 * 2**10), RTX_5090: (12, 99 * 2**10)}
 V5E = "tpu", AbstractDevice("TPU v5 lite", 1, "tpu")
 V6E = "tpu", AbstractDevice("TPU v6 lite", 1, "tpu")
 
 
 @contextlib.contextmanager
 def as_if_proven():
-    """Lets the default take the accelerator kernels, as it will once they have run on such a device."""
+    """Lets the built-in rules alone choose the accelerator kernels, with no tuning file."""
     proven = tuple(dataclasses.replace(backend, is_proven=True) for backend in table.BACKENDS)
     with mock.patch("jaxops.dispatch.choice.BACKENDS", proven):
         jax.clear_caches()
@@ -39,15 +44,28 @@ def lowered(target, fn, arguments, implementation=None):
 
 @functools.cache
 def devices(target):
-    if target == H100:
-        description = (ROOT / "bench/h100.txtpb").read_text()
+    if target in GPUS:
+        major, shared_bytes = GPUS[target]
+        description = (
+            (ROOT / "bench/h100.txtpb")
+            .read_text()
+            .replace("cuda_compute_capability { major:9", f"cuda_compute_capability {{ major:{major}")
+        )
+        description = description.replace("optin:232448", f"optin:{shared_bytes}")
         return topologies.get_topology_desc(
             platform="cuda", target_config=description, topology="1x1x1"
         ).devices
     return topologies.get_topology_desc({V5E: "v5e:2x2", V6E: "v6e:2x2"}[target], "tpu").devices
 
 
+def _as_default_device(target):
+    card = types.SimpleNamespace(device_kind=target[1].device_kind, compute_capability=f"{GPUS[target][0]}.0")
+    return mock.patch("jax.extend.backend.get_default_device", lambda: card)
+
+
 def compiled(target, fn, arguments, implementation=None):
     sharding = make_single_device_sharding(devices(target)[0])
     placed = [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding) for spec in arguments]
-    return lowered(target, fn, placed, implementation).compile()
+    # Mosaic GPU takes the architecture from the default device, and otherwise assumes Hopper.
+    with _as_default_device(target) if target in GPUS else contextlib.nullcontext():
+        return lowered(target, fn, placed, implementation).compile()

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.backends.native.call import call
+from jaxops.dispatch import kernel_call
 from jaxops.ops.dropout import mask, oracle
+from jaxops.ops.dropout.stages import Drop
+from jaxops.settings import current_settings
 
 KEY = jax.random.key(7)
 
@@ -47,26 +49,17 @@ def test_the_mask_for_a_key_never_changes(implementation, key, digest):
         assert hashlib.sha256(np.packbits(keep)).hexdigest()[:16] == digest
 
 
-@pytest.mark.parametrize("first_column", [1, 127, 2**31 - 100, 2**32 - 300])
-def test_blocks_far_into_a_mask(implementation, first_column):
-    rows, columns = np.array([2**31 + 5, 2**32 - 1], np.uint32), first_column + np.arange(300)
-    if implementation == "xla":
-        keep = (
-            mask.random_bits(
-                (np.uint32(3), np.uint32(4)), rows[:, None], jnp.asarray(columns, np.uint32)[None]
-            )
-            >= 2**15
-        )
-    else:
-        settings = np.array([[3, 4, first_column, 2**15, np.float32(1).view(np.uint32)]], np.uint32)
-        operands = {"x": jnp.ones((1, 2, 300)), "settings": settings, "row_numbers": rows[None]}
-        keep = (
-            call("jaxops_dropout", operands, {"out": ((1, 2, 300), np.float32)}, broadcast_columns=False)[
-                "out"
-            ][0]
-            == 1
-        )
-    np.testing.assert_array_equal(keep, oracle.keep((3, 4), rows[:, None], columns, 0.5))
+@pytest.mark.parametrize(
+    "origin", [(2**31 + 5, 1), (2**32 - 2, 127), (2**31 - 1, 2**31 - 100), (2**32 - 2, 2**32 - 300)]
+)
+def test_blocks_far_into_a_mask(implementation, origin):
+    stage = Drop(mask_shape=(2**32, 2**32), result_dtypes=(("out", np.dtype("float32")),))
+    words = {"key": (3, 4), "threshold": 2**15, "origin": origin}
+    operands = {name: jnp.asarray(np.array(value, np.uint32)) for name, value in words.items()}
+    operands |= {"x": jnp.ones((2, 300)), "scale": jnp.ones(())}
+    out = kernel_call.run(current_settings(implementation), stage, operands)["out"]
+    rows, columns = origin[0] + np.arange(2), origin[1] + np.arange(300)
+    np.testing.assert_array_equal(out == 1, oracle.keep((3, 4), rows[:, None], columns, 0.5))
 
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])

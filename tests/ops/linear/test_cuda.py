@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import types
 import warnings
 
 import jax
@@ -29,8 +28,8 @@ def built(monkeypatch):
     jax.clear_caches()
 
 
-def arrays(dtype, w_dtype=None, m=M):
-    shapes = [((m, N), dtype), ((m, K), dtype), ((K, N), w_dtype or dtype)]
+def arrays(dtype, w_dtype=None, m=M, n=N):
+    shapes = [((m, n), dtype), ((m, K), dtype), ((K, n), w_dtype or dtype)]
     return [jax.ShapeDtypeStruct(*pair) for pair in shapes]
 
 
@@ -73,17 +72,16 @@ def test_precision(built, precision, tf32):
     assert f"tf32 = {tf32}" in lowered_call(*arrays(F32), precision=precision)[0]
 
 
-def test_refusals_give_the_value(built, monkeypatch):
+def test_refusals_give_the_value(built):
     with pytest.raises(ValueError, match="not with precision=BF16_BF16_F32"):
         lowered_call(*arrays(F32), precision="BF16_BF16_F32")
     with pytest.raises(ValueError, match=r"sides under 2\*\*31; got 2147483648"):
         lowered_call(*arrays(BF16, m=2**31))
     with jax.enable_x64(), pytest.raises(ValueError, match="no float64"):
         lowered_call(*arrays(jnp.float64))
-    monkeypatch.setattr(
-        jax, "local_devices", lambda backend: [types.SimpleNamespace(compute_capability="7.5")]
-    )
-    assert cuda.why_card_is_too_old().endswith("8.0 or more; got 7.5")
+    turing = "cuda", jax.sharding.AbstractDevice("Tesla T4", 40, "gpu")
+    with targets.pretending(turing), pytest.raises(ValueError, match=r"8\.0 or more, and this is Tesla T4"):
+        lowered_call(*arrays(BF16))
 
 
 @targets.as_if_proven()
@@ -94,6 +92,8 @@ def test_once_proven_it_is_the_default_for_a_large_epilogue(built):
 
     assert implementation(*arrays(BF16)) == "ffi"
     assert implementation(*arrays(BF16, m=8)) == "xla"
+    assert implementation(*arrays(BF16, n=50257)) == "xla"
+    assert implementation(*arrays(BF16, n=50264)) == "ffi"
     assert implementation(*arrays(BF16), activation=None, wrt=("x", "w")) == "xla"
 
 

@@ -71,10 +71,3 @@ class Case:
 
     def keywords(self) -> dict[str, jax.Array]:
         return {"key": jax.random.key(0)} if self.benchmark.keyed else {}
-
-
-def torch_module() -> Any:
-    """PyTorch is optional, and slow to import."""
-    import torch
-
-    return torch

@@ -4,7 +4,11 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+import jax
+
+Name = TypeVar("Name")
 
 # Tiny cases are repeated for this long in each sample.
 _MIN_SAMPLE_SECONDS = 0.005
@@ -27,8 +31,13 @@ class Timing:
         return f"{value:.3g} {unit} ±{self.spread / 2:.0%}"
 
 
-def _sample(contender: Callable[[], Any]) -> float:
-    time.sleep(_SETTLE_SECONDS)
+def queued_calls() -> int:
+    """How many calls to make before each wait. An accelerator works on while Python dispatches the next."""
+    return 1 if jax.default_backend() == "cpu" else 20
+
+
+def _sample(contender: Callable[[], Any], pause: float) -> float:
+    time.sleep(pause)
     start, calls = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < _MIN_SAMPLE_SECONDS or not calls:
         contender()
@@ -37,13 +46,16 @@ def _sample(contender: Callable[[], Any]) -> float:
 
 
 def interleaved(
-    contenders: Mapping[str, Callable[[], Any]], seconds: float, rounds: int = 7
-) -> dict[str, Timing]:
+    contenders: Mapping[Name, Callable[[], Any]],
+    seconds: float,
+    rounds: int = 7,
+    pause: float = _SETTLE_SECONDS,
+) -> dict[Name, Timing]:
     """Goes on for at least that many seconds and rounds. Each contender must wait for its results."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    samples: dict[Name, list[float]] = {name: [] for name in contenders}
     deadline, done = time.perf_counter() + seconds, 0
     while done < rounds or time.perf_counter() < deadline:
         for name, contender in contenders.items():
-            samples[name].append(_sample(contender))
+            samples[name].append(_sample(contender, pause))
         done += 1
     return {name: Timing.of(times) for name, times in samples.items()}

@@ -1,0 +1,104 @@
+"""`diagnose`."""
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+
+from jaxops import validate
+from jaxops.amp.autocast import autocast
+from jaxops.amp.regions import checked_patterns
+from jaxops.diagnose.examination import Examination, Settings
+from jaxops.diagnose.own_fault import own_fault
+from jaxops.diagnose.progress import Progress
+from jaxops.diagnose.report import Report
+from jaxops.diagnose.subject import Subject
+from jaxops.diagnose.summary import summary
+from jaxops.dtypes import FLOAT16
+from jaxops.nnx_objects import without_variables
+from jaxops.policy import compute_dtype
+
+_OPTIONS = ("level", "promote", "low", "full", "fuse", "full_scopes")
+
+
+def _checked_argnums(argnums: Any) -> tuple[int, ...]:
+    places = argnums if isinstance(argnums, tuple | list | range) else [argnums]
+    if not places or not all(hasattr(place, "__index__") and not isinstance(place, bool) for place in places):
+        raise TypeError(f"argnums must be an integer, or a tuple of them; got {argnums!r}")
+    return tuple(map(operator.index, places))
+
+
+def _as_text(pattern: re.Pattern[str]) -> str:
+    """With its flags, so that it can go into JSON."""
+    flags = "".join(letter for letter in "aimsx" if pattern.flags & getattr(re, letter.upper()))
+    return f"(?{flags}){pattern.pattern}" if flags else pattern.pattern
+
+
+def diagnose(
+    fn: Callable[..., Any],
+    policy: Any,
+    *,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    loss_scale: Any = 1.0,
+    tolerance: float | None = None,
+    progress: bool | None = None,
+    **autocast_options: Any,
+) -> Callable[..., Report]:
+    """Returns a function that runs `fn` on a real batch, and reports where half precision breaks it.
+
+    It compares the gradients under `autocast` with those in float32. If they differ, it finds the lines where
+    overflow, underflow or rounding starts, chooses a loss scale and `full_scopes`, and runs again with them.
+    The arguments are left as they were, Flax NNX modules included.
+
+    Args:
+        fn: Returns a scalar loss. It is traced as by `autocast`, and runs several times.
+        policy: As for `autocast`.
+        argnums: The arguments to differentiate: their floating-point arrays, or an NNX module's `Param`s.
+        has_aux: Whether `fn` returns the pair of the loss and something else, which is ignored.
+        loss_scale: The scale that you train with, as a number or one of jaxops' loss scales.
+        tolerance: The relative error in the gradients up to which a model is healthy. By default 0.03 for
+            float16, and 0.06 for bfloat16.
+        progress: Whether to print a line on stderr for each run. By default it does after five seconds.
+        **autocast_options: Those of `autocast`, such as `fuse` and `full_scopes`.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxops
+        >>> def loss(w, x):
+        ...     return jnp.sum(x @ w) * 1e-9
+        >>> report = jaxops.diagnose(loss, "c=f16")(jnp.ones((4, 2)), jnp.ones((3, 4)))
+        >>> [(finding.kind, finding.direction) for finding in report.findings]
+        [('underflow', 'backward')]
+        >>> report.error, report.error_after < 0.001
+        (1.0, True)
+    """
+    for name in autocast_options.keys() - set(_OPTIONS):
+        raise TypeError(f"diagnose passes only {', '.join(_OPTIONS)} on to autocast; got {name!r}")
+    options = {
+        name: list(value) if isinstance(value, Iterable) and not isinstance(value, str | jax.Array) else value
+        for name, value in autocast_options.items()
+    }
+    autocast(fn, policy, **options)  # It checks them.
+    full_scopes = tuple(map(_as_text, checked_patterns(options.pop("full_scopes", ()))))
+    places, has_aux = _checked_argnums(argnums), validate.flag("has_aux", has_aux)
+    progress = None if progress is None else validate.flag("progress", progress)
+    scale = without_variables(getattr(loss_scale, "loss_scale", loss_scale))
+    scale = validate.number("loss_scale", scale, "from 2**-126 to 2**127", 2.0**-126, 2.0**127)
+    if tolerance is None:
+        tolerance = 0.03 if compute_dtype(policy) == FLOAT16 else 0.06
+    tolerance = validate.number("tolerance", tolerance, "from 1e-4 to 0.9", 1e-4, 0.9)
+    settings = Settings(policy, options, full_scopes, scale, tolerance)
+
+    def report(*args: Any, **kwargs: Any) -> Report:
+        subject, says = Subject.of(fn, args, kwargs, places, has_aux), Progress(progress)
+        with jax.debug_nans(False), jax.debug_infs(False):  # Meeting them is the job.
+            examination = Examination(subject, settings, says)
+            trials = examination.trials
+            if trials.is_finite_in_float32:
+                return summary(fn, trials, settings, examination.outcome())
+            says("looking for the first inf or NaN")
+            return summary(fn, trials, settings, own_fault(subject, trials.sites))
+
+    return report

@@ -1,0 +1,34 @@
+"""The places where a program rounds to 16 bits, and the ops that they belong to."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxops.diagnose.sites import Context, Site
+from jaxops.diagnose.steps import Atom
+
+
+@dataclasses.dataclass(eq=False)
+class Layer:
+    """One op of the model, forward and backward."""
+
+    site: Site
+    context: Context
+    name: str
+    parameter: int | None = None  # The input that it multiplies by.
+    is_fused: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class Rounding:
+    layer: Layer
+    dtype: np.dtype
+    source: Atom
+    result: int
+    loops: tuple[tuple[int, bool], ...]
+    is_spare: bool  # A cast of autocast's that no product has read yet.
+    is_operand: bool = False
+
+    @property
+    def site(self) -> Site:
+        return self.layer.site
