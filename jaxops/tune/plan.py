@@ -8,7 +8,7 @@ from jaxops.specs.spec import Spec
 
 # By rank. They go from tiny to past the caches, with each kind of shape that a built-in rule doubts.
 _CPU_SHAPES: dict[int, list[Shape]] = {
-    2: [(16, 64), (64, 128), (300, 333), (50000, 3), (4, 65537), (2048, 1536)],
+    2: [(16, 64), (64, 128), (300, 333), (50000, 3), (8192, 24), (4, 65537), (2048, 1536)],
     3: [
         (8, 8, 64),
         (64, 96, 128),

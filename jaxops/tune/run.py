@@ -23,7 +23,7 @@ from jaxops.tune import plan
 from jaxops.tune.case import Case
 from jaxops.tune.trial import Trial, here
 
-SECONDS = 240
+SECONDS = 270
 
 
 class _OutOfTimeError(Exception):

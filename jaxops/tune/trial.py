@@ -22,8 +22,8 @@ from jaxops.tune.passes import passes_of
 from jaxops.tune.timing import interleaved, queued_calls
 from jaxops.tuning import Entry
 
-# A kernel must beat the built-in choice by this factor and by this time for each wait, or noise would decide.
-_MARGIN, _JITTER_SECONDS = 1.03, 50e-6
+# A kernel must beat the built-in choice by this factor and by this time for each call, or noise would decide.
+_MARGIN, _JITTER_SECONDS = 1.03, 2.5e-6
 # Each timing's least length. One that would overrule the built-in choice is taken again, for longer.
 _SECONDS, _ROUNDS, _LONGER = 0.1, 4, 5
 
@@ -166,7 +166,7 @@ def _timed(steps: Mapping[_Pairing, Callable[[], Any]], length: int = 1) -> dict
 
 
 def _winner(seconds: Mapping[_Pairing, float], built_in: _Pairing) -> _Pairing:
-    to_beat = min(seconds[built_in] / _MARGIN, seconds[built_in] - _JITTER_SECONDS / queued_calls())
+    to_beat = min(seconds[built_in] / _MARGIN, seconds[built_in] - _JITTER_SECONDS)
     fastest = min(seconds, key=seconds.__getitem__)
     return fastest if seconds[fastest] < to_beat else built_in
 

@@ -6,6 +6,19 @@
 
 namespace jaxops::JAXOPS_ISA {
 
+JAXOPS_INLINE float SumInOrder(const Floats& x) {
+  F32 lanes = x.part[0];
+  JAXOPS_UNROLL for (int i = 1; i < kParts; ++i) lanes += x.part[i];
+  float sum = 0;
+  JAXOPS_UNROLL for (int i = 0; i < kLanes; ++i) sum += lanes[i];
+  return sum;
+}
+
+template <typename Lanes>
+JAXOPS_INLINE void AddTo(float* sums, Index at, Lanes lanes, const Floats& terms) {
+  Store(Output{sums}, at, Untyped(lanes), Load(Input{sums}, at, Untyped(lanes)) + terms);
+}
+
 // An operand's values, and the destination of its gradient, for the length of one row.
 class RowCursor {
  public:
@@ -33,18 +46,12 @@ class RowCursor {
     } else if (operand_.broadcast) {
       total_ = total_ + InBounds(gradient, Untyped(lanes));
     } else {
-      Store(Output{operand_.sums}, at, Untyped(lanes),
-            Load(Input{operand_.sums}, at, Untyped(lanes)) + gradient);
+      AddTo(operand_.sums, at, lanes, gradient);
     }
   }
 
   JAXOPS_INLINE void Finish() const {
-    if (!operand_.broadcast || !operand_.sums) return;
-    F32 lanes = total_.part[0];
-    JAXOPS_UNROLL for (int i = 1; i < kParts; ++i) lanes += total_.part[i];
-    float sum = 0;
-    JAXOPS_UNROLL for (int i = 0; i < kLanes; ++i) sum += lanes[i];
-    *operand_.sums += sum;
+    if (operand_.broadcast && operand_.sums) *operand_.sums += SumInOrder(total_);
   }
 
  private:
@@ -61,10 +68,30 @@ class RowCursor {
   Floats total_ = 0.0f;
 };
 
+// A bias's gradient is often all that is wanted. It has so little to do that a cursor's branches would show.
+template <bool negated>
+void SumRow(Input dout, const RowOperand operand, Index count) {
+  const auto terms = [&](Index at, auto lanes) JAXOPS_LAMBDA {
+    PrefetchStream(dout, at, lanes);
+    return negated ? -Load(dout, at, lanes) : Load(dout, at, lanes);
+  };
+  Floats total = 0.0f;
+  const auto along = [&](Index at, auto lanes) JAXOPS_LAMBDA { total = total + terms(at, lanes); };
+  const auto down = [&](Index at, auto lanes)
+                        JAXOPS_LAMBDA { AddTo(operand.sums, at, lanes, terms(at, lanes)); };
+  if (!operand.broadcast) return ForEachGroupOf(count, down, dout);
+  ForEachGroupOf(count, along, dout);
+  *operand.sums += SumInOrder(total);
+}
+
 template <Arithmetic op>
 void ArithmeticBackwardWith(Input dout, const RowOperand& x_operand, const RowOperand& y_operand,
                             Index count) {
   RowCursor x(x_operand), y(y_operand);
+  if constexpr (op == Arithmetic::kAdd || op == Arithmetic::kSubtract) {
+    if (x_operand.sums && !y.wanted()) return SumRow<false>(dout, x_operand, count);
+    if (y_operand.sums && !x.wanted()) return SumRow<op == Arithmetic::kSubtract>(dout, y_operand, count);
+  }
   const auto group = [&](Index at, auto lanes) JAXOPS_LAMBDA {
     PrefetchStream(dout, at, lanes);
     const Floats g = Load(dout, at, lanes);

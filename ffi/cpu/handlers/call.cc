@@ -19,6 +19,7 @@ std::vector<const char*>& HandlerNames() {
 
 std::vector<std::string_view> Names(std::string_view list, std::size_t buffers) {
   std::vector<std::string_view> names;
+  names.reserve(buffers);
   for (std::size_t begin = 0; begin < list.size();) {
     const std::size_t end = std::min(list.find(',', begin), list.size());
     names.push_back(list.substr(begin, end - begin));
@@ -91,6 +92,8 @@ bool ListHandler(const char* name) {
 
 Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
     : attributes_(attributes) {
+  operands_.reserve(operands.size());
+  results_.reserve(results.size());
   for (std::string_view name : Names(Attribute<std::string_view>("operands"), operands.size())) {
     operands_.push_back({name, Unwrap(operands.get<ffi::AnyBuffer>(operands_.size()))});
   }

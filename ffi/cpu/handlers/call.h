@@ -37,11 +37,11 @@ class Call {
   template <typename T>
   T OneOf(std::string_view name, std::initializer_list<std::pair<std::string_view, T>> table) const {
     const auto text = Attribute<std::string_view>(name);
-    std::string allowed;
     for (const auto& [key, value] : table) {
       if (key == text) return value;
-      allowed += (allowed.empty() ? "" : ", ") + std::string(key);
     }
+    std::string allowed;
+    for (const auto& entry : table) allowed += (allowed.empty() ? "" : ", ") + std::string(entry.first);
     throw std::invalid_argument(std::string(name) + " must be one of " + allowed + "; got '" +
                                 std::string(text) + "'");
   }

@@ -8,6 +8,12 @@ namespace jaxops::JAXOPS_ISA {
 
 JAXOPS_INLINE Index ItemSize(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
 
+JAXOPS_INLINE F32 LoadRegister(Input from, Index at) {
+  if (from.dtype == DType::kF32) return LoadRegister(static_cast<const float*>(from.data) + at);
+  const Half* p = static_cast<const Half*>(from.data) + at;
+  return from.dtype == DType::kBF16 ? LoadBF16(p) : LoadF16(p);
+}
+
 JAXOPS_INLINE Floats Load(Input from, Index at) {
   if (from.dtype == DType::kF32) return Load(static_cast<const float*>(from.data) + at);
   const Half* p = static_cast<const Half*>(from.data) + at;

@@ -40,14 +40,24 @@ JAXOPS_INLINE void Store(Output to, Index at, Lanes lanes, const Floats& x) {
   Store(Typed(to, lanes), at, x);
 }
 
-// Lanes out of bounds read as zero.
-__attribute__((noinline)) inline Floats Load(Input from, Index at, Partial lanes) {
-  float floats[kWidth] = {};
-  Half halves[kWidth] = {};
+// One register, of fewer than kLanes elements and then zeros.
+__attribute__((noinline)) inline F32 LoadPadded(Input from, Index at, Index count) {
+  float floats[kLanes] = {};
+  Half halves[kLanes] = {};
   void* padded = from.dtype == DType::kF32 ? static_cast<void*>(floats) : halves;
   const Index size = ItemSize(from.dtype);
-  __builtin_memcpy(padded, static_cast<const char*>(from.data) + at * size, lanes.count * size);
-  return Load(Input{padded, from.dtype}, 0);
+  __builtin_memcpy(padded, static_cast<const char*>(from.data) + at * size, count * size);
+  return LoadRegister(Input{padded, from.dtype}, 0);
+}
+
+// Lanes out of bounds read as zero. Whole registers are loaded directly, since a load from a fresh copy stalls.
+__attribute__((noinline)) inline Floats Load(Input from, Index at, Partial lanes) {
+  Floats x = 0.0f;
+  JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) {
+    const Index first = at + i * kLanes, left = lanes.count - i * kLanes;
+    if (left > 0) x.part[i] = left < kLanes ? LoadPadded(from, first, left) : LoadRegister(from, first);
+  }
+  return x;
 }
 
 __attribute__((noinline)) inline void Store(Output to, Index at, Partial lanes, Floats x) {

@@ -95,11 +95,19 @@ def _checked(parameters: Sequence[str], dtype: np.dtype, shapes: Shapes) -> Iter
 def _spec(function: Callable[..., Any], parameters: Sequence[str], subject: Sample, axes: str) -> Spec:
     name, centres = function.__name__, function is layer_norm
 
-    def timed(dtype: np.dtype, *shape: int) -> Sample:
-        return _sample(Operand(shape, dtype), dict.fromkeys(parameters, dtype))
+    def timed(given: Sequence[str], dtype: np.dtype, *shape: int) -> Sample:
+        return _sample(Operand(shape, dtype), dict.fromkeys(given, dtype))
 
     def in_torch(torch: Any, x: Any, *vectors: Any) -> Any:
         return getattr(torch.nn.functional, name)(x, x.shape[-1:], *vectors, eps=1e-6)
+
+    def after_sum_in_torch(torch: Any, x: Any, residual: Any, *vectors: Any) -> Any:
+        total = x + residual
+        return in_torch(torch, total, *vectors), total
+
+    alone = Benchmark(sample=functools.partial(timed, parameters), is_tuned=False, torch=in_torch)
+    # In a step, a norm's neighbour is the residual sum before it, which fusion hands to the kernel.
+    after_sum = Benchmark(sample=functools.partial(timed, ["residual", *parameters]), torch=after_sum_in_torch)
 
     return Spec(
         name=name,
@@ -109,7 +117,7 @@ def _spec(function: Callable[..., Any], parameters: Sequence[str], subject: Samp
         bound=functools.partial(_bound, centres),
         checked=functools.partial(_checked, parameters),
         subjects={name: Subject(subject, axes, (f"{name}_forward", f"{name}_backward"))},
-        timed={name: Benchmark(sample=timed, joins_stream=True, torch=in_torch)},
+        timed={name: alone, f"residual+{name}": after_sum},
     )
 
 
