@@ -13,6 +13,7 @@ import jaxops
 from jaxops.specs.spec import with_gradients
 from jaxops.tune.case import Case
 from jaxops.tune.passes import passes_of
+from jaxops.tune.timing import in_order
 
 Contender = Callable[[], Sequence[Any]]
 
@@ -47,7 +48,7 @@ def jax_entrant(
     kept = jax.eval_shape(forward, arguments)[1]
 
     def start() -> list[jax.Array]:
-        results, kept = forward(arguments)
+        results, kept = in_order(forward(arguments))
         return [*results, *backward(arguments, kept, cotangents)]
 
     programs = forward.lower(arguments), backward.lower(arguments, kept, cotangents)

@@ -13,6 +13,7 @@ from jaxops.settings import IMPLEMENTATIONS
 from jaxops.specs.samples import DTYPES
 from jaxops.tune.plan import tuned_specs
 from jaxops.tune.run import SECONDS
+from jaxops.tune.timing import keep_freed_memory
 
 
 def _output(text: str) -> Path:
@@ -63,6 +64,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     options = parser.parse_args(arguments)
     if options.command == "tune":
+        keep_freed_memory()
         passed = tune.tune(options.output, options.ops, options.dtypes, options.seconds)
     else:
         passed = device_check.report(

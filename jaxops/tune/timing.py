@@ -1,6 +1,8 @@
 """Times contenders in turn, so that a noisy machine slows them all alike."""
 
+import ctypes
 import dataclasses
+import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +11,7 @@ from typing import Any, TypeVar
 import jax
 
 Name = TypeVar("Name")
+Results = TypeVar("Results")
 
 # Tiny cases are repeated for this long in each sample.
 _MIN_SAMPLE_SECONDS = 0.005
@@ -36,8 +39,28 @@ def queued_calls() -> int:
     return 1 if jax.default_backend() == "cpu" else 20
 
 
-def _sample(contender: Callable[[], Any], pause: float) -> float:
-    time.sleep(pause)
+def in_order(results: Results) -> Results:
+    """A CPU may run the next program beside this one, as no step can. An accelerator keeps their order."""
+    return jax.block_until_ready(results) if jax.default_backend() == "cpu" else results
+
+
+def keep_freed_memory() -> None:
+    """For the rest of the process. Call it before JAX starts its threads.
+
+    glibc gives large buffers back to the system. Faulting them in again can double a lone op's time, by the
+    chance of where they lay, while in a step the ops share one buffer.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
+        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def _settle(contender: Callable[[], Any]) -> None:
+    time.sleep(_SETTLE_SECONDS)
+
+
+def _sample(contender: Callable[[], Any]) -> float:
     start, calls = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < _MIN_SAMPLE_SECONDS or not calls:
         contender()
@@ -49,13 +72,17 @@ def interleaved(
     contenders: Mapping[Name, Callable[[], Any]],
     seconds: float,
     rounds: int = 7,
-    pause: float = _SETTLE_SECONDS,
+    before: Callable[[Callable[[], Any]], Any] = _settle,
 ) -> dict[Name, Timing]:
-    """Goes on for at least that many seconds and rounds. Each contender must wait for its results."""
+    """Goes on for at least that many seconds and rounds. Each contender must wait for its results.
+
+    `before` gets each contender ahead of its turn, and isn't timed.
+    """
     samples: dict[Name, list[float]] = {name: [] for name in contenders}
     deadline, done = time.perf_counter() + seconds, 0
     while done < rounds or time.perf_counter() < deadline:
         for name, contender in contenders.items():
-            samples[name].append(_sample(contender, pause))
+            before(contender)
+            samples[name].append(_sample(contender))
         done += 1
     return {name: Timing.of(times) for name, times in samples.items()}

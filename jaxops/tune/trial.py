@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,11 +20,11 @@ from jaxops.dispatch.tuned import Likeness, Offer, offers
 from jaxops.settings import Settings, using_kernel
 from jaxops.tune.case import Case
 from jaxops.tune.passes import passes_of
-from jaxops.tune.timing import interleaved, queued_calls
+from jaxops.tune.timing import in_order, interleaved, queued_calls
 from jaxops.tuning import Entry
 
-# A kernel must beat the built-in choice by this factor and by this time for each call, or noise would decide.
-_MARGIN, _JITTER_SECONDS = 1.03, 2.5e-6
+# A kernel must beat the built-in choice by this factor and by this time, or noise would decide.
+_MARGIN, _CPU_JITTER_SECONDS, _QUEUED_JITTER_SECONDS = 1.03, 10e-6, 2.5e-6
 # Each timing's least length. One that would overrule the built-in choice is taken again, for longer.
 _SECONDS, _ROUNDS, _LONGER = 0.1, 4, 5
 
@@ -122,7 +123,7 @@ class Trial:
             )
 
         def step(forward: str, backward: str) -> Any:
-            results, kept = programs[forward][0](*given)
+            results, kept = in_order(programs[forward][0](*given))
             return results, programs[backward][1](*given, kept)
 
         entries = _entries(list(self.stages.values()), {"xla", *kernels} - set(failures), step)
@@ -161,14 +162,29 @@ def _timed(steps: Mapping[_Pairing, Callable[[], Any]], length: int = 1) -> dict
         jax.block_until_ready(step())
 
     runs = {name: functools.partial(repeat, step) for name, step in steps.items()}
-    timings = interleaved(runs, length * _SECONDS, length * _ROUNDS, pause=0)
-    return {name: float(f"{timing.median / queued:.4g}") for name, timing in timings.items()}
+    # The first call after a rival's can be a third slower, so a timing that can overrule leaves it out.
+    before = operator.call if length > 1 else lambda run: None
+    timings = interleaved(runs, length * _SECONDS, length * _ROUNDS, before)
+    return {name: timing.median / queued for name, timing in timings.items()}
 
 
-def _winner(seconds: Mapping[_Pairing, float], built_in: _Pairing) -> _Pairing:
-    to_beat = min(seconds[built_in] / _MARGIN, seconds[built_in] - _JITTER_SECONDS)
-    fastest = min(seconds, key=seconds.__getitem__)
-    return fastest if seconds[fastest] < to_beat else built_in
+def _challengers(seconds: Mapping[_Pairing, float], built_in: _Pairing) -> list[_Pairing]:
+    jitter = _CPU_JITTER_SECONDS if queued_calls() == 1 else _QUEUED_JITTER_SECONDS
+    to_beat = min(seconds[built_in] / _MARGIN, seconds[built_in] - jitter)
+    return [pairing for pairing in seconds if seconds[pairing] < to_beat]
+
+
+def _contest(
+    steps: Mapping[_Pairing, Callable[[], Any]], built_in: _Pairing
+) -> tuple[_Pairing, dict[_Pairing, float]]:
+    """The winner, and each pairing's time."""
+    seconds = _timed(steps)
+    if not (challengers := _challengers(seconds, built_in)):
+        return built_in, seconds
+    final = _timed({pairing: steps[pairing] for pairing in (built_in, *challengers)}, _LONGER)
+    drift = final[built_in] / seconds[built_in]
+    won = min(_challengers(final, built_in), key=final.__getitem__, default=built_in)
+    return won, {pairing: final.get(pairing, drift * first) for pairing, first in seconds.items()}
 
 
 def _by_pass(stages: Sequence[_Stage], pairing: _Pairing) -> list[str]:
@@ -184,15 +200,12 @@ def _entries(
     choices = [[name for name in ("xla", *stage.offered) if name in sound] for stage in stages]
     steps = {each: functools.partial(step, *_by_pass(stages, each)) for each in itertools.product(*choices)}
     built_in = tuple(stage.built_in if stage.built_in in sound else "xla" for stage in stages)
-    seconds = _timed(steps)
-    if _winner(seconds, built_in) != built_in:
-        seconds = _timed(steps, _LONGER)
-    won = _winner(seconds, built_in)
+    won, seconds = _contest(steps, built_in)
     return [
         Entry(
             *stage.likeness,
             won[i],
-            {name: seconds[*won[:i], name, *won[i + 1 :]] for name in names},
+            {name: float(f"{seconds[*won[:i], name, *won[i + 1 :]]:.4g}") for name in names},
             [name for name in names[1:] if stage.offered[name].is_doubted],
         )
         for i, (stage, names) in enumerate(zip(stages, choices, strict=True))

@@ -34,6 +34,8 @@ Shape Strides(const Shape& shape) {
   return strides;
 }
 
+Index RowStep(const Shape& strides) { return strides.size() > 1 ? strides.end()[-2] : 0; }
+
 Index Dot(const Shape& a, const Shape& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), Index{0});
 }
@@ -105,6 +107,8 @@ class Side {
     RowOperand row;
     row.values = From(operand_.values, At(origin, index));
     row.broadcast = operand_.shape.back() == 1;
+    row.step = RowStep(strides_);
+    row.sums_step = RowStep(sum_strides_);
     if (summed_) {
       row.sums = sums + Dot(index, sum_strides_);
     } else {
@@ -173,10 +177,11 @@ void ArithmeticBackward(const Context& context, Arithmetic op, Input dout, const
   std::transform(shape.begin(), shape.end(), box.begin(), grid.begin(), CeilDiv);
 
   const Index threads = UsefulThreads(context, kCostPerElement * static_cast<double>(Size(shape)));
-  // Stepping to the next row costs more than a few whole vectors, too.
+  // Starting a row costs more than a few whole vectors, too.
   const bool narrow =
       rank > 1 && shape.back() > 1 && (IsNarrow(shape.back()) || shape.back() < 4 * kMaxWidth);
-  const Index step = narrow ? kMaxNarrowElements / shape.back() : 1;
+  const Index step = narrow ? kMaxNarrowElements / shape.back() : kMaxBox;
+  const auto backward_rows = context.kernels.arithmetic->backward_rows;
   const Index boxes = Size(grid), tasks = std::min(boxes, 8 * threads);
   ParallelFor(context, threads, tasks, [&](Index task) {
     float* x_sums = static_cast<float*>(ThreadScratch());
@@ -195,14 +200,14 @@ void ArithmeticBackward(const Context& context, Arithmetic op, Input dout, const
         const Input from = From(dout, Dot(origin, strides) + Dot(index, strides));
         const RowOperand x_row = x.Row(origin, index, x_sums), y_row = y.Row(origin, index, y_sums);
         const Index cols = extents.back(),
-                    rows = step == 1 ? 1 : std::min(step, extents[rank - 2] - index[rank - 2]);
-        if (rows == 1) {
-          context.kernels.arithmetic->backward_row(op, from, x_row, y_row, cols);
+                    rows = rank == 1 ? 1 : std::min(step, extents[rank - 2] - index[rank - 2]);
+        if (!narrow || rows == 1) {
+          backward_rows(op, from, RowStep(strides), x_row, y_row, rows, cols);
           continue;
         }
         NarrowRows x_rows(context.kernels, x_row, x.VariesByRow(), rows, cols);
         NarrowRows y_rows(context.kernels, y_row, y.VariesByRow(), rows, cols);
-        context.kernels.arithmetic->backward_row(op, from, x_rows.AsOneRow(), y_rows.AsOneRow(), rows * cols);
+        backward_rows(op, from, 0, x_rows.AsOneRow(), y_rows.AsOneRow(), 1, rows * cols);
         x_rows.AddUpTerms();
         y_rows.AddUpTerms();
       } while (NextRow(index, extents, step));

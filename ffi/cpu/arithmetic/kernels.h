@@ -14,10 +14,13 @@ struct RowOperand {
   // At most one of these is present. `sums` is added to: one float if broadcast, or else a row.
   Output gradient;
   float* sums = nullptr;
+  Index step = 0, sums_step = 0;  // To the next row.
 };
 
 struct ArithmeticKernels {
-  void (*backward_row)(Arithmetic op, Input dout, const RowOperand& x, const RowOperand& y, Index count);
+  // The rows of dout are `step` apart, and the operands are given along the first.
+  void (*backward_rows)(Arithmetic op, Input dout, Index step, const RowOperand& x, const RowOperand& y,
+                        Index rows, Index cols);
 };
 
 }  // namespace jaxops

@@ -19,6 +19,21 @@ JAXOPS_INLINE void AddTo(float* sums, Index at, Lanes lanes, const Floats& terms
   Store(Output{sums}, at, Untyped(lanes), Load(Input{sums}, at, Untyped(lanes)) + terms);
 }
 
+JAXOPS_INLINE bool IsWanted(const RowOperand& operand) { return operand.gradient.data || operand.sums; }
+
+template <typename Array>
+JAXOPS_INLINE Array Skipping(Array array, Index count) {
+  if (array.data) array.data = (char*)array.data + count * ItemSize(array.dtype);
+  return array;
+}
+
+JAXOPS_INLINE RowOperand AlongRow(RowOperand operand, Index row) {
+  operand.values = Skipping(operand.values, row * operand.step);
+  operand.gradient = Skipping(operand.gradient, row * operand.step);
+  if (operand.sums) operand.sums += row * operand.sums_step;
+  return operand;
+}
+
 // An operand's values, and the destination of its gradient, for the length of one row.
 class RowCursor {
  public:
@@ -28,7 +43,7 @@ class RowCursor {
     shared_ = first[0];
   }
 
-  JAXOPS_INLINE bool wanted() const { return operand_.gradient.data || operand_.sums; }
+  JAXOPS_INLINE bool wanted() const { return IsWanted(operand_); }
   JAXOPS_INLINE Input streamed() const { return operand_.broadcast ? Input{} : operand_.values; }
 
   template <typename Lanes>
@@ -70,28 +85,30 @@ class RowCursor {
 
 // A bias's gradient is often all that is wanted. It has so little to do that a cursor's branches would show.
 template <bool negated>
-void SumRow(Input dout, const RowOperand operand, Index count) {
-  const auto terms = [&](Index at, auto lanes) JAXOPS_LAMBDA {
-    PrefetchStream(dout, at, lanes);
-    return negated ? -Load(dout, at, lanes) : Load(dout, at, lanes);
-  };
-  Floats total = 0.0f;
-  const auto along = [&](Index at, auto lanes) JAXOPS_LAMBDA { total = total + terms(at, lanes); };
-  const auto down = [&](Index at, auto lanes)
-                        JAXOPS_LAMBDA { AddTo(operand.sums, at, lanes, terms(at, lanes)); };
-  if (!operand.broadcast) return ForEachGroupOf(count, down, dout);
-  ForEachGroupOf(count, along, dout);
-  *operand.sums += SumInOrder(total);
+void SumRows(Input dout, Index step, const RowOperand operand, Index rows, Index cols) {
+  for (Index row = 0; row < rows; ++row) {
+    float* const sums = operand.sums + row * operand.sums_step;
+    const auto terms = [&](Index col, auto lanes) JAXOPS_LAMBDA {
+      const Index at = row * step + col;
+      PrefetchStream(dout, at, lanes);
+      return negated ? -Load(dout, at, lanes) : Load(dout, at, lanes);
+    };
+    if (operand.broadcast) {
+      Floats total = 0.0f;
+      const auto add = [&](Index col, auto lanes) JAXOPS_LAMBDA { total = total + terms(col, lanes); };
+      ForEachGroupOf(cols, add, dout);
+      *sums += SumInOrder(total);
+    } else {
+      const auto add = [&](Index col, auto lanes) JAXOPS_LAMBDA { AddTo(sums, col, lanes, terms(col, lanes)); };
+      ForEachGroupOf(cols, add, dout);
+    }
+  }
 }
 
 template <Arithmetic op>
-void ArithmeticBackwardWith(Input dout, const RowOperand& x_operand, const RowOperand& y_operand,
-                            Index count) {
+JAXOPS_INLINE void BackwardRow(Input dout, const RowOperand& x_operand, const RowOperand& y_operand,
+                               Index count) {
   RowCursor x(x_operand), y(y_operand);
-  if constexpr (op == Arithmetic::kAdd || op == Arithmetic::kSubtract) {
-    if (x_operand.sums && !y.wanted()) return SumRow<false>(dout, x_operand, count);
-    if (y_operand.sums && !x.wanted()) return SumRow<op == Arithmetic::kSubtract>(dout, y_operand, count);
-  }
   const auto group = [&](Index at, auto lanes) JAXOPS_LAMBDA {
     PrefetchStream(dout, at, lanes);
     const Floats g = Load(dout, at, lanes);
@@ -113,16 +130,26 @@ void ArithmeticBackwardWith(Input dout, const RowOperand& x_operand, const RowOp
   y.Finish();
 }
 
-inline void ArithmeticBackwardRow(Arithmetic op, Input dout, const RowOperand& x, const RowOperand& y,
-                                  Index count) {
+template <Arithmetic op>
+void BackwardRows(Input dout, Index step, const RowOperand x, const RowOperand y, Index rows, Index cols) {
+  if constexpr (op == Arithmetic::kAdd || op == Arithmetic::kSubtract) {
+    if (x.sums && !IsWanted(y)) return SumRows<false>(dout, step, x, rows, cols);
+    if (y.sums && !IsWanted(x)) return SumRows<op == Arithmetic::kSubtract>(dout, step, y, rows, cols);
+  }
+  for (Index row = 0; row < rows; ++row)
+    BackwardRow<op>(Skipping(dout, row * step), AlongRow(x, row), AlongRow(y, row), cols);
+}
+
+inline void ArithmeticBackwardRows(Arithmetic op, Input dout, Index step, const RowOperand& x,
+                                   const RowOperand& y, Index rows, Index cols) {
   switch (op) {
-    case Arithmetic::kAdd: return ArithmeticBackwardWith<Arithmetic::kAdd>(dout, x, y, count);
-    case Arithmetic::kSubtract: return ArithmeticBackwardWith<Arithmetic::kSubtract>(dout, x, y, count);
-    case Arithmetic::kMultiply: return ArithmeticBackwardWith<Arithmetic::kMultiply>(dout, x, y, count);
-    case Arithmetic::kDivide: return ArithmeticBackwardWith<Arithmetic::kDivide>(dout, x, y, count);
+    case Arithmetic::kAdd: return BackwardRows<Arithmetic::kAdd>(dout, step, x, y, rows, cols);
+    case Arithmetic::kSubtract: return BackwardRows<Arithmetic::kSubtract>(dout, step, x, y, rows, cols);
+    case Arithmetic::kMultiply: return BackwardRows<Arithmetic::kMultiply>(dout, step, x, y, rows, cols);
+    case Arithmetic::kDivide: return BackwardRows<Arithmetic::kDivide>(dout, step, x, y, rows, cols);
   }
 }
 
-inline constexpr ArithmeticKernels kArithmetic{ArithmeticBackwardRow};
+inline constexpr ArithmeticKernels kArithmetic{ArithmeticBackwardRows};
 
 }  // namespace jaxops::JAXOPS_ISA

@@ -39,8 +39,8 @@ def why_not_dtypes(stage: Stage, operands: Avals, device: str = "CPU") -> str | 
     return f"the {device} kernels have no float64" if FLOAT64 in stage.all_dtypes(operands) else None
 
 
-def why_too_small(size: int) -> str | None:
+def why_too_small(size: int, smallest: int = _SMALLEST_ARRAY) -> str | None:
     """For elementwise kernels."""
-    if size < _SMALLEST_ARRAY:
-        return f"under {_SMALLEST_ARRAY} elements, a call costs more than it saves"
+    if size < smallest:
+        return f"under {smallest} elements, a call costs more than it saves"
     return None

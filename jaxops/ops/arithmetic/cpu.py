@@ -11,6 +11,7 @@ from jaxops.ops.arithmetic.stages import ArithmeticBackward, why_nothing_to_fuse
 Shapes = dict[str, tuple[int, ...]]
 # From `python -m bench --sweep`. XLA's float32 sums are slow on rows shorter than a vector.
 _XLA_VECTOR, _LONG_ROW = 8, 512
+_SMALLEST_ARRAY = 8192  # There is less to save for each element than in the other ops.
 
 
 def _merged(shapes: Shapes) -> Shapes:
@@ -50,7 +51,7 @@ def _why_float32_is_slower(stage: ArithmeticBackward, operands: Avals) -> str | 
 def _why_slower(stage: ArithmeticBackward, operands: Avals) -> str | None:
     return (
         why_nothing_to_fuse(stage, operands)
-        or why_too_small(math.prod(operands["dout"].shape))
+        or why_too_small(math.prod(operands["dout"].shape), _SMALLEST_ARRAY)
         or _why_float32_is_slower(stage, operands)
     )
 
