@@ -114,8 +114,16 @@ void TestElementwise(const Kernels& kernels) {
     for (Index& size : shape) size = edges[random() % 6];
     TestArithmetic(kernels, shape);
   }
-  for (const Shape& shape :
-       {Shape{150001}, {3000, 50}, {9000, 3}, {2000, 12}, {30, 5000}, {20, 21, 400}, {300, 2, 9, 33}}) {
+  for (const Shape& shape : {Shape{150001},
+                             {3000, 50},
+                             {9000, 3},
+                             {2000, 12},
+                             {30, 5000},
+                             {20, 21, 400},
+                             {300, 2, 9, 33},
+                             {600, 128},
+                             {3, 300, 160},
+                             {5, 20000}}) {
     for (int repeat = 0; repeat < 6; ++repeat) TestArithmetic(kernels, shape);
   }
 }

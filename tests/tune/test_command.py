@@ -26,6 +26,7 @@ def small(monkeypatch, quick_compilation):
     monkeypatch.setattr(plan, "_CPU_SHAPES", {2: [X.shape], 3: [(32, 64, 128)], 4: [(1, 32, 2, 16)]})
     monkeypatch.setattr(run, "LARGE", Shapes((32, 128), (19, 128), (5, 77), 32, 7))
     monkeypatch.setattr(trial, "_SECONDS", 0)
+    monkeypatch.setattr("jaxops.__main__.keep_freed_memory", lambda: None)  # It would outlast the test.
     yield
     jax.clear_caches()
 
@@ -51,7 +52,7 @@ def test_every_stage_with_a_kernel_is_timed_beside_xla(tmp_path, capsys, op):
     assert record["entries"] or op == "concatenate"
     for entry in record["entries"]:
         assert {"xla", "ffi"} <= set(entry["seconds"]) and min(entry["seconds"].values()) > 0
-        assert entry["seconds"][entry["winner"]] <= 1.031 * min(entry["seconds"].values()) + 50e-6
+        assert entry["seconds"][entry["winner"]] <= 1.031 * min(entry["seconds"].values()) + 10e-6
     jaxops.config(tuning=path)
 
 
@@ -62,9 +63,10 @@ def test_every_stage_with_a_kernel_is_timed_beside_xla(tmp_path, capsys, op):
         (0.99, 0.99, 1, "ffi"),
         (1.1, 1.1, 1, "ffi"),
         (0.5, 1.1, 1, "ffi"),
-        (1e-5, 1e-5, 3e-5, "ffi"),
+        (2.2e-5, 2.2e-5, 3e-5, "ffi"),
+        (1e-5, 1e-5, 3e-5, "xla"),
     ],
-    ids=["faster", "tie", "slower", "lucky once", "within the jitter"],
+    ids=["faster", "tie", "slower", "lucky once", "within the jitter", "past the jitter"],
 )
 def test_only_a_clear_win_overrules_the_built_in_choice(tmp_path, monkeypatch, first, second, ffi, winner):
     monkeypatch.setattr(
@@ -85,6 +87,26 @@ def test_two_passes_change_together_where_either_alone_would_lose(tmp_path, monk
         ("rms_norm_forward", "xla", {"xla": 1, "ffi": 3}),
         ("rms_norm_backward", "xla", {"xla": 1, "ffi": 4}),
     ]
+
+
+def test_the_second_timing_is_of_challengers_alone_and_the_rest_follow_its_drift(monkeypatch):
+    first, entered = {"built in": 2, "lucky": 1, "better": 1.5, "slow": 3}, []
+    final = {"built in": 4, "lucky": 5, "better": 3}
+
+    def timed(steps, length=1):
+        entered.append(set(steps))
+        return first if length == 1 else final
+
+    monkeypatch.setattr(trial, "_timed", timed)
+    assert trial._contest(dict.fromkeys(first), "built in") == ("better", final | {"slow": 6})
+    assert entered == [set(first), set(final)]
+
+
+@pytest.mark.parametrize("op", ["rms_norm", "layer_norm"])
+def test_a_norm_is_tuned_with_the_residual_sum_that_fusion_gives_it(op):
+    (benchmark,) = (each for each in plan.tuned_specs()[op].timed.values() if each.is_tuned)
+    assert "residual" in benchmark.sample(np.dtype(BF16), 4, 8).options["given"]
+    assert not benchmark.joins_stream
 
 
 def _slightly_wrong(x, out):

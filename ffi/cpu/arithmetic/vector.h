@@ -99,7 +99,8 @@ void SumRows(Input dout, Index step, const RowOperand operand, Index rows, Index
       ForEachGroupOf(cols, add, dout);
       *sums += SumInOrder(total);
     } else {
-      const auto add = [&](Index col, auto lanes) JAXOPS_LAMBDA { AddTo(sums, col, lanes, terms(col, lanes)); };
+      const auto add = [&](Index col, auto lanes)
+                           JAXOPS_LAMBDA { AddTo(sums, col, lanes, terms(col, lanes)); };
       ForEachGroupOf(cols, add, dout);
     }
   }

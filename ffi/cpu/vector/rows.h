@@ -50,7 +50,8 @@ __attribute__((noinline)) inline F32 LoadPadded(Input from, Index at, Index coun
   return LoadRegister(Input{padded, from.dtype}, 0);
 }
 
-// Lanes out of bounds read as zero. Whole registers are loaded directly, since a load from a fresh copy stalls.
+// Lanes out of bounds read as zero. Whole registers are loaded directly, since a load from a fresh copy
+// stalls.
 __attribute__((noinline)) inline Floats Load(Input from, Index at, Partial lanes) {
   Floats x = 0.0f;
   JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) {

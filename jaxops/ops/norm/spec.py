@@ -107,7 +107,9 @@ def _spec(function: Callable[..., Any], parameters: Sequence[str], subject: Samp
 
     alone = Benchmark(sample=functools.partial(timed, parameters), is_tuned=False, torch=in_torch)
     # In a step, a norm's neighbour is the residual sum before it, which fusion hands to the kernel.
-    after_sum = Benchmark(sample=functools.partial(timed, ["residual", *parameters]), torch=after_sum_in_torch)
+    after_sum = Benchmark(
+        sample=functools.partial(timed, ["residual", *parameters]), torch=after_sum_in_torch
+    )
 
     return Spec(
         name=name,
