@@ -197,10 +197,18 @@ def test_both_gradients_take_one_pass_and_nothing_is_widened_in_memory():
     ],
 )
 def test_float32_goes_to_xla_where_the_kernel_saves_nothing(op, cols, dtype, why):
-    inputs = operands((1000, cols), (cols,), (F32, F32, dtype))
+    inputs = operands((3000, cols), (cols,), (F32, F32, dtype))
     step = functools.partial(with_gradients, functools.partial(getattr(jaxops, op), out_dtype=dtype))
     (row,) = (row for row in jaxops.explain(step)(*inputs).kernels if row.op == f"{op}_backward")
     assert (row.implementation, why in row.why) == ("xla" if why else "ffi", True)
+
+
+@pytest.mark.parametrize(("rows", "chosen"), [(63, "xla"), (64, "ffi")])
+def test_small_arrays_go_to_xla(rows, chosen):
+    inputs = operands((rows, 128), (128,), (BF16, BF16, BF16))
+    step = functools.partial(with_gradients, jaxops.add)
+    (row,) = (row for row in jaxops.explain(step)(*inputs).kernels if row.op == "add_backward")
+    assert (row.implementation, "under 8192 elements" in row.why) == (chosen, chosen == "xla")
 
 
 def test_a_short_row_keeps_the_next_rows_infinity_out_of_its_sum(implementation):
