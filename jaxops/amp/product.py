@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxops import compat, jaxprs
 from jaxops.amp import lists
+from jaxops.backends.devices import default_platform
 from jaxops.dtypes import FLOAT32
 
 _GPUS = ("cuda", "rocm")
@@ -161,7 +162,7 @@ def _lowering(platform: str | None) -> Any:
 
 @product_p.def_impl
 def _impl(*operands: Array, product: Product, jaxpr: Any) -> Array:
-    return product.evaluate(*operands, platform=jax.default_backend().replace("gpu", "cuda"))
+    return product.evaluate(*operands, platform=default_platform())
 
 
 # Newer JAX rewrites whatever has an `unreduced` type into other primitives before it lowers.

@@ -22,6 +22,11 @@ _CAPABILITIES_BY_NAME = {
 }
 
 
+def default_platform() -> str:
+    """By the name that lowering gives it."""
+    return jax.default_backend().replace("gpu", "cuda")
+
+
 def _attached(platform: str) -> list[Any]:
     try:
         return jax.local_devices(backend=platform)

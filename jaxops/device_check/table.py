@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from jaxops.backends.devices import default_platform
 from jaxops.backends.table import BACKENDS
 from jaxops.device_check.case import case_of
 from jaxops.device_check.outcome import Outcome, outcomes
@@ -22,7 +23,7 @@ _MOST_THREADS = 8  # Most of the time goes to compiling, which threads can share
 
 
 def implementations_here(interpret: bool = False) -> list[str]:
-    platform = jax.default_backend().replace("gpu", "cuda")
+    platform = default_platform()
     here = (each for each in BACKENDS if each.platform == platform or (interpret and each.has_interpreter))
     return ["xla", *dict.fromkeys(backend.implementation for backend in here)]
 

@@ -19,7 +19,7 @@ from jaxops.diagnose.roundings import Coarseness, coarse_roundings
 from jaxops.diagnose.sites import Site
 from jaxops.diagnose.subject import Subject, Transform
 from jaxops.diagnose.switched import Switched
-from jaxops.diagnose.trials import PART_LIMIT, Trials
+from jaxops.diagnose.trials import PART_LIMIT, Trials, limits_of_harm
 from jaxops.diagnose.unfold import Unfolded
 from jaxops.jaxprs import Program
 
@@ -117,7 +117,7 @@ class Examination:
         if self.settings.options.get("fuse"):
             causes, kept = self._despite_fusion(causes, kept, new_scale, floor)
         after = self.real(self._patterns(kept), new_scale)
-        is_mended = not trials.excess(after, floor, {"total": tolerance, "part": max(PART_LIMIT, tolerance)})
+        is_mended = not trials.excess(after, floor, limits_of_harm(tolerance))
         return Outcome(
             before,
             after,

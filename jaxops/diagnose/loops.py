@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
 from jaxops import compat
+from jaxops.backends.devices import default_platform
 from jaxops.diagnose.sites import Context
 from jaxops.diagnose.steps import Atom, Block, Cond, Scan, ShardMap, Step, While
 from jaxops.diagnose.unfold import Unfolded
@@ -73,7 +72,7 @@ class Opened(Unfolded):
     def _cond(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
         branches = eqn.params["branches"]
         if platforms := eqn.params.get("branches_platforms"):  # The others may not lower here.
-            here = jax.default_backend().replace("gpu", "cuda")
+            here = default_platform()
             chosen = next(i for i, names in enumerate(platforms) if names is None or here in names)
             return self.inline(branches[chosen], inputs[1:], context)
         blocks = [self.block(branch, inputs[1:], (), context) for branch in branches]

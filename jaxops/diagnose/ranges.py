@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxops.diagnose.causes import Cause, in_order_of_time, steps_of
 from jaxops.diagnose.records import MUCH_LOST, OFF, ON, TOO_LARGE, UNBOUNDED
 from jaxops.diagnose.sites import Site
-from jaxops.diagnose.trials import PART_LIMIT, Trials
+from jaxops.diagnose.trials import Trials, limits_of_harm
 from jaxops.dtypes import FLOAT16
 
 # Losing a smaller share of a value is no worse than a few roundings.
@@ -27,7 +27,7 @@ class _Search:
     def __init__(self, trials: Trials, kept: Collection[Site], scale: float, tolerance: float) -> None:
         self.trials, self.kept, self.scale = trials, kept, scale
         self.floor, self.records = trials.unbounded(kept, scale), trials.records_at(scale)
-        self.limits = {"total": tolerance, "part": max(PART_LIMIT, tolerance)}
+        self.limits = limits_of_harm(tolerance)
         self.roundings = trials.roundings
         self.places = {each.result: place for place, each in enumerate(self.roundings)}
 

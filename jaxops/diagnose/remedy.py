@@ -10,7 +10,7 @@ from jaxops.diagnose.errors import Errors
 from jaxops.diagnose.ranges import LEAST_TROUBLE
 from jaxops.diagnose.records import OFF, ON
 from jaxops.diagnose.sites import Site
-from jaxops.diagnose.trials import PART_LIMIT, Trials
+from jaxops.diagnose.trials import Trials, limits_of_harm
 from jaxops.dtypes import FLOAT16
 
 # The next batch's gradients may be larger.
@@ -77,7 +77,7 @@ def wider_remedy(
     troubled = zip(trials.roundings, trials.exact_records.trouble >= LEAST_TROUBLE, strict=True)
     forward = [each.site for each, is_troubled in troubled if is_troubled and not trials.is_backward(each)]
     suspects = [site for site in dict.fromkeys([*scales.misfits(), *forward]) if site not in needed]
-    harmless = {"total": tolerance, "part": max(PART_LIMIT, tolerance)}
+    harmless = limits_of_harm(tolerance)
     others = [site for site in trials.every_site if site not in needed]
     kept = trials.every_site
     for extra, limits in (

@@ -26,6 +26,11 @@ _ODD_SCALE = math.pi
 _NOISE_LIMIT = 0.02
 
 
+def limits_of_harm(tolerance: float) -> dict[str, float]:
+    """For `Trials.excess`."""
+    return {"total": tolerance, "part": max(PART_LIMIT, tolerance)}
+
+
 class Trials:
     def __init__(self, subject: Subject, autocast: Transform, progress: Progress) -> None:
         self.subject, self.progress = subject, progress

@@ -13,6 +13,7 @@ from jax import Array
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
+from jaxops.backends.devices import default_platform
 from jaxops.dispatch.choice import choose
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.site import Site
@@ -32,7 +33,7 @@ _Pairing = tuple[str, ...]  # A kernel for each of an op's stages.
 
 
 def here() -> Site:
-    return Site(jax.default_backend().replace("gpu", "cuda"), lowering=True)
+    return Site(default_platform(), lowering=True)
 
 
 @dataclasses.dataclass
