@@ -15,8 +15,14 @@ from jaxops.jaxprs import Equation
 
 _DEEPEST = 24
 _EXACT = 2**24  # Float32 holds the integers up to this.
-_COMPARISONS = {"eq": np.equal, "ne": np.not_equal, "ge": np.greater_equal, "gt": np.greater}
-_COMPARISONS |= {"le": np.less_equal, "lt": np.less}
+_COMPARISONS: dict[str, Callable[..., Any]] = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "le": np.less_equal,
+    "lt": np.less,
+}
 _STEPS: dict[str, Callable[..., Any]] = {
     **_COMPARISONS,
     **{"abs": np.abs, "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative},
