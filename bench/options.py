@@ -4,11 +4,11 @@ import argparse
 import importlib.util
 import math
 import re
-from pathlib import Path
 
 from arguments import count
 
 from bench import suites
+from jaxops.__main__ import output_file
 from jaxops.settings import IMPLEMENTATIONS
 
 _DTYPES = ["bfloat16", "float16", "float32"]
@@ -31,13 +31,6 @@ def _seconds(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"expected a number of seconds, 0 or more; got {text!r}")
-
-
-def _output(text: str) -> Path:
-    path = Path(text).expanduser()
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"expected a file in a folder that exists; got {text!r}")
-    return path
 
 
 def _parser(description: str | None) -> argparse.ArgumentParser:
@@ -78,9 +71,12 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
     )
     add("--no-torch", action="store_true", help="leave PyTorch out")
     add("--no-compile", action="store_true", help="leave torch.compile out")
-    add("--json", type=_output, metavar="FILE", help="write every figure here")
+    add("--json", type=output_file, metavar="FILE", help="write every figure here")
     add(
-        "--plot", type=_output, metavar="FILE", help="draw the ratios here, as .svg or .png; needs matplotlib"
+        "--plot",
+        type=output_file,
+        metavar="FILE",
+        help="draw the ratios here, as .svg or .png; needs matplotlib",
     )
     return parser
 

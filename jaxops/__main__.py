@@ -16,7 +16,7 @@ from jaxops.tune.run import SECONDS
 from jaxops.tune.timing import keep_freed_memory
 
 
-def _output(text: str) -> Path:
+def output_file(text: str) -> Path:
     """Refused at once, and not after minutes of work."""
     path = Path(text).expanduser()
     if (
@@ -53,7 +53,7 @@ def main(arguments: list[str] | None = None) -> int:
     _add_filters(add, ops=SPECS, dtypes=DTYPES, implementations=IMPLEMENTATIONS)
 
     add = commands.add_parser("tune", help=tune.__doc__, description=tune.__doc__).add_argument
-    add("--output", type=_output, required=True, metavar="FILE", help="where to write the winners, as JSON")
+    add("--output", type=output_file, required=True, metavar="FILE", help="write the winners here, as JSON")
     add(
         "--seconds",
         type=seconds,

@@ -73,6 +73,14 @@ def test_bad_options(capsys, arguments):
     assert arguments.split()[1] in capsys.readouterr().err.splitlines()[-1]
 
 
+@pytest.mark.parametrize("flag", ["--json", "--plot"])
+def test_an_output_that_cant_be_written_is_refused_before_any_timing(capsys, monkeypatch, tmp_path, flag):
+    monkeypatch.setattr("os.access", lambda path, mode: False)  # Permissions don't stop root.
+    with pytest.raises(SystemExit):
+        options.parse(None, [flag, str(tmp_path / "figures.svg")])
+    assert re.search("a file that can be written.*figures.svg", capsys.readouterr().err)
+
+
 @pytest.mark.long
 def test_the_benchmark_runs(tmp_path):
     path = tmp_path / "figures.json"
