@@ -106,6 +106,19 @@ def inspectable_calls() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def default_flags() -> Iterator[None]:
+    """Those that change what a library traces to, and `shard_map`'s check of what varies."""
+    with (
+        jax.enable_x64(False),
+        jax.default_matmul_precision(None),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        private_config._check_vma(False),
+    ):
+        yield
+
+
 def cudnn_version() -> int | None:
     """Such as 91002, or None if it can't be loaded."""
     from jax._src.cudnn import fused_attention_stablehlo as cudnn

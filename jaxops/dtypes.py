@@ -1,5 +1,7 @@
 """The floating-point dtypes that ops accept, and the ones they compute in."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = FLOATS = tuple(
     np.dtype(scalar) for scalar in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 )
 FLOATS_IN_WORDS = "float16, bfloat16, float32 or float64"
+_FLOAT16_NORMAL, _FLOAT16_SPACING = 2.0**-14, 2.0**-24
 
 
 def common_dtype(*dtypes: np.dtype) -> np.dtype:
@@ -18,6 +21,21 @@ def common_dtype(*dtypes: np.dtype) -> np.dtype:
 def working_dtype(*dtypes: np.dtype) -> np.dtype:
     """The dtype in which results are computed before their one rounding."""
     return FLOAT64 if FLOAT64 in dtypes else FLOAT32
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def rounded_in_float32(array: jax.Array, dtype: np.dtype) -> jax.Array:
+    """A cast to 16 bits and back, which XLA would be free to skip. A wider dtype changes nothing."""
+    if dtype == BFLOAT16:
+        return jax.lax.reduce_precision(array, 8, 7)
+    if dtype != FLOAT16:
+        return array
+    # reduce_precision has no subnormals.
+    subnormal = jnp.round(array / _FLOAT16_SPACING) * _FLOAT16_SPACING
+    return jnp.where(jnp.abs(array) < _FLOAT16_NORMAL, subnormal, jax.lax.reduce_precision(array, 5, 10))
+
+
+rounded_in_float32.defjvp(lambda dtype, arrays, tangents: (rounded_in_float32(arrays[0], dtype), tangents[0]))
 
 
 def result_dtype(*arrays: jax.Array) -> np.dtype:

@@ -52,7 +52,8 @@ def assert_normwise(got, exact, *dtypes):
     """Within the bound of the coarsest dtype that the result passed through."""
     assert got.shape == exact.shape
     bound = max(NORMWISE[np.dtype(dtype)] for dtype in (got.dtype, *dtypes))
-    assert np.linalg.norm(f64(got) - exact) <= bound * np.linalg.norm(exact)
+    error, size = np.linalg.norm(f64(got) - exact), np.linalg.norm(exact)
+    assert error <= bound * size, f"the error is {error / (size or 1):.2g}, and the bound {bound}"
 
 
 def assert_rounded_once(got, exact, slack=0.0):

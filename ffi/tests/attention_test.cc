@@ -67,16 +67,19 @@ class Problem {
       results.emplace_back(like->size(), DType::kF32);
     results.emplace_back(c_.has_everything * bias_.size(), DType::kF32);
     const Index rows = c_.batch * c_.heads * c_.queries;
-    std::vector<float> largest(rows), log_sum(rows), sums(rows * RoundUp(c_.size, kMaxWidth), NAN);
-    RunAttention(context, job_, {results[0].out(), nullptr, largest.data(), log_sum.data(), nullptr, {}});
-    // Values with a large mean make the backward compute `out` again, so it may be given a rounded one.
-    Array rounded(dout_.size(), DType::kBF16);
-    if (c_.has_large_mean)
-      RunAttention(context, job_, {rounded.out(), nullptr, nullptr, nullptr, nullptr, {}});
+    std::vector<float> largest(rows), log_sum(rows), units(rows),
+        sums(rows * RoundUp(c_.size, kMaxWidth), NAN);
+    std::vector<std::uint32_t> pivots(rows);
+    RunAttention(context, job_, {results[0].out(), {}});
+    // The backward must do as well from a rounded output and its remainder.
+    Array rounded(dout_.size(), DType::kBF16), remainder(dout_.size(), DType::kF16);
+    RunAttention(context, job_,
+                 {rounded.out(), remainder.out(), nullptr, largest.data(), log_sum.data(), units.data(),
+                  pivots.data()});
     RunAttentionBackward(
         context, job_,
-        {c_.has_large_mean ? rounded.in() : results[0].in(), dout_.in(), largest.data(), log_sum.data(),
-         results[1].out(), results[2].out(), results[3].out(),
+        {rounded.in(), remainder.in(), dout_.in(), largest.data(), log_sum.data(), units.data(),
+         pivots.data(), results[1].out(), results[2].out(), results[3].out(),
          c_.has_everything ? results[4].floats.data() : nullptr, job_.bias_layout, sums.data()});
     return results;
   }

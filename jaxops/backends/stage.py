@@ -118,3 +118,5 @@ class Kernel:
     why_unsupported: Reason = no_reason
     # Only the default choice heeds this one.
     why_slower: Reason = no_reason
+    # Whether it works only under JAX's default flags, and on arrays that don't say how they vary over a mesh.
+    needs_plain_jax: bool = False

@@ -83,7 +83,13 @@ def _lower(platform: str | None, ctx: Any, *operands: Any, call: KernelCall) -> 
         lowering=True,
     )
     choice = call.choose(ctx.avals_in, site)
-    return mlir.lower_fun(functools.partial(call.evaluate, choice=choice))(ctx, *operands)
+    lower = mlir.lower_fun(functools.partial(call.evaluate, choice=choice))
+    if not choice.kernel.needs_plain_jax:
+        return lower(ctx, *operands)
+    # The types have been checked by now, and what varies makes no difference to one device's program.
+    avals = [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in ctx.avals_in]
+    with compat.default_flags():
+        return lower(ctx.replace(avals_in=avals), *operands)
 
 
 def _shards(context: Any) -> int:

@@ -3,8 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
@@ -12,7 +11,6 @@ from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32
 NO_CHANGE = -0.0
 # The most that rounding to 16 bits moves a value: a share of it in bfloat16, and an amount near float16's 0.
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2.0**-8, 2.0**-25
-_FLOAT16_NORMAL, _FLOAT16_SPACING = 2.0**-14, 2.0**-24
 
 
 def is_float(leaf: Any) -> bool:
@@ -36,17 +34,6 @@ def weight_of(param: Array, master: Array | None) -> Array:
     wide = param.astype(FLOAT32)
     agrees = jnp.abs(wide - master) <= _RELATIVE_ROUNDING * jnp.abs(master) + _ABSOLUTE_ROUNDING
     return jnp.where(agrees & jnp.isfinite(master), master, wide)
-
-
-def rounded_in_float32(weight: Array, dtype: np.dtype) -> Array:
-    """A cast there and back, which XLA would be free to skip."""
-    if dtype == BFLOAT16:
-        return lax.reduce_precision(weight, 8, 7)
-    if dtype != FLOAT16:
-        return weight
-    # reduce_precision has no subnormals.
-    subnormal = jnp.round(weight / _FLOAT16_SPACING) * _FLOAT16_SPACING
-    return jnp.where(jnp.abs(weight) < _FLOAT16_NORMAL, subnormal, lax.reduce_precision(weight, 5, 10))
 
 
 def change_towards(target: Array, param: Array) -> Array:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxops import validate
 from jaxops.amp.loss_scale import LossScale, adjusted_and_marked, as_loss_scale
 from jaxops.amp.trees import select_tree
-from jaxops.dtypes import FLOAT32
+from jaxops.dtypes import FLOAT32, rounded_in_float32
 from jaxops.ops.arithmetic import stochastic_round
 from jaxops.optim import weights
 from jaxops.optim.placement import check_placement
@@ -28,7 +28,7 @@ Finish = Callable[[Array, Any, Array, Array | None], Array]
 
 def _as_update(applies: Array, param: Any, change: Array, target: Array | None) -> Array:
     if target is not None:
-        change = weights.change_towards(weights.rounded_in_float32(target, param.dtype), param)
+        change = weights.change_towards(rounded_in_float32(target, param.dtype), param)
     return jnp.where(applies, change, NO_CHANGE)
 
 

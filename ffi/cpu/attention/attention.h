@@ -37,16 +37,15 @@ struct Attention {
 
 // The statistics are [batch, heads, queries].
 struct AttentionResults {
-  Output out;
-  float *lse = nullptr, *largest = nullptr, *log_sum = nullptr;
-  // For the backward: each row's dout . out, before `out` is rounded.
-  float* along = nullptr;
-  Input dout;
+  Output out, remainder;
+  float *lse = nullptr, *largest = nullptr, *log_sum = nullptr, *unit = nullptr;
+  std::uint32_t* pivot = nullptr;
 };
 
 struct AttentionGradients {
-  Input out, dout;
-  const float *shift = nullptr, *log_sum = nullptr;  // The lse alone, or the largest score and its log_sum.
+  Input out, remainder, dout;
+  const float *largest = nullptr, *log_sum = nullptr, *unit = nullptr;
+  const std::uint32_t* pivot = nullptr;  // One that is no key stands for none.
   Output dquery, dkey, dvalue;
   float* dbias = nullptr;
   Broadcast dbias_layout;

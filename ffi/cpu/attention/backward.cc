@@ -22,7 +22,7 @@ struct Backward {
   const AttentionGradients& arrays;
   Index block_cols, blocks;
   DType dout_dtype;
-  std::vector<float> along;
+  mutable std::vector<RowTerms> rows;
   mutable Turns turns;
 };
 
@@ -86,6 +86,10 @@ class BackwardTask {
     }
     AddGradients(index, head, first, std::min(rows, head.live_queries() - first));
     if (!arrays_.dquery.data || block_ + 1 < shared_.blocks) return;
+    for (Index row = first; row < first + rows; ++row) {
+      shared_.kernels.attention->undo_leak(shared_.rows[head.statistic(row)], head.Keys(job_.key, job_.size),
+                                           job_.size, QuerySums(head, row).data);
+    }
     Sink sink;
     sink.result = From(arrays_.dquery, head.QueryStart(job_.size));
     sink.stride = job_.heads * job_.size;
@@ -98,7 +102,7 @@ class BackwardTask {
     Span spans[kStepRows], all{cols_, 0};
     for (Index row = 0; row < rows; row += height) {
       const Block strip{first + row, col_, std::min(height, rows - row), cols_};
-      const bool is_faint = head.AreFaint(arrays_.shift + head.statistic(strip.row), strip.rows);
+      const bool is_faint = head.AreFaint(arrays_.largest + head.statistic(strip.row), strip.rows);
       spans[row] = is_faint ? Span{0, cols_} : head.Seen(strip);
       all = {std::min(all.begin, spans[row].begin), std::max(all.end, spans[row].end)};
     }
@@ -145,8 +149,7 @@ class BackwardTask {
                      gradients, false);
     const Broadcast& layout = arrays_.dbias_layout;
     shared_.kernels.attention->differentiate(
-        head.StripAt({row, col, rows, width}),
-        {arrays_.shift + at, arrays_.log_sum ? arrays_.log_sum + at : nullptr, &shared_.along[at]},
+        head.StripAt({row, col, rows, width}), &shared_.rows[at], arrays_.dquery.data != nullptr,
         products.data, gradients.data,
         arrays_.dbias ? arrays_.dbias + layout.At(index / job_.heads, index % job_.heads, row, col) : nullptr,
         layout.row_step());
@@ -201,8 +204,8 @@ void RunAttentionBackward(const Context& context, const Attention& job, const At
                   gradients,
                   cols,
                   blocks,
-                  DoutDType(context.kernels, job),
-                  DotsWithOut(context, job, gradients.out, gradients.dout),
+                  FactorDType(context.kernels, job),
+                  MeasureRows(context, job, gradients),
                   Turns(key_heads * blocks)};
   if (const Broadcast& bias = gradients.dbias_layout; gradients.dbias) {
     ForEachRun(context, 1, bias.batch * bias.heads * bias.queries * bias.keys,

@@ -30,7 +30,8 @@ class ForwardTask {
         products_(Panels::NewSums(arena, kMaxTileRows, kBlockCols)),
         sums_(Panels::NewSums(arena, rows, job.value_size)),
         totals_(Panels::NewSums(arena, rows, kMaxWidth)),
-        largest_(arena.Take(rows)) {}
+        largest_(arena.Take(rows)),
+        all_values_(head.Keys(job.value, job.value_size)) {}
 
   void Run() {
     panels_.Pack(head_.Queries(job_.query, job_.size, job_.compute), {first_, 0, live_rows_, job_.size},
@@ -51,13 +52,19 @@ class ForwardTask {
  private:
   Index Height(Index row) const { return std::min(kernels_.tile_rows, live_rows_ - row); }
 
-  void Restart(Index row, Index rows) const {
+  RunningRows RowsFrom(Index row) {
+    return {largest_ + row,       pivots_ + row, totals_.From(row).data,
+            sums_.From(row).data, sums_.stride,  job_.value_size};
+  }
+
+  void Restart(Index row, Index rows) {
+    std::fill_n(pivots_ + row, rows, Pivot{});
     std::fill_n(sums_.From(row).data, rows * sums_.stride, 0.0f);
     std::fill_n(totals_.From(row).data, rows * totals_.stride, 0.0f);
     std::fill_n(largest_ + row, rows, -FLT_MAX);  // It is finite, so that scores of -inf have no weight.
   }
 
-  void Attend(const std::vector<Index>& strips, bool skips) const {
+  void Attend(const std::vector<Index>& strips, bool skips) {
     for (Index col = 0; col < job_.keys; col += kBlockCols) {
       const Index cols = std::min(kBlockCols, job_.keys - col);
       if (skips && IsEmpty(head_.InBand({first_, col, live_rows_, cols}))) continue;
@@ -67,8 +74,7 @@ class ForwardTask {
         if (IsEmpty(span)) continue;
         if (!is_packed) {
           panels_.Pack(head_.Keys(job_.key, job_.size), {col, 0, cols, job_.size}, false, keys_);
-          panels_.Pack(head_.Keys(job_.value, job_.value_size), {col, 0, cols, job_.value_size}, true,
-                       values_);
+          panels_.Pack(all_values_, {col, 0, cols, job_.value_size}, true, values_);
           is_packed = true;
         }
         AttendStrip(row, col, span);
@@ -76,33 +82,32 @@ class ForwardTask {
     }
   }
 
-  void AttendStrip(Index row, Index col, Span span) const {
+  void AttendStrip(Index row, Index col, Span span) {
     const Index rows = Height(row), width = span.end - span.begin;
     panels_.Multiply(queries_.From(row), panels_.From(keys_, 0, span.begin), rows, width, job_.size,
                      products_, false);
     kernels_.attention->accumulate(head_.StripAt({first_ + row, col + span.begin, rows, width}),
-                                   products_.data, largest_ + row, totals_.From(row).data,
-                                   sums_.From(row).data, sums_.stride, job_.value_size);
+                                   products_.data, RowsFrom(row), all_values_);
     panels_.Multiply(panels_.AsLeft(products_, rows, width, weights_), panels_.From(values_, span.begin, 0),
                      rows, job_.value_size, width, sums_.From(row), true);
   }
 
-  void Write() const {
+  void Write() {
     for (Index row = 0; row < rows_; ++row) {
-      const bool is_live = row < live_rows_;
-      const float largest = is_live ? largest_[row] : job_.fill;
-      const float total = is_live
-                              ? kernels_.attention->normalise(totals_.From(row).data, sums_.From(row).data,
-                                                              job_.value_size, job_.keep)
-                              : static_cast<float>(job_.keys);
       const Index at = head_.statistic(first_ + row);
-      if (results_.lse) results_.lse[at] = largest + std::log(total);
+      Remainder to{results_.out.dtype, {}, nullptr};
+      if (results_.remainder.data) {
+        const Index start = head_.QueryStart(job_.value_size) + (first_ + row) * job_.heads * job_.value_size;
+        to.remainder = From(results_.remainder, start), to.unit = results_.unit + at;
+      }
+      const bool is_live = row < live_rows_;
+      const float sum = kernels_.attention->finish(RowsFrom(row), all_values_, job_.keep || !is_live, to);
+      const float largest = is_live ? largest_[row] : job_.fill;
+      const float log_sum = std::log(is_live ? sum : static_cast<float>(job_.keys));
+      if (results_.lse) results_.lse[at] = largest + log_sum;
       if (results_.largest) results_.largest[at] = largest;
-      if (results_.log_sum) results_.log_sum[at] = std::log(total);
-      if (!results_.along) continue;
-      const Source dout = head_.Queries(results_.dout, job_.value_size, DoutDType(kernels_, job_));
-      results_.along[at] = kernels_.attention->dot(From(dout.values, (first_ + row) * dout.stride),
-                                                   dout.round_to, {sums_.From(row).data}, job_.value_size);
+      if (results_.log_sum) results_.log_sum[at] = log_sum;
+      if (results_.pivot) results_.pivot[at] = static_cast<std::uint32_t>(pivots_[row].key);
     }
     if (!results_.out.data) return;
     Sink sink;
@@ -121,14 +126,11 @@ class ForwardTask {
   const RightPanel keys_, values_;
   const Sums products_, sums_, totals_;
   float* const largest_;
+  const Source all_values_;
+  Pivot pivots_[kMostRows + kMaxTileRows];
 };
 
 }  // namespace
-
-void AttendBlock(const Kernels& kernels, const Attention& job, const AttentionResults& results,
-                 const QueryHead& head, Index first, Index rows) {
-  RunInScratch<ForwardTask>(kernels, job, results, head, first, rows);
-}
 
 void RunAttention(const Context& context, const Attention& job, const AttentionResults& results) {
   const Index heads = job.batch * job.heads, threads = AttentionThreads(context, job);
@@ -141,7 +143,8 @@ void RunAttention(const Context& context, const Attention& job, const AttentionR
   ParallelFor(context, threads, heads * blocks, [&](Index task) {
     const Index index = task / blocks, first = (blocks - 1 - task % blocks) * rows;
     const QueryHead head(context.kernels, job, index / job.heads, index % job.heads);
-    AttendBlock(context.kernels, job, results, head, first, std::min(rows, job.queries - first));
+    RunInScratch<ForwardTask>(context.kernels, job, results, head, first,
+                              std::min(rows, job.queries - first));
   });
 }
 

@@ -74,16 +74,16 @@ Attention ReadJob(const Call& call) {
 
 void ForwardHandler(const Context& context, const Call& call) {
   const Attention job = ReadJob(call);
-  const auto per_row = [&](const char* name) {
-    return call.Float32Result(name, {job.batch, job.heads, job.queries}, kOptional);
-  };
-  RunAttention(context, job,
-               {call.Result("out", {job.batch, job.queries, job.heads, job.value_size}, kOptional),
-                per_row("lse"),
-                per_row("largest"),
-                per_row("log_sum"),
-                nullptr,
-                {}});
+  const Shape out{job.batch, job.queries, job.heads, job.value_size}, rows{job.batch, job.heads, job.queries};
+  AttentionResults results;
+  results.remainder = call.Result("remainder", out, kOptional);
+  results.out = call.Result("out", out, results.remainder.data);
+  results.unit = call.Float32Result("unit", rows, results.remainder.data);
+  results.lse = call.Float32Result("lse", rows, kOptional);
+  results.largest = call.Float32Result("largest", rows, kOptional);
+  results.log_sum = call.Float32Result("log_sum", rows, kOptional);
+  if (call.HasResult("pivot")) results.pivot = call.ResultWords("pivot", rows);
+  RunAttention(context, job, results);
 }
 
 void BackwardHandler(const Context& context, const Call& call) {
@@ -91,9 +91,10 @@ void BackwardHandler(const Context& context, const Call& call) {
   const Shape out{job.batch, job.queries, job.heads, job.value_size}, rows{job.batch, job.heads, job.queries};
   AttentionGradients arrays;
   arrays.out = call.Operand("out", out), arrays.dout = call.Operand("dout", out);
-  const bool is_split = !call.HasOperand("lse");
-  arrays.shift = call.Float32Operand(is_split ? "largest" : "lse", rows);
-  if (is_split) arrays.log_sum = call.Float32Operand("log_sum", rows);
+  arrays.remainder = call.Operand("remainder", out), arrays.unit = call.Float32Operand("unit", rows);
+  arrays.largest = call.Float32Operand("largest", rows),
+  arrays.log_sum = call.Float32Operand("log_sum", rows);
+  arrays.pivot = call.Words("pivot", rows);
   arrays.dquery = call.Result("dquery", call.ShapeOf("query"), kOptional);
   arrays.dkey = call.Result("dkey", call.ShapeOf("key"), kOptional);
   arrays.dvalue = call.Result("dvalue", call.ShapeOf("value"), kOptional);

@@ -40,7 +40,8 @@ Flags QueryHead::FlagsAt(const std::uint8_t* flags, const Broadcast& layout, Blo
 ScoreStrip QueryHead::StripAt(Block block) const {
   const Index diagonal = first_query_ + block.row - block.col;
   ScoreStrip strip{};
-  strip.rows = block.rows, strip.cols = block.cols;
+  strip.rows = block.rows, strip.cols = block.cols, strip.first_key = block.col;
+  strip.factor_dtype = FactorDType(kernels_, job_);
   strip.scale = job_.scale, strip.cap = job_.cap, strip.fill = job_.fill;
   strip.first = diagonal + job_.lower, strip.end = diagonal + job_.upper + 1;
   strip.length = live_keys_ - block.col;

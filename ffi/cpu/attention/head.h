@@ -44,17 +44,14 @@ inline bool InPairs(const Kernels& kernels, const Attention& job) {
   return job.compute == DType::kBF16 && kernels.pairs;
 }
 
-// Only pairs must round dout, and its dot with `out` has to agree with them.
-inline DType DoutDType(const Kernels& kernels, const Attention& job) {
+// Only pairs must round dout, the weights and their gradients.
+inline DType FactorDType(const Kernels& kernels, const Attention& job) {
   return InPairs(kernels, job) ? DType::kBF16 : DType::kF32;
 }
 
-// One task of the forward.
-void AttendBlock(const Kernels& kernels, const Attention& job, const AttentionResults& results,
-                 const QueryHead& head, Index first, Index rows);
-
-// Each row's dout . out, [batch, heads, queries].
-std::vector<float> DotsWithOut(const Context& context, const Attention& job, Input out, Input dout);
+// [batch, heads, queries]
+std::vector<RowTerms> MeasureRows(const Context& context, const Attention& job,
+                                  const AttentionGradients& arrays);
 
 inline Index AttentionThreads(const Context& context, const Attention& job) {
   return UsefulThreads(context, static_cast<double>(job.batch * job.heads * job.queries) *

@@ -172,7 +172,7 @@ const ffi::AnyBuffer* Call::Find(const std::vector<Named>& buffers, std::string_
 }  // namespace jaxops
 
 // Raise this, and its twin in loader.py, whenever a handler's buffers or attributes change.
-JAXOPS_EXPORT int jaxops_interface_version() { return 2; }
+JAXOPS_EXPORT int jaxops_interface_version() { return 3; }
 
 // The handlers' names, then null.
 JAXOPS_EXPORT const char* jaxops_handler_name(unsigned index) {

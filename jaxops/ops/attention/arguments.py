@@ -26,8 +26,8 @@ def factors(query: Array, key: Array, value: Array) -> Arrays:
         raise ValueError(
             f"query must have shape [..., T, N, H], key [..., S, K, H] and value [..., S, K, Hv]; {got}"
         )
-    if 0 in (*k.shape[-3:], q.shape[-2], v.shape[-1]):
-        raise ValueError(f"there must be at least one key and one head, of size 1 or more; {got}")
+    if 0 in (*k.shape[-2:], q.shape[-2], v.shape[-1]):
+        raise ValueError(f"there must be at least one head, of size 1 or more; {got}")
     if q.shape[-2] % k.shape[-2]:
         raise ValueError(f"the number of query heads must be a multiple of the number of key heads; {got}")
     return {"query": q, "key": k, "value": v}

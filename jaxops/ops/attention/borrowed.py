@@ -10,6 +10,7 @@ from jax.interpreters import partial_eval
 
 from jaxops import compat, jaxprs
 from jaxops.backends.stage import Arrays, Avals
+from jaxops.ops.attention.layout import STATISTICS
 from jaxops.ops.attention.stages import AttentionStage
 
 _IN_WORDS = {
@@ -79,9 +80,8 @@ def why_another_meaning(
         return f"{kernel} would not give the same results with {extra}"
     if stage.scores.may_be_faint:
         return f"{kernel} gives no weight to masked keys, and here a query might see no others"
-    if wide := [
-        name for name, dtype in stage.result_dtypes if name != "lse" and dtype != stage.compute_dtype
-    ]:
+    given = (each for each in stage.result_dtypes if each[0] not in (*STATISTICS, "remainder"))
+    if wide := [name for name, dtype in given if dtype != stage.compute_dtype]:
         return f"{kernel} would round {wide[0]} to {stage.compute_dtype}, and it is {stage.dtypes[wide[0]]}"
     if 0 in operands["query"].shape:
         return f"{kernel} takes no empty arrays"

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxops.backends.native.call import call, why_not_dtypes
 from jaxops.backends.stage import Arrays, Avals, Kernel
+from jaxops.backends.xla import rounded
 from jaxops.dtypes import FLOAT32
 from jaxops.ops.attention.layout import summed_to
 from jaxops.ops.attention.scores import PLANES
@@ -32,7 +33,7 @@ def _kernel(stage: AttentionStage, operands: Arrays) -> Arrays:
         return math.prod(shape[:rank]), *shape[rank:]
 
     shapes = {f"d{name}": operand.shape for name, operand in operands.items()}
-    shapes["out"] = (*batch, queries, heads, operands["value"].shape[-1])
+    shapes["out"] = shapes["remainder"] = (*batch, queries, heads, operands["value"].shape[-1])
     dtypes = stage.dtypes
     inputs = {
         name: (operand.astype(np.uint32) if operand.dtype == np.int32 else operand).reshape(
@@ -48,6 +49,8 @@ def _kernel(stage: AttentionStage, operands: Arrays) -> Arrays:
         if shapes["dbias"][-2] == 1:
             shapes["dbias"] = (*batch, heads, *shapes["dbias"][-2:])
         inputs["dbias_examples"], dtypes["dbias"] = _examples(shapes["dbias"][:rank], batch), FLOAT32
+    if "pivot" in dtypes:
+        dtypes["pivot"] = np.dtype(np.uint32)
     shapes = {name: shapes.get(name, (*batch, heads, queries)) for name in dtypes}
     outputs = {name: (flat(shape), dtypes[name]) for name, shape in shapes.items()}
     if "dquery" in outputs:
@@ -67,8 +70,8 @@ def _kernel(stage: AttentionStage, operands: Arrays) -> Arrays:
     )
     results = {name: results[name].reshape(shape) for name, shape in shapes.items()}
     if "dbias" in results:
-        results["dbias"] = summed_to(results["dbias"], operands["bias"].shape).astype(stage.dtypes["dbias"])
-    return results
+        results["dbias"] = summed_to(results["dbias"], operands["bias"].shape)
+    return rounded(stage, results)
 
 
 def _why_unsupported(stage: AttentionStage, operands: Avals) -> str | None:

@@ -1,4 +1,8 @@
-"""Attention by cuDNN, through JAX. The limits are those of JAX's `check_is_flash_attention`."""
+"""Attention by cuDNN, through JAX.
+
+The limits are those of JAX's `check_is_flash_attention`, and of the backward in cudnn-frontend's
+scaled_dot_product_flash_attention.h, which JAX doesn't check.
+"""
 
 import functools
 
@@ -14,9 +18,10 @@ from jaxops.ops.attention.borrowed import (
     why_another_meaning,
 )
 from jaxops.ops.attention.rule import FACTORS
+from jaxops.ops.attention.shifts import around
 from jaxops.ops.attention.stages import AttentionBackward, AttentionForward, AttentionStage
 
-_AMPERE, _HOPPER, _BLACKWELL_ULTRA = (8, 0), (9, 0), (10, 3)
+_AMPERE, _HOPPER, _BLACKWELL, _BLACKWELL_ULTRA = (8, 0), (9, 0), (10, 0), (10, 3)
 
 
 def _attend(stage: AttentionStage, query: Array, key: Array, value: Array) -> tuple[Array, Array]:
@@ -26,23 +31,36 @@ def _attend(stage: AttentionStage, query: Array, key: Array, value: Array) -> tu
 
 
 def _on_batch(stage: AttentionStage, operands: Arrays) -> Arrays:
-    factors = [operands[name].astype(stage.compute_dtype) for name in FACTORS]
+    factors = [operands[name] for name in FACTORS]
     if isinstance(stage, AttentionForward):
-        found = dict(zip(("out", "lse"), _attend(stage, *factors), strict=True))
-    else:
-        out, dout = (operands[name].astype(stage.compute_dtype) for name in ("out", "dout"))
-        gradients = resumed_gradients(
-            lambda *arrays: _attend(stage, *arrays)[0], factors, [out, operands["lse"]], dout
-        )
-        found = {f"d{name}": gradient for name, gradient in zip(FACTORS, gradients, strict=True)}
-    return {name: found[name] for name in stage.results}
+        return dict(zip(("out", "lse"), _attend(stage, *factors), strict=True))
+    saved = [operands["out"], operands["lse"]]
+    gradients = resumed_gradients(
+        lambda *arrays: _attend(stage, *arrays)[0], factors, saved, operands["dout"]
+    )
+    return {f"d{name}": gradient for name, gradient in zip(FACTORS, gradients, strict=True)}
 
 
-def _kernel(stage: AttentionStage, operands: Arrays) -> Arrays:
+def _library(stage: AttentionStage, operands: Arrays) -> Arrays:
     return on_one_batch_axis(functools.partial(run_locally, functools.partial(_on_batch, stage)), operands)
 
 
+def _why_not_sizes(size: int, value_size: int, capability: tuple[int, ...], version: int) -> str | None:
+    is_hopper = capability[0] == _HOPPER[0]
+    is_latent = capability[0] == _BLACKWELL[0] and version >= 91100 and (size, value_size) == (192, 128)
+    most = 256 if is_hopper or is_latent else 128
+    got = f"got {size} and {value_size}"
+    if any(each > most or each % 8 for each in (size, value_size)):
+        return f"on this GPU cuDNN's backward needs head sizes that are multiples of 8, at most {most}; {got}"
+    if size != value_size and (capability < _HOPPER or version < 91000):
+        return "values of another head size need Hopper and cuDNN 9.10"
+    if is_hopper and 91100 <= version < 91300 and 128 < size < 192 and 64 < value_size < 128:
+        return f"cuDNN 9.11 and 9.12 have no backward for these head sizes; {got}"
+    return None
+
+
 def _why_not_here(size: int, value_size: int) -> str | None:
+    """The forward has the backward's limits too, since only the two together are worth using."""
     version, capability = compat.cudnn_version(), compat.compute_capability()
     if version is None or capability is None:
         return "cuDNN can't be loaded, or no NVIDIA GPU is attached"
@@ -50,12 +68,9 @@ def _why_not_here(size: int, value_size: int) -> str | None:
         return f"cuDNN needs compute capability 8.0, and this GPU has {capability[0]}.{capability[1]}"
     if capability == _BLACKWELL_ULTRA and version < 91100:
         return f"this GPU needs cuDNN 9.11, and this is {version}"
-    most = 256 if capability >= _HOPPER else 128
-    if any(each > most or each % 8 for each in (size, value_size)):
-        return f"cuDNN needs head sizes that are multiples of 8, at most {most}; got {size} and {value_size}"
-    if size != value_size and (capability < _HOPPER or version < 91000):
-        return "values of another head size need Hopper and cuDNN 9.10"
-    return None
+    if version in (91000, 91001):
+        return "cuDNN 9.10.0 and 9.10.1 refuse attention's backward, which 9.10.2 takes"
+    return _why_not_sizes(size, value_size, capability, version)
 
 
 def _why_unsupported(stage: AttentionStage, operands: Avals) -> str | None:
@@ -74,4 +89,5 @@ def _why_unsupported(stage: AttentionStage, operands: Avals) -> str | None:
     return why_another_meaning(stage, operands, "cuDNN") or _why_not_here(size, value_size)
 
 
-KERNELS = dict.fromkeys((AttentionForward, AttentionBackward), (Kernel(_kernel, _why_unsupported),))
+_KERNEL = Kernel(functools.partial(around, _library), _why_unsupported)
+KERNELS = dict.fromkeys((AttentionForward, AttentionBackward), (_KERNEL,))

@@ -42,7 +42,7 @@ def dot_product_attention(
     """Computes `softmax(scale * query @ key.T + bias) @ value` for each head, without storing the scores.
 
     It drops in for `jax.nn.dot_product_attention`. Scores and sums are float32, and blocks that are wholly
-    masked cost no work. A query that sees no key gets the mean of the values.
+    masked cost no work. A query that sees no key gets the mean of the values, or zeros if there are none.
 
     Args:
         query: `[..., T, N, H]`: T queries, each with N heads of size H.
@@ -108,6 +108,9 @@ def dot_product_attention(
         **dropping,
     )
     results = ("out", "lse") if validate.flag("return_residual", return_residual) else ("out",)
+    if shape[-1] == 0:
+        out = jnp.zeros_like(q, out_dtype, (*q.shape[:-1], v.shape[-1]))
+        return (out, jnp.full_like(out[..., 0], -jnp.inf)) if return_residual else out
     call = completed(scores, operands | random_operands, results=results, out_dtype=out_dtype)
     found = apply(current_settings(implementation), *call)
     out = found["out"].reshape(*q.shape[:-1], v.shape[-1])

@@ -12,9 +12,9 @@ from jax import Array, lax
 from jaxops.backends.stage import Arrays
 from jaxops.ops.attention.scores import PLANES
 
-LIKE_QUERY = ("query", "out", "dout", "dquery")
+LIKE_QUERY = ("query", "out", "remainder", "dout", "dquery", "pivot_key")
 LIKE_KEY = ("key", "value", "dkey", "dvalue")
-STATISTICS = ("lse", "largest", "log_sum")
+STATISTICS = ("lse", "largest", "log_sum", "pivot", "unit")
 
 
 def grouped(operands: Arrays) -> Arrays:

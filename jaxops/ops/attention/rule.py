@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxops.backends.stage import Arrays
 from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
+from jaxops.ops.attention.pivot import NO_PIVOT, remainder_dtype
 from jaxops.ops.attention.scores import PLANES, Scores
 from jaxops.ops.attention.stages import AttentionBackward, AttentionForward
 
@@ -36,15 +37,17 @@ class Attention(Op):
     gathered_bytes: int = 0
 
     def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
-        kept: tuple[str, ...] = ()
+        scores = self.scores
+        kept: dict[str, np.dtype] = {}
         if perturbed:
-            kept = ("largest", "log_sum") if self.scores.may_be_faint else ("lse",)
+            kept = dict.fromkeys(("largest", "log_sum", "unit"), scores.dtype)
+            kept |= {"remainder": remainder_dtype(scores.layer.compute_dtype), "pivot": NO_PIVOT.dtype}
             operands = operands | {
-                name: operands[name].astype(self.scores.layer.compute_dtype) for name in FACTORS
+                name: operands[name].astype(scores.layer.compute_dtype) for name in FACTORS
             }
-        dtypes = dict.fromkeys((*self.results, *kept), self.scores.dtype) | {"out": self.out_dtype}
+        dtypes = dict.fromkeys(self.results, scores.dtype) | {"out": self.out_dtype} | kept
         stage = AttentionForward(
-            scores=self.scores, gathered_bytes=self.gathered_bytes, result_dtypes=tuple(dtypes.items())
+            scores=scores, gathered_bytes=self.gathered_bytes, result_dtypes=tuple(dtypes.items())
         )
         found = run(stage, operands)
         return {name: found[name] for name in self.results}, operands | {

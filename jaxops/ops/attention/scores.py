@@ -52,7 +52,7 @@ class Scores:
     keep_scale: float = 1.0  # Multiplies the weights that dropout keeps.
     dropout_threshold: int = 0
     # Whether all of a row's scores might be so low that masked keys get weight. Only the data can then say
-    # which blocks to skip, and float32 can't hold the row's logsumexp in one number.
+    # which blocks to skip.
     may_be_faint: bool = True
 
     @property

@@ -18,6 +18,7 @@ from jaxops.ops.attention.borrowed import (
     run_locally,
     why_another_meaning,
 )
+from jaxops.ops.attention.shifts import around
 from jaxops.ops.attention.stages import AttentionBackward, AttentionForward, AttentionStage
 
 _BLOCKS = (512, 256, 128)  # Multiples of the lanes, as it requires.
@@ -56,11 +57,7 @@ def _scaled(query: Array, key: Array, scale: float) -> tuple[Array, Array]:
 
 def _on_example(stage: AttentionStage, operands: Arrays) -> Arrays:
     size, scale = operands["query"].shape[-1], stage.scores.scale
-    by_head = {
-        name: array.swapaxes(0, 1).astype(stage.compute_dtype)
-        for name, array in operands.items()
-        if array.ndim == 3
-    }
+    by_head = {name: array.swapaxes(0, 1) for name, array in operands.items() if array.ndim == 3}
     factors = [*_scaled(by_head["query"], by_head["key"], scale), by_head["value"]]
     ids = None
     if "key_segments" in operands:
@@ -68,17 +65,15 @@ def _on_example(stage: AttentionStage, operands: Arrays) -> Arrays:
     attend = _splash(stage, operands, isinstance(stage, AttentionForward))
     if isinstance(stage, AttentionForward):
         out, (lse,) = attend(*factors, ids)
-        found = {"out": out.swapaxes(0, 1), "lse": lse}
-    else:
-        saved = [by_head["out"], operands["lse"]]
-        dq, dk, dv = resumed_gradients(lambda *arrays: attend(*arrays, ids), factors, saved, by_head["dout"])
-        dq = dq[..., :size].astype(FLOAT32) * scale
-        dk = dk.reshape(*dk.shape[:-1], -1, size).sum(-2, FLOAT32)
-        found = {name: each.swapaxes(0, 1) for name, each in {"dquery": dq, "dkey": dk, "dvalue": dv}.items()}
-    return {name: found[name].astype(dtype) for name, dtype in stage.result_dtypes}
+        return {"out": out.swapaxes(0, 1), "lse": lse}
+    saved = [by_head["out"], operands["lse"]]
+    dq, dk, dv = resumed_gradients(lambda *arrays: attend(*arrays, ids), factors, saved, by_head["dout"])
+    dq = dq[..., :size].astype(FLOAT32) * scale
+    dk = dk.reshape(*dk.shape[:-1], -1, size).sum(-2, FLOAT32)
+    return {name: each.swapaxes(0, 1) for name, each in {"dquery": dq, "dkey": dk, "dvalue": dv}.items()}
 
 
-def _kernel(stage: AttentionStage, operands: Arrays) -> Arrays:
+def _library(stage: AttentionStage, operands: Arrays) -> Arrays:
     """A TPU runs a grid in order anyway, and the interpreter can't run this kernel under `vmap`."""
     example = functools.partial(run_locally, functools.partial(_on_example, stage))
     return on_one_batch_axis(functools.partial(jax.lax.map, example), operands)
@@ -97,4 +92,5 @@ def _why_unsupported(stage: AttentionStage, operands: Avals) -> str | None:
     return why_another_meaning(stage, operands, "splash attention", ["key_segments"])
 
 
-KERNELS = dict.fromkeys((AttentionForward, AttentionBackward), (Kernel(_kernel, _why_unsupported),))
+_KERNEL = Kernel(functools.partial(around, _library), _why_unsupported, needs_plain_jax=True)
+KERNELS = dict.fromkeys((AttentionForward, AttentionBackward), (_KERNEL,))

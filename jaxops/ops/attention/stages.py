@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from jaxops.backends.stage import Arrays, Avals, Stage
-from jaxops.ops.attention.formulas import Formulas
+from jaxops.ops.attention.formulas import Formulas, leaks_undone
 from jaxops.ops.attention.layout import grouped, ungrouped
 from jaxops.ops.attention.scores import PLANES, Scores
 from jaxops.ops.attention.xla import Tiling
@@ -23,7 +23,8 @@ class AttentionStage(Stage):
     - optional: query_lengths, key_lengths and first_query, the first one's position, []; query_segments
       [queries] and key_segments [keys]; dropout_key [2];
       and dropout_rows [heads], the row of dropout's mask for position 0;
-    - out [queries, heads, value size]; and [heads, queries]: lse, which is largest + log_sum.
+    - out and its remainder [queries, heads, value size]; and [heads, queries]: the remainder's unit, the
+      pivot, and lse, which is largest + log_sum. pivot.py says what the remainder and the pivot are.
 
     A row whose scores are all -inf has an lse of -inf. Its out is NaN, or with `keep`, 0.
     """
@@ -79,20 +80,30 @@ class AttentionStage(Stage):
 
 
 class AttentionForward(AttentionStage):
-    """query, key, value, ... -> any of out, lse, largest, log_sum"""
+    """query, key, value, ... -> any of out, remainder, unit, pivot, lse, largest, log_sum"""
 
     name = "attention_forward"
 
     def _on_grouped(self, formulas: Formulas, arrays: Arrays, tiling: Tiling | None) -> Arrays:
+        out_dtype = self.dtypes.get("out", self.scores.dtype)
         if tiling:
-            return tiling.forward(arrays, self.results)
-        return formulas.finished(arrays, formulas.sums(arrays))
+            return tiling.forward(arrays, self.dtypes, out_dtype)
+        return formulas.finished(arrays, formulas.sums(arrays), out_dtype)
+
+    def keeping(self, results: tuple[str, ...]) -> Stage:
+        """A remainder means nothing without the output and the unit."""
+        together = () if {"remainder", "unit"}.isdisjoint(results) else ("out", "remainder", "unit")
+        return super().keeping(tuple(name for name in self.results if name in (*results, *together)))
 
 
 class AttentionBackward(AttentionStage):
-    """The same, out, dout, and lse or else largest and log_sum -> any of dquery, dkey, dvalue, dbias"""
+    """The same, dout, and all that the forward gives but lse -> any of dquery, dkey, dvalue, dbias"""
 
     name = "attention_backward"
 
     def _on_grouped(self, formulas: Formulas, arrays: Arrays, tiling: Tiling | None) -> Arrays:
-        return (tiling.backward if tiling else formulas.gradients)(arrays, self.results)
+        if tiling:
+            return tiling.backward(arrays, self.results)
+        # With whole rows, only a rounding of the factors leaks.
+        arrays = arrays | (formulas.pivot_key(arrays) if formulas.is_narrow else {})
+        return leaks_undone(arrays, formulas.gradients(arrays, self.results))

@@ -5,7 +5,7 @@ A last tile that would overhang is moved back instead, and leaves out what the o
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -15,14 +15,14 @@ from jax import Array, lax
 
 from jaxops.backends.stage import Arrays
 from jaxops.dispatch.sharding import varying_along, varying_axes, zeros_for
-from jaxops.ops.attention.formulas import Formulas, is_live
+from jaxops.ops.attention.formulas import Formulas, is_live, leaks_undone
 from jaxops.ops.attention.layout import key_axis, query_axis
+from jaxops.ops.attention.pivot import NO_PIVOT
 from jaxops.ops.attention.scores import EXPONENT_RANGE, FAINT_SCORE, HIDING_BIAS
 
 AxisOf = Callable[[str, Array], int | None]
 # The scores in a tile, and the limits of its side. An accelerator needs far more to repay a turn of a loop.
 _CPU_TILE, _ACCELERATOR_TILE = (1 << 19, 128, 512), (1 << 24, 512, 2048)
-_LARGE_OUT = 0.25  # The twin of kLargeOut in ffi/cpu/attention/along.cc, which explains it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Tiling:
         return (faint & (is_live(strip) if "query_lengths" in strip else True)).any()
 
     def _over_keys(
-        self, strip: Arrays, start: Arrays, step: Callable[[Arrays, Arrays, Array], Arrays], shifts: Arrays
+        self, strip: Arrays, start: Arrays, step: Callable[[Arrays, Arrays, Array], Arrays]
     ) -> Arrays:
         """The blocks that are seen go first. The others follow only if the `largest` scores are faint."""
         seen = self._seen_blocks(strip)
@@ -127,7 +127,7 @@ class Tiling:
 
         def goes_on(loop: tuple[Array, Arrays]) -> Any:
             done, state = loop
-            is_faint = self._is_faint(strip, (shifts | state).get("largest", done))
+            is_faint = self._is_faint(strip, (strip | state)["largest"])
             return (done < count) | (done < self.keys.blocks) & is_faint
 
         def advance(loop: tuple[Array, Arrays]) -> tuple[Array, Arrays]:
@@ -142,55 +142,49 @@ class Tiling:
     def _over_queries(self, step: Callable[[Array, Arrays], Arrays], start: Arrays) -> Arrays:
         return lax.fori_loop(np.int32(0), np.int32(self.queries.blocks), step, start)
 
-    def _attend(self, strip: Arrays) -> Arrays:
+    def _attend(self, strip: Arrays, out_dtype: np.dtype) -> Arrays:
         formulas = self.formulas
 
         def add_tile(before: Arrays, tile: Arrays, _: Array) -> Arrays:
-            sums = formulas.sums(tile, before["largest"])
-            decay = jnp.exp(before["largest"] - sums["largest"])
-            return sums | {name: sums[name] + before[name] * decay for name in ("total", "out")}
+            return formulas.merged(before, formulas.sums(tile, before["largest"]))
 
         start = zeros_for(formulas.sums, strip)
         start["largest"] += jnp.finfo(formulas.scores.dtype).min
-        return formulas.finished(strip, self._over_keys(strip, start, add_tile, {}))
+        start["pivot"] += NO_PIVOT
+        return formulas.finished(strip, self._over_keys(strip, start, add_tile), out_dtype)
 
-    def forward(self, arrays: Arrays, results: Collection[str]) -> Arrays:
+    def forward(self, arrays: Arrays, dtypes: Mapping[str, np.dtype], out_dtype: np.dtype) -> Arrays:
+        def as_results(found: Arrays) -> Arrays:
+            return {name: found[name].astype(dtype) for name, dtype in dtypes.items()}
+
         def add_strip(index: Array, wholes: Arrays) -> Arrays:
-            return self.queries.pasted(wholes, self._attend(self.queries.cut(arrays, index)), index)
+            found = self._attend(self.queries.cut(arrays, index), out_dtype)
+            return self.queries.pasted(wholes, as_results(found), index)
 
-        zeros = zeros_for(lambda tile: self.formulas.finished(tile, self.formulas.sums(tile)), arrays)
-        return self._over_queries(add_strip, {name: zeros[name] for name in results})
+        def whole(tile: Arrays) -> Arrays:
+            return as_results(self.formulas.finished(tile, self.formulas.sums(tile), out_dtype))
 
-    def _unrounded_out(self, strip: Arrays, spread: Array) -> Array:
-        """Where `out` is large beside the values' spread, its rounding would swamp the scores' gradient."""
-        out = strip["out"].astype(self.formulas.scores.dtype)
-        if strip["out"].dtype == out.dtype:
-            return out
-        if self.is_sharded:
-            return self._attend(strip)["out"]
-        is_small = (jnp.square(out).sum(-1).mean(-1) <= _LARGE_OUT * spread[..., None]).all()
-        return lax.cond(
-            is_small,
-            lambda: varying_along(out, varying_axes(*strip.values())),
-            lambda: self._attend(strip)["out"],
-        )
+        return self._over_queries(add_strip, zeros_for(whole, arrays))
 
     def backward(self, arrays: Arrays, results: Collection[str]) -> Arrays:
-        spread = arrays["value"].astype(self.formulas.scores.dtype).var(-2).sum(-1)
+        formulas = self.formulas
 
         def add_tile(sums: Arrays, tile: Arrays, index: Array) -> Arrays:
-            parts = jax.tree.map(jnp.add, self.keys.cut(sums, index), self.formulas.gradients(tile, results))
+            parts = jax.tree.map(jnp.add, self.keys.cut(sums, index), formulas.gradients(tile, results))
             return self.keys.pasted(sums, parts, index)
 
         def add_strip(index: Array, wholes: Arrays) -> Arrays:
             strip = self.queries.cut(arrays, index)
-            strip["along"] = self.formulas.along(
-                self.formulas.dout(strip), self._unrounded_out(strip, spread)
-            )
+            strip |= formulas.from_output(strip) | formulas.pivot_key(strip)
             strip = self.queries.leaving_out_repeats(strip, index, -2)
-            sums = self._over_keys(strip, self.queries.cut(wholes, index), add_tile, strip)
-            return self.queries.pasted(wholes, sums, index)
+            # A row that the strip before has finished keeps its gradient, since its leak starts from 0.
+            start = zeros_for(lambda tile: formulas.gradients(tile, results), strip) | self.queries.cut(
+                wholes, index
+            )
+            return self.queries.pasted(
+                wholes, leaks_undone(strip, self._over_keys(strip, start, add_tile)), index
+            )
 
         return self._over_queries(
-            add_strip, zeros_for(lambda tile: self.formulas.gradients(tile, results), arrays)
+            add_strip, zeros_for(lambda tile: formulas.gradients(tile, results), arrays)
         )

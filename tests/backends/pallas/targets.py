@@ -11,6 +11,7 @@ from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, make_single_device_sharding, use_abstract_mesh
 
 import jaxops
+from jaxops import compat
 from jaxops.backends import table
 from tests.support import ROOT
 
@@ -30,6 +31,27 @@ def as_if_proven():
     with mock.patch("jaxops.dispatch.choice.BACKENDS", proven):
         jax.clear_caches()
         yield
+    jax.clear_caches()
+
+
+@contextlib.contextmanager
+def with_cudnn():
+    """An H100 with cuDNN 9.10.2, as far as JAX's own checks can tell. The caller may change either."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    card = types.SimpleNamespace(capability=(9, 0), version=91002)
+
+    def is_at_least(least):
+        return card.capability >= tuple(map(int, least.split(".")))
+
+    with (
+        mock.patch.object(compat, "compute_capability", lambda: card.capability),
+        mock.patch.multiple(
+            cudnn, check_cudnn_version=lambda: card.version, check_compute_capability=is_at_least
+        ),
+    ):
+        jax.clear_caches()
+        yield card
     jax.clear_caches()
 
 

@@ -3,15 +3,18 @@
 import dataclasses
 import functools
 from typing import Any
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxops
 from jaxops.ops.attention import oracle
+from jaxops.ops.attention.formulas import Formulas
 from jaxops.specs.float64 import f64, sum_to
-from tests.constants import F32
-from tests.support import assert_normwise, normal, with_gradients
+from tests.constants import BF16, F32
+from tests.support import assert_normwise, normal, rounding, with_gradients
 
 KEY = jax.random.key(3)
 
@@ -26,7 +29,7 @@ class Case:
     sizes: tuple[int, int] = (8, 8)
     dtype: Any = F32
     bias: Any = None  # A shape, or an array.
-    mean_of_values: float = 0
+    change: Any = None  # Edits float64 copies of the query, the key and the value in place.
 
     @functools.cached_property
     def inputs(self):
@@ -35,7 +38,9 @@ class Case:
         rows, cols = (self.batch, self.queries, heads), (self.batch, self.keys, key_heads)
         shapes = (*rows, size), (*cols, size), (*cols, value_size), (*rows, value_size)
         *factors, dout = (normal(seed, shape, self.dtype) for seed, shape in enumerate(shapes))
-        factors[2] += self.mean_of_values
+        if self.change:
+            self.change(*(changed := [np.array(f64(each)) for each in factors]))
+            factors = [jnp.asarray(each.astype(self.dtype)) for each in changed]
         bias = normal(9, self.bias, F32) if isinstance(self.bias, tuple) else self.bias
         return *factors, *[bias] * (bias is not None), dout
 
@@ -69,6 +74,27 @@ class Case:
 def _jitted(case, implementation):
     """Cached, so that the instruction sets share one compilation."""
     return jax.jit(case.step(implementation))
+
+
+def check_with_matrix_units(case):
+    """XLA's kernel with an accelerator's roundings. Its 16-bit products are exact in float32."""
+    product = Formulas._product
+
+    def widened(self, axes, a, b, peak=None):
+        if peak is None:
+            a, b = a.astype(b.dtype).astype(F32), b.astype(F32)
+        elif b.dtype == BF16:
+            return widened(self, axes, a, b)
+        return product(self, axes, a, b, peak)
+
+    with (
+        mock.patch.object(Formulas, "_product", widened),
+        mock.patch("jaxops.ops.attention.stages.Formulas", lambda scores, _: Formulas(scores, True)),
+    ):
+        jax.clear_caches()
+        results = rounding(case.step("xla"))(*case.inputs)
+    jax.clear_caches()
+    case.assert_right(results)
 
 
 def booleans(shape, share):

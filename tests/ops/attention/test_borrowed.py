@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import types
 
 import jax
 import jax.numpy as jnp
@@ -29,19 +28,9 @@ def chosen(case, platform):
 
 
 @pytest.fixture
-def gpu(monkeypatch):
-    """An H100 with cuDNN 9.10, as far as JAX's own checks can tell."""
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn
-
-    card = types.SimpleNamespace(capability=(9, 0), version=91000)
-    monkeypatch.setattr(compat, "compute_capability", lambda: card.capability)
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: card.version)
-    monkeypatch.setattr(
-        cudnn, "check_compute_capability", lambda least: card.capability >= tuple(map(int, least.split(".")))
-    )
-    jax.clear_caches()
-    yield card
-    jax.clear_caches()
+def gpu():
+    with targets.with_cudnn() as card:
+        yield card
 
 
 def test_without_cudnn_the_default_is_xla():
@@ -82,14 +71,25 @@ def test_the_choice_on_a_gpu(gpu, case, why):
     ("capability", "version", "sizes", "why"),
     [
         ((7, 5), 91000, (64, 64), "needs compute capability 8.0"),
-        ((8, 0), 91000, (256, 256), "at most 128"),
+        ((8, 0), 91002, (256, 256), "at most 128"),
         ((9, 0), 90800, (64, 32), "need Hopper and cuDNN 9.10"),
-        ((10, 3), 91000, (64, 64), "needs cuDNN 9.11"),
+        ((10, 3), 91002, (64, 64), "needs cuDNN 9.11"),
+        ((9, 0), 91000, (64, 64), "9.10.0 and 9.10.1 refuse"),
+        ((8, 0), 91001, (64, 64), "9.10.0 and 9.10.1 refuse"),
+        ((9, 0), 91200, (160, 96), "9.11 and 9.12 have no backward"),
+        ((9, 0), 91300, (160, 96), ""),
+        ((10, 0), 91500, (256, 256), "at most 128"),
+        ((10, 0), 91500, (192, 192), "at most 128"),
+        ((10, 0), 91002, (192, 128), "at most 128"),
+        ((10, 3), 91100, (192, 128), ""),
+        ((12, 0), 91500, (192, 128), "at most 128"),
+        ((12, 0), 91500, (128, 128), ""),
     ],
 )
-def test_older_cards_and_libraries(gpu, capability, version, sizes, why):
+def test_other_cards_and_libraries(gpu, capability, version, sizes, why):
     gpu.capability, gpu.version = capability, version
-    assert why in chosen(like(sizes=sizes), "gpu")[1]
+    implementation, given = chosen(like(sizes=sizes), "gpu")
+    assert implementation == ("xla" if why else "cudnn") and why in given
 
 
 def test_cudnn_is_not_asked_for_a_float32_gradient(gpu):

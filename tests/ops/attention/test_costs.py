@@ -34,11 +34,13 @@ def test_memory_is_in_proportion_to_the_length(implementation):
     assert len({program.as_text().count("\n") for program in programs}) == 1
 
 
-def test_it_saves_its_inputs_its_output_and_a_number_for_each_row():
+def test_it_saves_its_inputs_its_output_with_a_remainder_and_four_numbers_for_each_row():
     case = Case(30, 50, {"is_causal": True, "policy": "c=bf16", **dropping(0.1)})
     saved = saved_for_backward(case.function(), *case.inputs[:3])
     factors, rows = [x.size * 2 for x in case.inputs], 2 * 2 * 30
-    assert sum(x.size * x.dtype.itemsize for x in saved if x.size > 4) == sum(factors) + 4 * rows
+    assert (
+        sum(x.size * x.dtype.itemsize for x in saved if x.size > 4) == sum(factors) + factors[-1] + 16 * rows
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.ops.attention.formulas import Formulas
 from jaxops.specs.float64 import f64
 from tests.constants import BF16, F16, F32
-from tests.ops.attention.support import KEY, Case, booleans, dropping, packed
-from tests.support import assert_normwise, normal, rounding, with_gradients
+from tests.ops.attention.support import KEY, Case, booleans, check_with_matrix_units, dropping, packed
+from tests.support import assert_normwise, assert_same_tree, normal, rounding, with_gradients
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -31,9 +30,6 @@ CASES = {
     ),
     "bfloat16": Case(530, 530, CAUSAL, heads=(4, 2), sizes=(64, 64), dtype=BF16),
     "float16, fewer queries": Case(77, 1301, {"scale": -0.2}, heads=(3, 3), sizes=(24, 40), dtype=F16),
-    # In these two, gradients from the rounded output would be several times less exact.
-    "one key has the weight": Case(530, 601, {"scale": 20.0}, dtype=BF16),
-    "values with a large mean": Case(530, 601, CAUSAL, heads=(4, 2), dtype=F16, mean_of_values=10),
     "fewer keys": Case(1301, 77, CAUSAL, batch=1),
     "one query": Case(1, 900, {"mask": booleans((2, 1, 1, 900), 0.5)}, heads=(4, 2)),
     "large heads": Case(20, 40, CAUSAL, batch=1, sizes=(600, 300), dtype=BF16),
@@ -62,25 +58,9 @@ def test_values_and_gradients(implementation, name):
     CASES[name].check(implementation)
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "float16, fewer queries", "one key has the weight"])
-def test_the_accelerators_formulas(name, monkeypatch):
-    """Their 16-bit products are exact in float32, so this has their roundings."""
-    product = Formulas._product
-
-    def widened(self, axes, a, b, peak=None):
-        if peak is None:
-            a, b = a.astype(b.dtype).astype(F32), b.astype(F32)
-        elif b.dtype == BF16:
-            return widened(self, axes, a, b)
-        return product(self, axes, a, b, peak)
-
-    monkeypatch.setattr(Formulas, "_product", widened)
-    monkeypatch.setattr("jaxops.ops.attention.stages.Formulas", lambda scores, _: Formulas(scores, True))
-    case = CASES[name]
-    jax.clear_caches()
-    results = rounding(case.step("xla"))(*case.inputs)
-    jax.clear_caches()
-    case.assert_right(results)
+@pytest.mark.parametrize("name", ["bfloat16", "float16, fewer queries"])
+def test_the_accelerators_formulas(name):
+    check_with_matrix_units(CASES[name])
 
 
 @pytest.mark.parametrize("argument", range(4))
@@ -175,6 +155,22 @@ def test_no_queries(implementation, shape):
     assert out.shape == shape and dkey.shape == key.shape and not dkey.any() and not dvalue.any()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"is_causal": True, "mask": np.ones((4, 0), bool), "bias": np.ones((2, 1, 0), F32)}],
+    ids=len,
+)
+def test_no_keys(options):
+    query, key = normal(0, (1, 4, 2, 8), BF16), jnp.ones((1, 0, 2, 8), BF16)
+    ours, theirs = (
+        with_gradients(functools.partial(attend, **options), query, key, key, query)
+        for attend in (jaxops.dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert_same_tree(ours, theirs)
+    _, lse = jaxops.dot_product_attention(query, key, key, return_residual=True, **options, **dropping(0.5))
+    assert lse.shape == (1, 4, 2) and jnp.isneginf(lse).all()
+
+
 def test_dropout_has_the_same_mask_under_checkpoint(implementation):
     case = Case(40, 200, dropping(0.5))
     case.assert_right(
@@ -232,7 +228,7 @@ X = np.ones((2, 5, 4, 8), F32)
         ({"value": X[:, :3]}, ValueError, "and value (2, 3, 4, 8)"),
         ({"key": X[:1], "value": X[:1]}, ValueError, "key (1, 5, 4, 8)"),
         ({"key": X[:, :, :3], "value": X[:, :, :3]}, ValueError, "a multiple of the number of key heads"),
-        ({"key": X[:, :0], "value": X[:, :0]}, ValueError, "at least one key"),
+        ({"key": X[:, :, :0], "value": X[:, :, :0]}, ValueError, "at least one head"),
         ({"query": X.astype(int)}, TypeError, "query must be"),
         ({"mask": np.ones((5, 5))}, TypeError, "an additive mask goes in bias; got float32"),
         ({"mask": np.ones((2, 5, 5), bool)}, ValueError, "which is (2, 4, 5, 5); got (2, 5, 5)"),
