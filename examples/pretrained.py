@@ -18,6 +18,7 @@ import tokenizers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SETTINGS_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja")
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # Other values load without complaint into llama.py, which would then compute something else.
 _SUPPORTED = {
     "model_type": "llama",
@@ -45,6 +46,19 @@ def _errors_name(path: Path, verb: str = "read") -> Iterator[None]:
         raise CheckpointError(f"can't {verb} {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
+def _weight_files(folder: Path) -> dict[Path, set[str] | None]:
+    """As in Transformers: the single file, or else the index's shards with the tensors that each holds."""
+    if (folder / _WEIGHTS).exists():
+        return {folder / _WEIGHTS: None}
+    if not (folder / _INDEX).exists():
+        raise CheckpointError(f"{folder} has no {_WEIGHTS}, nor a {_INDEX} that lists its shards")
+    with _errors_name(folder / _INDEX):
+        files: dict[Path, Any] = {}
+        for tensor, file in json.loads((folder / _INDEX).read_bytes())["weight_map"].items():
+            files.setdefault(folder / file, set()).add(tensor)
+        return files
+
+
 def locate(model: str) -> Path:
     """The folder of this name, or else the one to which the hub's model of this name is downloaded."""
     model = model.strip()
@@ -54,8 +68,12 @@ def locate(model: str) -> Path:
     if not model or folder.exists() or model.startswith((".", "/", "~")):
         raise CheckpointError(f"expected a model's folder, or its name on the hub; got {model!r}")
     try:
-        patterns = [*_SETTINGS_FILES, "model*.safetensors"]
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
+        folder = Path(
+            huggingface_hub.snapshot_download(model, allow_patterns=[*_SETTINGS_FILES, _INDEX, _WEIGHTS])
+        )
+        if shards := [str(file.relative_to(folder)) for file in _weight_files(folder) if not file.exists()]:
+            huggingface_hub.snapshot_download(model, revision=folder.name, allow_patterns=shards)
+        return folder
     except Exception as error:  # Each version of the client raises its own HTTP library's errors.
         raise CheckpointError(f"{model!r} isn't a folder, and can't be had from the hub: {error}") from None
 
@@ -109,9 +127,10 @@ def _is_transposed(name: str) -> bool:
 def load_params(folder: Path, config: llama.Config) -> llama.Params:
     """The parameters in float32, whatever they are stored in."""
     tensors: dict[str, np.ndarray] = {}
-    for file in sorted(folder.glob("model*.safetensors")) or [folder / "model.safetensors"]:
+    for file, names in _weight_files(folder).items():
         with _errors_name(file):
-            tensors |= safetensors.numpy.load_file(file)
+            stored = safetensors.numpy.load_file(file)
+            tensors |= {name: stored[name] for name in names or stored}
     if config.tie_word_embeddings and np.array_equal(
         tensors.get("lm_head.weight", ()), tensors.get("model.embed_tokens.weight", ())
     ):
@@ -151,4 +170,4 @@ def save(folder: Path, params: llama.Params, original: Path) -> None:
         config = json.loads((original / "config.json").read_bytes())
         config |= {name: "float32" for name in ("dtype", "torch_dtype") if name in config}
         (folder / "config.json").write_text(json.dumps(config, indent=2))
-        safetensors.numpy.save_file(stored_tensors(params), folder / "model.safetensors", {"format": "pt"})
+        safetensors.numpy.save_file(stored_tensors(params), folder / _WEIGHTS, {"format": "pt"})

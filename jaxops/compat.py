@@ -5,13 +5,19 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.ad_checkpoint
 import jax.numpy as jnp
 from jax import Array, lax
 from jax._src import cloud_tpu_init, source_info_util
 from jax._src import config as private_config
 from jax._src import core as private_core
+from jax._src.interpreters import ad as private_ad
+from jax._src.interpreters import partial_eval as private_partial_eval
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import partial_eval
+
+# One of JAX's primitives, with the types of its operands and its parameters.
+StandIn = tuple[Primitive, Sequence[Any], dict[str, Any]]
 
 
 def register_dead_code_rule(
@@ -19,6 +25,47 @@ def register_dead_code_rule(
 ) -> None:
     # JAX 0.12.1 passes the live inputs between the two, which matter only to primitives that take refs.
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+def _moving(avals: Sequence[Any], memory_kind: str) -> JaxprEqn:
+    space = private_core.mem_kind_to_space(memory_kind)
+    return jax.make_jaxpr(lambda *arrays: jax.device_put(arrays, space))(*avals).eqns[0]
+
+
+def _offloaded(eqn: JaxprEqn, verdict: Any) -> tuple[JaxprEqn, JaxprEqn, list[Any]]:
+    """An equation that also moves the results away, one that fetches them, and what passes between them."""
+
+    def both(*arrays: Array) -> list[Array]:
+        results = eqn.primitive.bind(*arrays, **eqn.params)
+        results = results if eqn.primitive.multiple_results else [results]
+        return [*results, *jax.device_put(results, private_core.mem_kind_to_space(verdict.dst))]
+
+    with eqn.ctx.manager:
+        (call,) = jax.make_jaxpr(jax.jit(both))(*(var.aval for var in eqn.invars)).eqns
+        stored: list[Any] = call.outvars[len(eqn.outvars) :]
+        fetch = _moving([var.aval for var in stored], verdict.src).replace(invars=stored, outvars=eqn.outvars)
+    return call.replace(invars=eqn.invars, outvars=[*eqn.outvars, *stored]), fetch, stored
+
+
+def show_to_checkpoint_policies(primitive: Primitive, stand_in: Callable[[Any], StandIn | None]) -> None:
+    """A policy that wouldn't save one of its equations is asked about the stand-in too."""
+
+    def rule(policy: Any, is_unknown: Sequence[bool], is_staged: Sequence[bool], eqn: JaxprEqn) -> Any:
+        count = len(eqn.outvars)
+        inputs = [var for var, staged in zip(eqn.invars, is_staged, strict=True) if not staged]
+        if any(is_unknown):
+            return None, eqn, [True] * count, [True] * count, inputs
+        verdict = policy(primitive, *(var.aval for var in eqn.invars), **eqn.params)
+        if verdict in (False, jax.ad_checkpoint.Recompute) and (other := stand_in(eqn)):
+            verdict = policy(other[0], *other[1], **other[2])
+        if verdict in (False, jax.ad_checkpoint.Recompute):
+            return eqn, eqn, [False] * count, [True] * count, inputs
+        if isinstance(verdict, jax.ad_checkpoint.Offloadable):
+            known, staged, stored = _offloaded(eqn, verdict)
+            return known, staged, [False] * count, [True] * count, stored
+        return eqn, None, [False] * count, [False] * count, []
+
+    private_partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
 
 
 def vmapped_mesh_axes() -> frozenset[Hashable]:
@@ -48,6 +95,16 @@ def scan_carry(eqn: JaxprEqn) -> range:
         else (params["num_consts"], params["num_carry"])
     )
     return range(consts, consts + carry)
+
+
+def is_inside_scan() -> bool:
+    """Whether what runs now is being traced for a loop's body, and isn't differentiated within that body."""
+    trace = private_core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, private_ad.JVPTrace | private_ad.LinearizeTrace):
+        if hasattr(trace, "frame") and trace.frame.debug_info.traced_for in ("scan", "fori_loop"):
+            return True
+        trace = getattr(trace, "parent_trace", None)
+    return False
 
 
 def hides_a_function(eqn: JaxprEqn) -> bool:

@@ -1,10 +1,12 @@
 """The floating-point dtypes that ops accept, and the ones they compute in."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = FLOATS = tuple(
     np.dtype(scalar) for scalar in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
@@ -23,16 +25,29 @@ def working_dtype(*dtypes: np.dtype) -> np.dtype:
     return FLOAT64 if FLOAT64 in dtypes else FLOAT32
 
 
+@jax.jit
+def jaxops_round_to_bfloat16(array: jax.Array) -> jax.Array:
+    return lax.reduce_precision(array, 8, 7)
+
+
+@jax.jit
+def jaxops_round_to_float16(array: jax.Array) -> jax.Array:
+    # reduce_precision has no subnormals.
+    subnormal = lax.round(array / _FLOAT16_SPACING, lax.RoundingMethod.TO_NEAREST_EVEN) * _FLOAT16_SPACING
+    return lax.select(lax.abs(array) < _FLOAT16_NORMAL, subnormal, lax.reduce_precision(array, 5, 10))
+
+
+# `diagnose` knows these calls by their names.
+FORCED_ROUNDINGS: dict[np.dtype, Callable[[jax.Array], jax.Array]] = {
+    BFLOAT16: jaxops_round_to_bfloat16,
+    FLOAT16: jaxops_round_to_float16,
+}
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def rounded_in_float32(array: jax.Array, dtype: np.dtype) -> jax.Array:
     """A cast to 16 bits and back, which XLA would be free to skip. A wider dtype changes nothing."""
-    if dtype == BFLOAT16:
-        return jax.lax.reduce_precision(array, 8, 7)
-    if dtype != FLOAT16:
-        return array
-    # reduce_precision has no subnormals.
-    subnormal = jnp.round(array / _FLOAT16_SPACING) * _FLOAT16_SPACING
-    return jnp.where(jnp.abs(array) < _FLOAT16_NORMAL, subnormal, jax.lax.reduce_precision(array, 5, 10))
+    return FORCED_ROUNDINGS[dtype](array) if dtype in FORCED_ROUNDINGS else array
 
 
 rounded_in_float32.defjvp(lambda dtype, arrays, tangents: (rounded_in_float32(arrays[0], dtype), tangents[0]))

@@ -13,6 +13,11 @@ from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32
 T = TypeVar("T")
 Equation = Any  # A JaxprEqn. Its variables are annotated with an abstract type that has no dtype.
 Var = Any  # Or a Literal.
+# The calls whose body takes their operands and gives their results, and the parameter that holds it.
+TRANSPARENT_CALLS = {
+    **dict.fromkeys(("jit", "remat2", "checkpoint", "shard_map"), "jaxpr"),
+    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -75,6 +75,7 @@ def quick_compilation():
 
 def pytest_addoption(parser):
     parser.addoption("--cases", type=int, help="run at most this many of each test's parametrised cases")
+    parser.addoption("--programs", type=int, default=120, help="how many generated programs to fuse")
 
 
 @pytest.hookimpl(wrapper=True)

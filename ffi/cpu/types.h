@@ -12,7 +12,8 @@ using Index = std::int64_t;
 
 enum class DType { kF16, kBF16, kF32 };
 
-enum class Activation { kIdentity, kRelu, kSquaredRelu, kSigmoid, kSilu, kGelu, kGeluTanh };
+// kSaved is for a backward that has the slopes which a Sink saved, in place of the pre-activation.
+enum class Activation { kIdentity, kRelu, kSquaredRelu, kSigmoid, kSilu, kGelu, kGeluTanh, kSaved };
 
 // A contiguous array. `data` is null for one that is absent.
 struct Input {
@@ -47,6 +48,7 @@ struct Sink {
   Input addend;
   Activation activation = Activation::kIdentity;
   Output preactivation;
+  bool saves_slope = false;  // Whether `preactivation` receives the activation's slope instead.
 };
 
 }  // namespace jaxops

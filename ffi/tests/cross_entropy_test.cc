@@ -18,7 +18,7 @@ void TestCase(const Kernels& kernels, const Case& c) {
   std::mt19937 random(7);
   Array x(c.m * c.k, c.dtype, random), w(c.k * c.n, c.dtype, random), bias(c.n, DType::kF32, random);
   std::vector<Array> per;
-  for (int i = 0; i < 4; ++i) per.emplace_back(c.m, DType::kF32, random);
+  for (int i = 0; i < 5; ++i) per.emplace_back(c.m, DType::kF32, random);
   std::vector<std::uint32_t> labels, is_wanted;
   for (Index t = 0; t < c.m; ++t) {
     labels.push_back(t == 0 ? c.n - 1 : t == 1 ? -1 : random() % c.n);
@@ -45,7 +45,9 @@ void TestCase(const Kernels& kernels, const Case& c) {
     const double lse = std::log(sum), picked = labels[t] < c.n ? z[labels[t]] : 0;
     argmax[t] = std::max_element(z.begin(), z.end()) - z.begin();
     log_sum[t] = lse - z[argmax[t]];
-    loss[t] = per[0][t] * lse + per[1][t] * picked + per[2][t] * mean + per[3][t] * lse * lse;
+    const double largest = z[argmax[t]];
+    loss[t] = per[0][t] * (lse - largest) + per[1][t] * (picked - largest) + per[2][t] * (mean - largest) +
+              per[3][t] * lse * lse + per[4][t] * largest;
     for (Index v = 0; v < c.n; ++v) {
       const double du = slope[v] * ((per[0][t] + 2 * per[3][t] * lse) * std::exp(z[v] - lse) +
                                     per[1][t] * (v == labels[t]) + per[2][t] / c.n);
@@ -79,6 +81,7 @@ void TestCase(const Kernels& kernels, const Case& c) {
                               data(per[1]),
                               data(per[2]),
                               data(per[3]),
+                              data(per[4]),
                               data(results[0]),
                               nullptr,
                               data(results[1]),

@@ -1,5 +1,6 @@
 """`autocast`: mixed precision for a function that knows nothing of it."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,9 +13,9 @@ from jaxops import compat, validate
 from jaxops.amp.interpreter import interpret
 from jaxops.amp.nnx_state import run_keeping_state
 from jaxops.amp.plan import ARGUMENT, planned
-from jaxops.amp.regions import checked_patterns, with_named_regions
+from jaxops.amp.regions import INNER_AUTOCAST_SCOPE, checked_patterns, with_named_regions
 from jaxops.amp.rules import Rules, checked_rules
-from jaxops.amp.verdicts import why_nothing_is_cast
+from jaxops.amp.verdicts import warning_for
 from jaxops.contexts import Context
 from jaxops.dtypes import BFLOAT16, FLOAT16
 from jaxops.policy import compute_dtype, is_policy
@@ -125,13 +126,16 @@ def autocast(  # type: ignore[misc]
         # A callable module's attributes stay where they are, or its parameters would be copied here.
         @functools.wraps(fn, updated=())
         def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            rules = dataclasses.replace(unfused, fusion=current_settings(None) if fuse else None)
-            if not (rules.casts or fuse or patterns):
-                return fn(*args, **kwargs)
+            fusion = current_settings(None) if fuse else None
+            rules = dataclasses.replace(unfused, fusion=fusion, is_in_loop=compat.is_inside_scan())
             if rules.casts and not _runs(device := _default_device(), dtype):
                 warn_user(f"{device.device_kind} can't compute in {dtype}, so autocast falls back to float32")
                 return fn(*args, **kwargs)
-            return run_keeping_state(functools.partial(_run, rules, dtype, patterns), fn, args, kwargs)
+            # A policy that casts nothing asks an outer autocast not to either.
+            with contextlib.nullcontext() if rules.casts else jax.named_scope(INNER_AUTOCAST_SCOPE):
+                if not (rules.casts or fuse or patterns):
+                    return fn(*args, **kwargs)
+                return run_keeping_state(functools.partial(_run, rules, dtype, patterns), fn, args, kwargs)
 
         return wrapped
 
@@ -151,9 +155,8 @@ def _run(
         jaxpr = with_named_regions(traced.jaxpr, patterns)
         if rules.casts:
             jaxpr = planned(rules, jaxpr, [ARGUMENT] * len(traced.inputs))
-            if reasons := why_nothing_is_cast(rules, jaxpr):
-                message = f"autocast runs none of this function's products in {dtype}: {reasons}"
-                warn_user(f'{message}. To override that, pass low=["matmul"].')
+            if warning := warning_for(rules, jaxpr):
+                warn_user(warning)
         results = interpret(rules, jaxpr, [rules.argument(array) for array in traced.inputs])
     return traced.rebuild(
         [result.like(aval) for result, aval in zip(results, traced.jaxpr.out_avals, strict=True)]

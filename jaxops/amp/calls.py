@@ -7,16 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from jaxops import jaxprs
 from jaxops.amp import lists
 from jaxops.amp.equations import unchanged
-from jaxops.amp.product import product_p
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Role, Value
-from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.jaxprs import Equation, is_castable, opened
 
 Interpret = Callable[[Rules, Any, Sequence[Value]], list[Value]]
@@ -64,23 +61,6 @@ def is_left_alone(jaxpr: Any) -> bool:
     return source.startswith("random") or ("linalg" in source and _has_solver(jaxpr))
 
 
-@dataclasses.dataclass(frozen=True)
-class _SeeingProducts:
-    """A checkpoint policy to which our products look like the ones that they replace."""
-
-    policy: Callable[..., Any]
-    fuses: bool
-
-    def __call__(self, primitive: Any, *avals: Any, **params: Any) -> Any:
-        if primitive is product_p:
-            primitive, params = params["product"].primitive, dict(params["product"].params)
-        verdict = self.policy(primitive, *avals, **params)
-        product = primitive is kernel_p and params["call"].stage.as_product(avals)
-        if self.fuses and product and verdict is not True:
-            return self.policy(lax.dot_general_p, *product[0], **product[1])
-        return verdict
-
-
 def _taking_consts(closed: Any) -> Any:
     """A checkpoint's jaxpr has no constants, but fusion may have inlined a call that has some."""
     if not closed.consts:
@@ -103,11 +83,7 @@ def call(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Val
     closed, roles = _rewrite(interpret, rules, jaxpr, dtypes, [value.role for value in values], pinned=False)
     operands, changes = [value.array for value in values], {"jaxpr": closed}
     if eqn.primitive.name != "jit":
-        policy, prevent_cse = eqn.params["policy"], eqn.params["prevent_cse"]
-        changes = {
-            "jaxpr": _taking_consts(closed),
-            "policy": policy and _SeeingProducts(policy, bool(rules.fusion)),
-        }
+        changes, prevent_cse = {"jaxpr": _taking_consts(closed)}, eqn.params["prevent_cse"]
         if isinstance(prevent_cse, tuple):
             changes["prevent_cse"] = (False,) * len(closed.consts) + prevent_cse
         operands = [*closed.consts, *operands]
@@ -121,7 +97,7 @@ def control_flow(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequ
 
     That keeps carries stable and branches alike, and the gradient of a shared weight adds up in float32.
     """
-    if rules.fusion and eqn.primitive.name == "scan":
+    if eqn.primitive.name == "scan":
         rules = dataclasses.replace(rules, is_in_loop=True)
 
     def rewrite(jaxpr: Any) -> Any:

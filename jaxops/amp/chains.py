@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,6 @@ from jaxops.amp.regions import region_of
 from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from jaxops.fusion.custom_rules import Function, own_function
 from jaxops.fusion.order import with_replacements
-from jaxops.fusion.rewrite import fused_p
 from jaxops.jaxprs import Equation, Program, Var, body_of, live_equations, opened, variables
 from jaxops.sources import user_line
 
@@ -40,8 +39,6 @@ class Chain:
 
     signature: Hashable
     body: Program = dataclasses.field(compare=False)
-    # For each input: whether a product saves a 16-bit copy of it, which then serves the chain too.
-    has_copy: tuple[bool, ...]
     # For each result: whether it is an activation that one product reads, and nothing else.
     is_operand: tuple[bool, ...]
 
@@ -164,24 +161,7 @@ def _with_remade(steps: Sequence[Equation], remade: dict[Var, Equation]) -> set[
     return found
 
 
-def _copied(equations: Iterable[Equation]) -> set[Var]:
-    """The results of chains of which a product reads a 16-bit copy."""
-    originals = (
-        step
-        for eqn in equations
-        for step in (eqn.params["match"].steps if eqn.primitive is fused_p else [eqn])
-    )
-    return {
-        var
-        for eqn in originals
-        for var, origin, read in zip(eqn.invars, plan_of(eqn).origins, plan_of(eqn).reads, strict=True)
-        if read.products and origin.follows_product and not isinstance(var, Literal)
-    }
-
-
-def _chain(
-    steps: Sequence[Equation], results: list[Var], grouping: _Grouping, copied: Collection[Var]
-) -> Equation:
+def _chain(steps: Sequence[Equation], results: list[Var], grouping: _Grouping) -> Equation:
     made = {var for eqn in steps for var in eqn.outvars}
     inputs = list(dict.fromkeys(var for eqn in steps for var in variables(eqn.invars) if var not in made))
     # The scopes that all the steps share go around the call, so that another layer's chain is equal.
@@ -207,9 +187,7 @@ def _chain(
         and use.products == 1
         and any(each.follows_product for each in plan_of(eqn).origins)
     }
-    chain = Chain(
-        signature, body, tuple(var in copied for var in inputs), tuple(var in operands for var in results)
-    )
+    chain = Chain(signature, body, tuple(var in operands for var in results))
     return last.replace(
         primitive=chain_p,
         invars=inputs,
@@ -222,7 +200,7 @@ def _chain(
 def chained(jaxpr: Any) -> Program:
     program = Program.of(jaxpr)
     equations = live_equations(program.eqns, program.outvars)
-    grouping, copied = _Grouping(equations), _copied(equations)
+    grouping = _Grouping(equations)
     places = {eqn: place for place, eqn in enumerate(equations)}
     groups = [
         (own, sorted(_with_remade(own, grouping.remade), key=places.__getitem__)) for own in grouping.groups()
@@ -247,6 +225,6 @@ def chained(jaxpr: Any) -> Program:
     replacements = {}
     for own, steps in groups:
         results = [var for eqn in own for var in eqn.outvars if var in read]
-        replacements.update(dict.fromkeys(results, _chain(steps, results, grouping, copied)))
+        replacements.update(dict.fromkeys(results, _chain(steps, results, grouping)))
     ordered, _ = with_replacements(equations, replacements)
     return dataclasses.replace(program, eqns=live_equations(ordered, program.outvars))

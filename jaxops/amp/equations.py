@@ -136,8 +136,8 @@ def _scatter(eqn: Equation, values: Sequence[Value], dtype: np.dtype) -> list[Va
 def our_op(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
     """Our ops cast inside, so they are traced again with another dtype, on the operands as they are."""
     call = eqn.params["call"]
-    if call.op.asks_for_precision and not rules.rounds_operands_of(call.op):
-        with request_scope(Request.HIGHEST):
+    if request := plan_of(eqn).request:
+        with request_scope(request):
             return unchanged(eqn, values)
     operands = dict(zip(call.names, values, strict=True))
     # They take scalars of any size.
@@ -147,7 +147,7 @@ def our_op(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
         if value.is_castable and value.role is not Role.MISFIT and call.op.decides_dtype(name)
     ]
     dtype = rules.dtype(call.op.listed_as or call.op.name, floats) if floats else FLOAT32
-    op = call.op.in_dtype(dtype)
+    op = (call.op.in_loop() if rules.is_in_loop else call.op).in_dtype(dtype)
     if rules.has_chains and not all(use.only_feeds_products for use in plan_of(eqn).uses):
         op = Op.in_dtype(op, call.op.out_dtype)
     casts = call.op.takes_activations and dtype == rules.half

@@ -92,10 +92,6 @@ class _Autocast:
         is_operand = plan.uses[0].products == 1 and any(origin.follows_product for origin in plan.origins)
         return self.rules.has_chains and not is_operand
 
-    @property
-    def is_in_loop(self) -> bool:
-        return self.rules.is_in_loop
-
     def is_low(self, name: str) -> bool:
         return name in self.rules.low
 
@@ -125,6 +121,8 @@ class _Autocast:
         assert self.rules.fusion is not None
         if self.rules.has_chains:
             op = dispatch.Op.in_dtype(op, self._result_dtype())
+        if self.rules.is_in_loop:
+            op = op.in_loop()
         request = next(filter(None, (plan_of(step).request for step in self.match.steps)), None)
         with (
             request_scope(request),

@@ -7,36 +7,24 @@ import dataclasses
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jax.extend.core import Literal
 
 from jaxops import compat, jaxprs
 from jaxops.amp import lists
+from jaxops.amp.distances import is_cross_term, with_cross_terms_marked
 from jaxops.amp.regions import region_of
-from jaxops.amp.requests import Origin, Request, contracted_size, request_of, static_size
+from jaxops.amp.requests import Origin, Request, contracted_size, request_of, request_of_op
 from jaxops.amp.rules import Rules
+from jaxops.amp.uses import EXACT, JOINS, ROUNDED, Use, joined, reads_of
 from jaxops.amp.values import CAST_SCOPE
 from jaxops.dispatch.op_call import op_p
 from jaxops.dtypes import FLOAT32
-from jaxops.jaxprs import Equation, Var, is_castable, opened
+from jaxops.jaxprs import TRANSPARENT_CALLS, Equation, Var, is_castable, opened
 
-
-class Use(NamedTuple):
-    """What reads a value."""
-
-    is_exact: bool = False  # Something takes it as it is.
-    products: int = 0  # How many take a 16-bit copy of it, at most moved on the way. 2 stands for more too.
-    # The shortest axis along which a maximum or a sort reads it, through elementwise steps alone.
-    selected_along: float = math.inf
-
-    @property
-    def only_feeds_products(self) -> bool:
-        return self.products > 0 and not self.is_exact
-
-
-ARGUMENT, EXACT, _ROUNDED = Origin(is_stored=True), Use(is_exact=True), Use(products=1)
+ARGUMENT = Origin(is_stored=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,12 +47,6 @@ def plan_of(eqn: Equation) -> Plan:
     return Plan((Origin(),) * len(eqn.invars), (EXACT,) * len(eqn.invars), (EXACT,) * len(eqn.outvars))
 
 
-# The calls whose body takes their operands and gives their results.
-_TRANSPARENT = {
-    **dict.fromkeys(("jit", "remat2", "checkpoint", "shard_map"), "jaxpr"),
-    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
-}
-_JOINS = ("concatenate", "stack")
 # Eager calls must find the same jaxprs each time, or they would be compiled again.
 _remembered: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
@@ -93,12 +75,12 @@ def _origins(rules: Rules, jaxpr: Any, inputs: tuple[Origin, ...]) -> dict[Var, 
 
 def _made(rules: Rules, eqn: Equation, inputs: tuple[Origin, ...]) -> Sequence[Origin]:
     name = eqn.primitive.name
-    if name in _TRANSPARENT:
-        body = eqn.params[_TRANSPARENT[name]]
+    if name in TRANSPARENT_CALLS:
+        body = eqn.params[TRANSPARENT_CALLS[name]]
         return _read(_origins(rules, body, inputs), opened(body).outvars)
     if name in lists.MOVES:
         return inputs * len(eqn.outvars) if len(inputs) == 1 else inputs[:1] * len(eqn.outvars)
-    if name in _JOINS and len(set(inputs)) == 1:
+    if name in JOINS and len(set(inputs)) == 1:
         return inputs[:1]
     if name == "convert_element_type":
         old, new = eqn.invars[0].aval, eqn.params["new_dtype"]
@@ -128,55 +110,64 @@ def _loop_inputs(rules: Rules, body: Any, inputs: tuple[Origin, ...], carry: ran
     return *inputs[: carry.start], *carried, *inputs[carry.stop :]
 
 
-def _control_flow(rules: Rules, eqn: Equation, inputs: tuple[Origin, ...]) -> dict[str, Any]:
-    """The parameters that change. What a body returns is kept as it is, so its uses are exact."""
+def _across_a_boundary(use: Use) -> Use:
+    """Loops and conditionals keep their dtypes there, so a use is exact. It may still need its digits."""
+    return EXACT._replace(whole=use.whole, needs_digits=use.needs_digits)
+
+
+def _control_flow(
+    rules: Rules, eqn: Equation, inputs: tuple[Origin, ...], uses: tuple[Use, ...]
+) -> tuple[dict[str, Any], list[Use]]:
+    """The parameters that change, and the uses of the inputs."""
+    uses = tuple(map(_across_a_boundary, uses))
     if eqn.primitive.name == "cond":
-        return {"branches": tuple(planned(rules, branch, inputs[1:]) for branch in eqn.params["branches"])}
+        branches, reads = zip(
+            *(_planned_body(rules, each, inputs[1:], uses) for each in eqn.params["branches"]), strict=True
+        )
+        return {"branches": branches}, [
+            EXACT,
+            *(_across_a_boundary(joined(each)) for each in zip(*reads, strict=True)),
+        ]
     if eqn.primitive.name == "scan":
-        key, carry = "jaxpr", compat.scan_carry(eqn)
+        key, first, carry = "jaxpr", 0, compat.scan_carry(eqn)
     else:
-        key, inputs = "body_jaxpr", inputs[eqn.params["cond_nconsts"] :]
-        carry = range(eqn.params["body_nconsts"], len(inputs))
-    return {key: planned(rules, eqn.params[key], _loop_inputs(rules, eqn.params[key], inputs, carry))}
+        key, first = "body_jaxpr", eqn.params["cond_nconsts"]
+        carry = range(eqn.params["body_nconsts"], len(inputs) - first)
+    body, origins = eqn.params[key], _loop_inputs(rules, eqn.params[key], inputs[first:], carry)
+    # What one turn carries, the next reads.
+    next_reads = _planned_body(rules, body, origins, uses)[1][carry.start : carry.stop]
+    carried = (_across_a_boundary(joined(pair)) for pair in zip(uses, next_reads, strict=False))
+    body, inner = _planned_body(rules, body, origins, (*carried, *uses[len(carry) :]))
+    return {key: body}, [EXACT] * first + [joined([EXACT, _across_a_boundary(read)]) for read in inner]
+
+
+def _needs(product: Equation, use: Use) -> Request | None:
+    return Request.DISTANCE if is_cross_term(product) else use.needs_digits
 
 
 def _product(rules: Rules, eqn: Equation, inputs: tuple[Origin, ...], use: Use) -> tuple[Request | None, Use]:
     name = eqn.primitive.name
+    if not any(is_castable(var.aval) for var in eqn.invars[:2]):
+        return None, Use(is_exact=True)
     if name not in rules.low or not all(is_castable(var.aval) for var in (*eqn.invars[:2], *eqn.outvars)):
         return None, EXACT
-    request = request_of(rules, eqn, *inputs[:2])
+    request = request_of(rules, eqn, inputs[0], inputs[1], _needs(eqn, use))
     may_route = not request and rules.level != "O2" and name not in rules.forced
     if may_route and math.isfinite(use.selected_along) and use.selected_along <= contracted_size(eqn):
         request = Request.ROUTER
-    return request, EXACT if request and request.keeps_operands else _ROUNDED
+    return request, Use(is_exact=True) if request and request.keeps_operands else ROUNDED
 
 
-def _our_op(rules: Rules, eqn: Equation, use: Use) -> list[Use]:
+def _our_op(rules: Rules, eqn: Equation, use: Use) -> tuple[Request | None, list[Use]]:
     call = eqn.params["call"]
     if call.op.multiplies:
-        rounds = rules.rounds_operands_of(call.op)
-        return [_ROUNDED if rounds and call.op.rounds(name) else EXACT for name in call.names]
+        request = request_of_op(rules, call.op, _needs(eqn, use))
+        rounds = not request and (call.op.listed_as or call.op.name) in rules.low
+        return request, [ROUNDED if rounds and call.op.rounds(name) else EXACT for name in call.names]
     if call.op.reads_exactly:
-        return [EXACT] * len(call.names)
+        return None, [EXACT] * len(call.names)
     # Elementwise ops between two products are no reason to leave 16 bits.
-    return [use if use.only_feeds_products else EXACT._replace(selected_along=use.selected_along)] * len(
-        call.names
-    )
-
-
-def _step(eqn: Equation, use: Use) -> Use:
-    name, first = eqn.primitive.name, eqn.invars[0].aval
-    if name in lists.MOVES or name in _JOINS:
-        return use
-    if name in lists.ELEMENTWISE or name == "convert_element_type":
-        return EXACT._replace(selected_along=use.selected_along)
-    if name in lists.SELECTIONS:
-        params = eqn.params
-        axes = params.get(
-            "axes", [params.get("dimension", params.get("axis", params.get("reduction_dimension", -1)))]
-        )
-        return EXACT._replace(selected_along=static_size([first.shape[axis] for axis in axes]))
-    return EXACT
+    return None, [use if use.only_feeds_products else use.exactly] * len(call.names)
 
 
 def _planned_equation(
@@ -184,36 +175,30 @@ def _planned_equation(
 ) -> Equation:
     name, request = eqn.primitive.name, None
     params = _Planned(eqn.params)
-    use = uses[0] if len(uses) == 1 else EXACT if not uses else _joined(uses)
+    use = uses[0] if len(uses) == 1 else EXACT if not uses else joined(uses)
     reads: Sequence[Use]
-    if not eqn.invars and name not in (*_TRANSPARENT, "scan"):
+    if not eqn.invars and name not in (*TRANSPARENT_CALLS, "scan"):
         reads = ()
-    elif name in _TRANSPARENT:
-        body, reads = _planned_body(rules, eqn.params[_TRANSPARENT[name]], inputs, uses)
+    elif name in TRANSPARENT_CALLS:
+        body, reads = _planned_body(rules, eqn.params[TRANSPARENT_CALLS[name]], inputs, uses)
         if region_of(eqn):
-            reads = [EXACT._replace(selected_along=read.selected_along) for read in reads]
+            reads = [read.exactly for read in reads]
         else:
-            params[_TRANSPARENT[name]] = body
+            params[TRANSPARENT_CALLS[name]] = body
     elif region_of(eqn) and (_multiplies(eqn) or name in ("scan", "while", "cond")):
         reads = [EXACT] * len(inputs)
     elif name in ("scan", "while", "cond"):
-        params.update(_control_flow(rules, eqn, inputs))
-        reads = [EXACT] * len(inputs)
+        changes, reads = _control_flow(rules, eqn, inputs, uses)
+        params.update(changes)
     elif name in lists.PRODUCTS:
         request, read = _product(rules, eqn, inputs, use)
         reads = [read] * len(inputs)
+    elif eqn.primitive is op_p:
+        request, reads = _our_op(rules, eqn, use)
     else:
-        reads = _our_op(rules, eqn, use) if eqn.primitive is op_p else [_step(eqn, use)] * len(inputs)
+        reads = reads_of(eqn, use)
     params.plan = Plan(inputs, tuple(reads), uses, request)
     return eqn.replace(params=params)
-
-
-def _joined(uses: Sequence[Use]) -> Use:
-    return Use(
-        any(use.is_exact for use in uses),
-        min(sum(use.products for use in uses), 2),
-        min(use.selected_along for use in uses),
-    )
 
 
 def _planned_body(
@@ -228,14 +213,15 @@ def _planned_body(
         def note(variables: Sequence[Var], reads: Sequence[Use]) -> None:
             for var, read in zip(variables, reads, strict=True):
                 if not isinstance(var, Literal):
-                    known[var] = _joined([known[var], read]) if var in known else read
+                    known[var] = joined([known[var], read]) if var in known else read
 
         note(body.outvars, uses)
         equations = []
         for eqn in reversed(body.eqns):
             results = tuple(known.get(var, Use()) for var in eqn.outvars)
             equations.append(_planned_equation(rules.at(eqn), eqn, _read(origins, eqn.invars), results))
-            note(eqn.invars, plan_of(equations[-1]).reads)
+            if eqn.effects or any(var in known for var in eqn.outvars):
+                note(eqn.invars, plan_of(equations[-1]).reads)
         return jaxprs.with_equations(jaxpr, equations[::-1], always=True), [
             known.get(var, Use()) for var in body.invars
         ]
@@ -246,4 +232,4 @@ def _planned_body(
 def planned(rules: Rules, jaxpr: Any, inputs: Sequence[Origin], uses: Sequence[Use] = ()) -> Any:
     """A copy of the jaxpr whose equations have plans. Results that `uses` doesn't cover are read exactly."""
     padding = (EXACT,) * (len(opened(jaxpr).outvars) - len(uses))
-    return _planned_body(rules, jaxpr, tuple(inputs), (*uses, *padding))[0]
+    return _planned_body(rules, with_cross_terms_marked(jaxpr), tuple(inputs), (*uses, *padding))[0]

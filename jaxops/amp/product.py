@@ -165,6 +165,13 @@ def _impl(*operands: Array, product: Product, jaxpr: Any) -> Array:
     return product.evaluate(*operands, platform=default_platform())
 
 
+def _as_replaced(eqn: Any) -> compat.StandIn:
+    product = eqn.params["product"]
+    params = dict(product.params, precision=None, preferred_element_type=product.out_dtype)
+    return product.primitive, [var.aval for var in eqn.invars], params
+
+
+compat.show_to_checkpoint_policies(product_p, _as_replaced)
 # Newer JAX rewrites whatever has an `unreduced` type into other primitives before it lowers.
 product_p.to_lojax = _impl  # type: ignore[method-assign, assignment, unused-ignore]
 product_p.def_abstract_eval(lambda *avals, product, jaxpr: jaxpr.out_avals[0])

@@ -1,22 +1,25 @@
-"""Runs a chain in float32. Its backward saves only its inputs and reductions, and recomputes the rest."""
+"""Runs a chain in float32. Its backward recomputes it from its inputs, as they are, and its reductions."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxops import compat, jaxprs
 from jaxops.amp import lists
 from jaxops.amp.calls import Interpret
 from jaxops.amp.chains import Chain
+from jaxops.amp.requests import static_size
 from jaxops.amp.rules import Rules
-from jaxops.amp.values import Role, Value, cast
-from jaxops.dtypes import FLOAT32
+from jaxops.amp.values import Role, Value
+from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32, rounded_in_float32
 from jaxops.jaxprs import Equation, Program, Var, live_equations, variables
+
+# After these, an element that equalled a maximum still does.
+_KEEP_TIES = lists.MOVES | {"convert_element_type", "max", "min", "select_n"}
 
 
 def _run(program: Program, known: dict[Var, Array], wanted: Sequence[Var]) -> list[Array]:
@@ -51,10 +54,10 @@ def _downstream(equations: Sequence[Equation], sources: Sequence[Var]) -> set[Va
     return reached
 
 
-def _worth_saving(equations: Sequence[Equation], linear: set[Var]) -> list[Var]:
-    """The results of reductions, except around a maximum's derivative.
+def _reductions(equations: Sequence[Equation], linear: set[Var]) -> list[Var]:
+    """Their results, except around a comparison with a maximum, as in its derivative.
 
-    That compares the maximum with each element, and recomputed elements may differ in their last bit.
+    Elements that are recomputed may differ from it in their last bit, so it is recomputed with them.
     """
     moved: dict[Var, Var] = {}
     compared = []
@@ -62,9 +65,9 @@ def _worth_saving(equations: Sequence[Equation], linear: set[Var]) -> list[Var]:
         name, inputs = eqn.primitive.name, variables(eqn.invars)
         if name in ("reduce_max", "reduce_min"):
             moved[eqn.outvars[0]] = eqn.outvars[0]
-        elif name in lists.MOVES and inputs and inputs[0] in moved:
-            moved[eqn.outvars[0]] = moved[inputs[0]]
-        elif name == "eq":
+        elif name in _KEEP_TIES and inputs and (source := next(filter(moved.__contains__, inputs), None)):
+            moved[eqn.outvars[0]] = moved[source]
+        elif name in lists.COMPARISONS:
             compared += [moved[var] for var in inputs if var in moved]
     unsaved = linear | _downstream(equations, compared)
     return [
@@ -74,20 +77,41 @@ def _worth_saving(equations: Sequence[Equation], linear: set[Var]) -> list[Var]:
     ]
 
 
+def _read(equations: Sequence[Equation], known: Iterable[Var], wanted: Sequence[Var]) -> set[Var]:
+    """What computing the wanted variables reads, if these are known."""
+    known = set(known)
+    steps = live_equations([eqn for eqn in equations if known.isdisjoint(eqn.outvars)], wanted)
+    return {var for eqn in steps for var in variables(eqn.invars)}
+
+
+def _bytes(each: Iterable[Var]) -> float:
+    return sum(static_size(var.aval.shape) * var.aval.dtype.itemsize for var in each)
+
+
+def _decisions(
+    equations: Sequence[Equation], inputs: Sequence[Var], saved: list[Var], wanted: Sequence[Var]
+) -> list[Var]:
+    """Comparisons to save in place of float32 inputs that only they need, as in relu(x + residual)."""
+    tests = [eqn.outvars[0] for eqn in equations if eqn.primitive.name in lists.COMPARISONS]
+    spared = _read(equations, saved, wanted) - _read(equations, [*saved, *tests], wanted)
+    wide = [var for var in inputs if var in spared and var.aval.dtype == FLOAT32]
+    reached = _downstream(equations, wide)
+    tests = [var for var in tests if var in reached and var not in saved]
+    read = _read(equations, [*saved, *tests], wanted)
+    tests = [var for var in tests if var in read]
+    return tests if _bytes(tests) < _bytes(wide) else []
+
+
 def _pinned(array: Array) -> Array:
-    """XLA may skip a rounding to 16 bits. Then reductions that are saved wouldn't fit the input that is."""
-    if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize != 2:
+    """XLA may skip a rounding to 16 bits in the forward, which would then differ from the backward."""
+    if array.dtype not in (FLOAT16, BFLOAT16):
         return array
-    return lax.reduce_precision(array.astype(FLOAT32), 8, jnp.finfo(array.dtype).nmant).astype(array.dtype)
+    return rounded_in_float32(array.astype(FLOAT32), array.dtype).astype(array.dtype)
 
 
 def _jvp(
-    function: Callable[..., list[Array]],
-    copies: Sequence[Any],
-    primals: Sequence[Array],
-    tangents: Sequence[Any],
+    function: Callable[..., list[Array]], primals: Sequence[Array], tangents: Sequence[Any]
 ) -> tuple[list[Array], list[Any]]:
-    """`copies` has the dtype to save each input in, or None for its own."""
     varied = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)}
 
     def both(primals: Sequence[Array], tangents: dict[int, Array]) -> Any:
@@ -105,29 +129,21 @@ def _jvp(
     live = [var for var in variables(program.outvars[count:]) if var in linear]
 
     backward = live_equations(program.eqns, live)
-    reductions = _worth_saving(backward, linear)
-    stored = [
-        array if dtype is None else cast(array, dtype) for array, dtype in zip(primals, copies, strict=True)
-    ]
+    kept = _reductions(backward, linear)
+    kept += _decisions(backward, inputs, kept, live)
 
     def as_inputs(arrays: Sequence[Array]) -> dict[Var, Array]:
-        pinned = map(_pinned, arrays) if reductions else arrays
-        return {var: Value(array).like(var.aval) for var, array in zip(inputs, pinned, strict=True)}
+        return dict(zip(inputs, map(_pinned, arrays), strict=True))
 
-    if any(dtype is not None for dtype in copies):
-        results = _run(program, as_inputs(primals), program.outvars[:count])
-        saved = _run(program, as_inputs(stored), reductions)
-    else:
-        values = _run(program, as_inputs(primals), [*program.outvars[:count], *reductions])
-        results, saved = values[:count], values[count:]
+    values = _run(program, as_inputs(primals), [*program.outvars[:count], *kept])
+    results, saved = values[:count], values[count:]
 
     @jax.checkpoint
-    def recomputed(arrays: list[Array], saved: list[Array], tangents: list[Array]) -> list[Array]:
-        known = as_inputs(arrays)
-        known |= dict(zip([*reductions, *input_tangents], [*saved, *tangents], strict=True))
+    def recomputed(arrays: Sequence[Array], saved: list[Array], tangents: list[Array]) -> list[Array]:
+        known = as_inputs(arrays) | dict(zip([*kept, *input_tangents], [*saved, *tangents], strict=True))
         return _run(program, known, live)
 
-    computed = dict(zip(live, recomputed(stored, saved, list(varied.values())), strict=True))
+    computed = dict(zip(live, recomputed(primals, saved, list(varied.values())), strict=True))
     return results, [
         computed[var]
         if variables([var]) and var in computed
@@ -151,12 +167,8 @@ def jaxops_chain(
 
     if not rules.recomputes:
         return function(*arrays)
-    copies = [
-        rules.half if has_copy and array.dtype == FLOAT32 else None
-        for has_copy, array in zip(chain.has_copy, arrays, strict=True)
-    ]
     with_rule = jax.custom_jvp(function)
-    with_rule.defjvp(functools.partial(_jvp, function, copies), symbolic_zeros=True)
+    with_rule.defjvp(functools.partial(_jvp, function), symbolic_zeros=True)
     return with_rule(*arrays)
 
 

@@ -1,4 +1,4 @@
-"""The regions that autocast leaves in float32: `full_precision()` blocks, and those in `full_scopes`."""
+"""The regions that autocast leaves in float32: by `full_precision()`, `full_scopes` or an inner autocast."""
 
 import dataclasses
 import re
@@ -10,7 +10,7 @@ from jaxops.jaxprs import Equation
 from jaxops.settings import FULL_PRECISION_SCOPE
 from jaxops.sources import user_line
 
-NAMED_REGION_SCOPE = "jaxops_full_scopes"
+NAMED_REGION_SCOPE, INNER_AUTOCAST_SCOPE = "jaxops_full_scopes", "jaxops_wide_policy"
 # What a pattern is searched for in: an op's "file.py:line", and its name stack.
 Place = tuple[str, tuple[str, ...]]
 
@@ -20,6 +20,8 @@ def region_of(eqn: Equation) -> str | None:
     scopes = compat.scope_names(eqn)
     if FULL_PRECISION_SCOPE in scopes:
         return "full_precision()"
+    if INNER_AUTOCAST_SCOPE in scopes:
+        return "an autocast whose policy is float32"
     return "full_scopes" if NAMED_REGION_SCOPE in scopes else None
 
 

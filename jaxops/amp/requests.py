@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxops.amp.rules import Rules
+from jaxops.dispatch.op import Op
 from jaxops.jaxprs import Equation
 
 REQUEST_SCOPE = "jaxops_request_"
@@ -30,6 +31,9 @@ class Request(enum.Enum):
     ALGORITHM = "its precision names an algorithm"
     BOTH_WIDENED = "both operands were just widened, so the result is float32"
     WIDENED = "an operand was just widened to float32"
+    INDEX = "the result becomes an index or a count"
+    PHASE = "the result is the argument of a periodic function"
+    DISTANCE = "the result is a term of a squared distance"
     ROUTER = "a router: a maximum or a sort reads the result, so that is float32"
 
     @property
@@ -56,8 +60,17 @@ def asks_for_highest(precision: Any) -> bool:
     return lax.Precision.HIGHEST in (precision if isinstance(precision, tuple) else (precision,))
 
 
-def request_of(rules: Rules, product: Equation, left: Origin, right: Origin) -> Request | None:
-    """The first that fits, of those that depend only on what comes before the product."""
+def request_of_op(rules: Rules, op: Op, needs: Request | None) -> Request | None:
+    """For one of ours that multiplies. `needs` is why its result needs its digits, if it does."""
+    if (op.listed_as or op.name) in rules.forced:
+        return None
+    return Request.HIGHEST if op.asks_for_precision else needs if op.is_saved_as_product else None
+
+
+def request_of(
+    rules: Rules, product: Equation, left: Origin, right: Origin, needs: Request | None
+) -> Request | None:
+    """The first that fits, but for a router's. `needs` is why the result needs its digits, if it does."""
     if isinstance(product.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return Request.ALGORITHM
     if product.primitive.name in rules.forced:
@@ -69,8 +82,8 @@ def request_of(rules: Rules, product: Equation, left: Origin, right: Origin) -> 
         return Request.OUTER
     if asks_for_highest(product.params["precision"]):
         return Request.HIGHEST
-    if rules.level == "O2":
-        return None
+    if needs or rules.level == "O2":
+        return needs
     if all(each.widened_from is not None and each.widened_from == rules.half for each in (left, right)):
         return Request.BOTH_WIDENED
     for operand, other in ((left, right), (right, left)):

@@ -9,7 +9,7 @@ import numpy as np
 from jaxops import compat, validate
 from jaxops.amp import lists
 from jaxops.amp.values import Role, Value
-from jaxops.dispatch.op import Op, listed_ops
+from jaxops.dispatch.op import listed_ops
 from jaxops.dtypes import FLOAT32, common_dtype
 from jaxops.jaxprs import Equation
 from jaxops.settings import Settings
@@ -34,7 +34,7 @@ class Rules:
     backward: bool = False
     # That of the `jax.checkpoint` around, if fusion is on.
     checkpoint_policy: Callable[..., Any] | None = None
-    # Whether a scan is around, if fusion is on.
+    # Whether a scan is around.
     is_in_loop: bool = False
     # Whether chains have a derivative rule that recomputes them.
     recomputes: bool = True
@@ -49,10 +49,6 @@ class Rules:
 
     def inside_chain(self) -> "Rules":
         return dataclasses.replace(self, is_inside_chain=True, fusion=None)
-
-    def rounds_operands_of(self, op: Op) -> bool:
-        name = op.listed_as or op.name
-        return name in self.low and (name in self.forced or not op.asks_for_precision)
 
     @property
     def casts(self) -> bool:

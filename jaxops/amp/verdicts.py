@@ -1,62 +1,104 @@
 """Tells the user which products autocast kept out of 16 bits, and why."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from jax.extend.core import jaxprs_in_params
 
 from jaxops.amp import lists
 from jaxops.amp.plan import plan_of
 from jaxops.amp.product import product_p
-from jaxops.amp.regions import NAMED_REGION_SCOPE, region_of
-from jaxops.amp.requests import REQUEST_SCOPE, Request
+from jaxops.amp.regions import INNER_AUTOCAST_SCOPE, NAMED_REGION_SCOPE, region_of
+from jaxops.amp.requests import REQUEST_SCOPE, Request, contracted_size, static_size
 from jaxops.amp.rules import Rules
 from jaxops.dispatch.op_call import op_p
-from jaxops.jaxprs import is_castable
+from jaxops.jaxprs import Equation, is_castable
 
 _IN_NAMED_REGION = "it is in full_scopes"
+# Of the multiply-adds. Routers stay far below it.
+_NOTABLE_SHARE = 0.1
 
 
 def reason_in(scopes: Sequence[str]) -> str:
     """Of a product inside these scopes, after autocast. It is empty if there was no request."""
     if NAMED_REGION_SCOPE in scopes:
         return _IN_NAMED_REGION
+    if INNER_AUTOCAST_SCOPE in scopes:
+        return "an autocast around it has a float32 policy"
     names = (scope.removeprefix(REQUEST_SCOPE) for scope in scopes if scope.startswith(REQUEST_SCOPE))
     return next((Request[name].value for name in names if name in Request.__members__), "")
 
 
-def _reasons(rules: Rules, jaxpr: Any, is_named: bool, seen: set[Any]) -> Iterator[str]:
-    """For each product that might have been cast, why it wasn't, or else the empty string."""
-    for eqn in jaxpr.eqns:
-        region = region_of(eqn)
-        if region == "full_precision()":
-            continue
-        op, named = eqn.primitive is op_p and eqn.params["call"].op, is_named or region is not None
-        if eqn.primitive is product_p:
-            yield ""
-        elif op and op.multiplies:
-            yield (
-                _IN_NAMED_REGION
-                if named
-                else Request.HIGHEST.value * (op.asks_for_precision and not rules.rounds_operands_of(op))
-            )
-        elif eqn.primitive.name in lists.PRODUCTS & rules.low and is_castable(eqn.outvars[0].aval):
-            request = plan_of(eqn).request
-            if request is Request.ALGORITHM:  # That says which dtypes to use, so it is no surprise.
+class _Verdict(NamedTuple):
+    """On a product that might have been cast."""
+
+    reason: str  # Why it wasn't, or the empty string.
+    work: float  # Its multiply-adds.
+    is_widened_layer: bool = False  # A stored weight meets an activation that was just widened.
+
+
+def _verdict(rules: Rules, eqn: Equation, is_named: bool) -> _Verdict | None:
+    plan, is_ours = plan_of(eqn), eqn.primitive is op_p and eqn.params["call"].op.multiplies
+    if not (is_ours or eqn.primitive is product_p):
+        # An algorithm says which dtypes to use, so it is no surprise.
+        is_listed = eqn.primitive.name in lists.PRODUCTS & rules.low and plan.request is not Request.ALGORITHM
+        if not (is_listed and is_castable(eqn.outvars[0].aval)):
+            return None
+    depth = (
+        contracted_size(eqn)
+        if eqn.primitive.name in lists.PRODUCTS
+        else static_size(eqn.invars[0].aval.shape[-1:])
+    )
+    work = depth * static_size(eqn.outvars[0].aval.shape)
+    if is_named and eqn.primitive is not product_p:
+        return _Verdict(_IN_NAMED_REGION, work)
+    reason = plan.request.value if plan.request and plan.request.keeps_operands else ""
+    return _Verdict(
+        reason, work, plan.request is Request.WIDENED and any(each.is_stored for each in plan.origins)
+    )
+
+
+def _verdicts(
+    rules: Rules, jaxpr: Any, is_named: bool, known: dict[Any, Counter[_Verdict]]
+) -> Counter[_Verdict]:
+    """With how often each runs."""
+    if (jaxpr, is_named) not in known:
+        found = known[jaxpr, is_named] = Counter[_Verdict]()
+        for eqn in jaxpr.eqns:
+            if (region := region_of(eqn)) not in (None, "full_scopes"):
                 continue
-            yield _IN_NAMED_REGION if named else request.value if request and request.keeps_operands else ""
-        else:
+            if verdict := _verdict(rules, eqn, named := is_named or region is not None):
+                found[verdict] += 1
+                continue
+            turns = eqn.params["length"] if isinstance(eqn.params.get("length"), int) else 1
             for body in jaxprs_in_params(eqn.params):
-                if (body, named) not in seen:
-                    seen.add((body, named))
-                    yield from _reasons(rules, body, named, seen)
+                found.update(
+                    {each: count * turns for each, count in _verdicts(rules, body, named, known).items()}
+                )
+    return known[jaxpr, is_named]
 
 
-def why_nothing_is_cast(rules: Rules, jaxpr: Any) -> str:
-    """Empty unless the planned jaxpr has products, and its requests keep every one out of 16 bits."""
-    reasons: dict[str, None] = {}
-    for reason in _reasons(rules, jaxpr, False, set()):
-        if not reason:
-            return ""
-        reasons[reason] = None
-    return "; ".join(reasons)
+def warning_for(rules: Rules, jaxpr: Any) -> str | None:
+    """If requests keep all of a planned jaxpr's products out of 16 bits, or many that hardly meant to ask."""
+    verdicts = _verdicts(rules, jaxpr, False, {})
+    if verdicts and all(verdict.reason for verdict in verdicts):
+        reasons = "; ".join(dict.fromkeys(verdict.reason for verdict in verdicts))
+        return (
+            f"autocast runs none of this function's products in {rules.half}: {reasons}. "
+            'To override that, pass low=["matmul"].'
+        )
+    layers = Counter({verdict: count for verdict, count in verdicts.items() if verdict.is_widened_layer})
+    # The largest is left out of the reckoning, since a head in float32 is usually meant.
+    largest = max((verdict.work for verdict in layers), default=0)
+    widened, total = (
+        sum(each.work * count for each, count in some.items()) - largest for some in (layers, verdicts)
+    )
+    if layers.total() < 2 or widened < _NOTABLE_SHARE * total:
+        return None
+    return (
+        f"autocast leaves {layers.total()} of this function's {verdicts.total()} products in float32, "
+        "because a 16-bit activation is widened just before each, as a float32 Flax layer does. "
+        'Give those layers a 16-bit dtype, or drop your own casts, or pass low=["matmul"]. '
+        "If float32 is meant, name them in full_scopes."
+    )

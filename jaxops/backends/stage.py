@@ -90,8 +90,8 @@ class Stage(Batchable, abc.ABC):
         """The stage as autocast runs it, if it is `listed_as` anything. Its results keep their dtypes."""
         return self
 
-    def as_product(self, operands: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]] | None:
-        """If checkpoint policies should see it as a `dot_general`, the operands and parameters of that."""
+    def as_product(self, operands: Avals) -> tuple[Sequence[Any], Any] | None:
+        """If checkpoint policies should see it as a `dot_general`, its operands and dimension numbers."""
         return None
 
     def remark(self, shards: int) -> str:

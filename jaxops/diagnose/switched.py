@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -22,10 +21,11 @@ from jaxops.diagnose.steps import Atom, Block, Step, Watch, is_half
 from jaxops.dispatch.batching import vectorised
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.op_call import op_p
-from jaxops.dtypes import FLOAT32
+from jaxops.dtypes import FLOAT32, FORCED_ROUNDINGS
 from jaxops.jaxprs import Equation, Program, is_castable
 
 # Their results are among their operands' values, so there is nothing to round.
+_FORCED = {function.__name__: dtype for dtype, function in FORCED_ROUNDINGS.items()}
 _EXACT = lists.MOVES | lists.SELECTIONS | lists.COMPARISONS | {
     "abs", "concatenate", "cummax", "cummin", "dynamic_update_slice", "gather", "max", "min", "neg",
     "optimization_barrier", "pad", "reduce_window_max", "reduce_window_min", "select_n", "stack",
@@ -141,11 +141,19 @@ class Switched(Opened):
             (placed,) = self.bind(eqn, [value], {"new_dtype": FLOAT32})
             self.same(value, placed)
             value = placed
-        dtype, behind = eqn.params["new_dtype"], self._behind.get(value, ())
+        return self._cast(eqn, value, eqn.params["new_dtype"], context)
+
+    def _cast(self, eqn: Equation, value: Atom, dtype: np.dtype, context: Context) -> Atom:
+        behind = self._behind.get(value, ())
         if not is_half(dtype) or (len(behind) == 1 and behind[0].dtype == dtype):
             return value
         is_spare = not context.is_in_op and CAST_SCOPE in context.scopes
         return self._round(value, dtype, self._layer(eqn, context), context, is_spare)
+
+    def equation(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
+        if eqn.primitive.name == "jit" and (dtype := _FORCED.get(eqn.params["name"])) is not None:
+            return [self._cast(eqn, inputs[0], dtype, context)]
+        return super().equation(eqn, inputs, context)
 
     def primitive(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
         name, params = eqn.primitive.name, eqn.params
@@ -156,11 +164,6 @@ class Switched(Opened):
         dtypes = [getattr(var.aval, "dtype", None) for var in (*eqn.invars, *eqn.outvars)]
         if name == "convert_element_type" and all(is_castable(v.aval) for v in (*eqn.invars, *eqn.outvars)):
             return [self._convert(eqn, inputs[0], context)]
-        if name == "reduce_precision" and any(
-            (params["exponent_bits"], params["mantissa_bits"]) == (8, jnp.finfo(each.dtype).nmant)
-            for each in self._behind.get(inputs[0], ())
-        ):
-            return inputs  # It only keeps XLA from skipping that rounding.
         is_known = name in lists.KNOWN | _EXACT or name == "convert_element_type"
         if not is_known or isinstance(params.get("precision"), lax.DotAlgorithm | lax.DotAlgorithmPreset):
             return self.bind(eqn, inputs)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
@@ -131,9 +131,20 @@ def _drop_dead_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], Jax
     )
 
 
+def as_product(eqn: JaxprEqn) -> compat.StandIn | None:
+    call: KernelCall = eqn.params["call"]
+    product = call.stage.as_product(dict(zip(call.names, (var.aval for var in eqn.invars), strict=True)))
+    if product is None:
+        return None
+    avals, dimension_numbers = product
+    params = dict.fromkeys(("precision", "preferred_element_type", "out_sharding"))
+    return lax.dot_general_p, avals, params | {"dimension_numbers": dimension_numbers}
+
+
 mlir.register_lowering(kernel_p, functools.partial(_lower, None))
 for _platform in dict.fromkeys(backend.platform for backend in BACKENDS):
     mlir.register_lowering(kernel_p, functools.partial(_lower, _platform), platform=_platform)
 ad.primitive_jvps[kernel_p] = _jvp
 batching.fancy_primitive_batchers[kernel_p] = _batch
 compat.register_dead_code_rule(kernel_p, _drop_dead_results)
+compat.show_to_checkpoint_policies(kernel_p, as_product)

@@ -43,10 +43,19 @@ class Op(Batchable, abc.ABC):
         """The op as autocast runs it."""
         return self if self.out_dtype_is_explicit else dataclasses.replace(self, out_dtype=dtype)
 
+    def in_loop(self) -> "Op":
+        """The op as autocast runs it inside a scan, which keeps what it saves for each of its steps."""
+        return self
+
     @property
     def asks_for_precision(self) -> bool:
         """Whether it multiplies at a precision that the user chose, which autocast then leaves alone."""
         return False
+
+    @property
+    def summed_mesh_axes(self) -> tuple[Any, ...]:
+        """Those that its forward itself sums over, so that each device's backward needs whole cotangents."""
+        return ()
 
     def rounds(self, operand: str) -> bool:
         """If it `multiplies`, whether it takes only a copy of this operand in the compute dtype."""

@@ -6,20 +6,22 @@ in 16 bits. Folding the batch into rows first gives one kernel call and one roun
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
+from jaxops import compat
 from jaxops.backends.stage import Arrays
 from jaxops.dispatch.batching import Maps, batch, depth, vectorised
+from jaxops.dispatch.kernel_call import as_product, kernel_p
 from jaxops.dispatch.op import Labels, Op
-from jaxops.dispatch.rule import differentiable
+from jaxops.dispatch.rule import differentiable, has_own_rule
 from jaxops.dispatch.sharding import explicit_mesh, on_local_shards
-from jaxops.dispatch.tangents import jvp_of_perturbed
+from jaxops.dispatch.tangents import for_reverse_mode, jvp_of_perturbed
 from jaxops.dtypes import FLOATS, working_dtype
 from jaxops.settings import Settings
 
@@ -90,6 +92,8 @@ def _evaluate(*operands: Array, call: OpCall, jaxpr: Any) -> list[Array]:
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: OpCall, jaxpr: Any) -> tuple[Any, Any]:
+    if has_own_rule(call.settings, call.op):
+        tangents = [for_reverse_mode(tangent, call.op.name) for tangent in tangents]
     return jvp_of_perturbed(call.evaluate, primals, tangents)
 
 
@@ -106,8 +110,17 @@ def _batch(
     return _bind(dataclasses.replace(call, maps=batched.maps), *batched.operands), batched.result_axes
 
 
+def _products(jaxpr: Any) -> Iterator[compat.StandIn]:
+    for eqn in jaxpr.eqns:
+        yield from filter(None, [eqn.primitive is kernel_p and as_product(eqn)])
+        for body in jaxprs_in_params(eqn.params):
+            yield from _products(body)
+
+
 op_p.def_impl(_evaluate)
 op_p.def_effectful_abstract_eval(lambda *avals, call, jaxpr: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(op_p, mlir.lower_fun(_evaluate))
 ad.primitive_jvps[op_p] = _jvp
 batching.fancy_primitive_batchers[op_p] = _batch
+# An op that no derivative passes through stays whole.
+compat.show_to_checkpoint_policies(op_p, lambda eqn: next(_products(eqn.params["jaxpr"]), None))

@@ -10,7 +10,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jaxops.backends.stage import Arrays
 from jaxops.dispatch.kernel_call import run
 from jaxops.dispatch.op import Op
-from jaxops.dispatch.sharding import summed_over, unreducing, varying_axes
+from jaxops.dispatch.sharding import as_parts, summed_over, unreducing, varying_along, varying_axes
 from jaxops.dtypes import working_dtype
 from jaxops.settings import Settings
 
@@ -25,6 +25,14 @@ class _Operand:
     shared: bool  # Several devices use this same value, so each has only a part of its gradient.
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Devices:
+    """The mesh axes along which each device has only a part of the gradient of anything that they share."""
+
+    axes: frozenset[Any]
+
+
 def _primal(settings: Settings, op: Op, operands: Arrays) -> Arrays:
     return op.forward(functools.partial(run, settings), operands, frozenset())[0]
 
@@ -33,21 +41,24 @@ def _forward(settings: Settings, op: Op, primals: dict[str, CustomVJPPrimal]) ->
     operands = {name: primal.value for name, primal in primals.items()}
     perturbed = frozenset(name for name, primal in primals.items() if primal.perturbed)
     results, saved = op.forward(functools.partial(run, settings), operands, perturbed)
+    axes = varying_axes(*operands.values())
 
     def describe(operand: jax.Array) -> _Operand:
         varying = varying_axes(operand)
-        shared = varying != varying_axes(*operands.values())
-        return _Operand(jax.ShapeDtypeStruct(operand.shape, operand.dtype), varying, shared)
+        return _Operand(jax.ShapeDtypeStruct(operand.shape, operand.dtype), varying, varying != axes)
 
-    return results, (
-        saved,
-        {name: describe(x) if name in perturbed else None for name, x in operands.items()},
-    )
+    described = {name: describe(x) if name in perturbed else None for name, x in operands.items()}
+    return results, (saved, described, _Devices(axes - set(op.summed_mesh_axes)))
 
 
 def _backward(settings: Settings, op: Op, residuals: Any, cotangents: dict[str, Any]) -> tuple[Any]:
-    saved, operands = residuals
-    cotangents = {name: value for name, value in cotangents.items() if not isinstance(value, SymbolicZero)}
+    saved, operands, devices = residuals
+    # The cotangent of a result that devices share is whole on each, and must count once in the sums below.
+    cotangents = {
+        name: as_parts(value, devices.axes)
+        for name, value in cotangents.items()
+        if not isinstance(value, SymbolicZero)
+    }
     wanted = {
         name: operand.type.update(dtype=working_dtype(operand.type.dtype)) if operand.shared else operand.type
         for name, operand in operands.items()
@@ -60,7 +71,7 @@ def _backward(settings: Settings, op: Op, residuals: Any, cotangents: dict[str, 
         ).items():
             operand = operands[name]
             gradient = summed_over(gradient, varying_axes(gradient) - operand.varying)
-            gradients[name] = gradient.astype(operand.type.dtype)
+            gradients[name] = varying_along(gradient.astype(operand.type.dtype), operand.varying)
     return (gradients,)
 
 
@@ -68,8 +79,11 @@ _with_rule = jax.custom_vjp(_primal, nondiff_argnums=(0, 1))
 _with_rule.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
+def has_own_rule(settings: Settings, op: Op) -> bool:
+    return type(op).backward is not Op.backward and not settings.forward_mode
+
+
 def differentiable(settings: Settings, op: Op, operands: Arrays) -> Arrays:
     """Runs an op on local arrays. Without its own rule, it has the derivatives of its stages."""
     operands = {name: unreducing(operand) for name, operand in operands.items()}
-    has_rule = type(op).backward is not Op.backward and not settings.forward_mode
-    return (_with_rule if has_rule else _primal)(settings, op, operands)
+    return (_with_rule if has_own_rule(settings, op) else _primal)(settings, op, operands)

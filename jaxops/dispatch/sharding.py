@@ -42,6 +42,12 @@ def summed_over(array: Array, axes: Iterable[Any]) -> Array:
     return lax.psum(array, names) if names else array
 
 
+def as_parts(array: Array, axes: Iterable[Any]) -> Array:
+    """Varying along `axes` too, so that `summed_over` the new ones gives it back: one device has it all."""
+    missing = tuple(sorted(set(axes) - varying_axes(array), key=str))
+    return jnp.where(lax.axis_index(missing) == 0, array, jnp.zeros_like(array)) if missing else array
+
+
 def unreducing(array: Array) -> Array:
     """Varying along any axes that it is `reduced` over, so that JAX leaves its gradient's parts apart."""
     axes = tuple(sorted(jax.typeof(array).manual_axis_type.reduced, key=str))

@@ -28,10 +28,6 @@ class Autocast(Protocol):
     def has_wide_cotangent(self) -> bool:
         """Whether, without fusion, the result's gradient would be float32 even if only products read it."""
 
-    @property
-    def is_in_loop(self) -> bool:
-        """Whether a scan will keep what an op saves for each of its steps."""
-
     def is_low(self, name: str) -> bool:
         """Whether the op of this name is on the list for the compute dtype."""
 

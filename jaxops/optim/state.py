@@ -4,17 +4,32 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxops.amp.loss_scale import OVERFLOWED_AT_FLOOR, DynamicLossScale, LossScale
 from jaxops.amp.trees import select_tree
 from jaxops.nnx_objects import without_variables
+from jaxops.optim import streak
 
 Tree = TypeVar("Tree")
 
 
-class MixedPrecisionState(NamedTuple):
-    """The state of `mixed_precision`. Its fields are a stored format, which later releases will load.
+def _is_count(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic) and leaf.dtype == np.int32
+
+
+class _Leaves(NamedTuple):
+    loss_scale: LossScale
+    skipped: Array
+    steps: Array
+    inner: Any
+    master: Any
+    accumulated: Any
+
+
+class MixedPrecisionState(_Leaves):
+    """The state of `mixed_precision`, a named tuple. Later releases will load it as it is stored.
 
     Attributes:
         loss_scale: The scale for the next step.
@@ -25,12 +40,17 @@ class MixedPrecisionState(NamedTuple):
         accumulated: The mean gradient so far, or None if `every` is 1.
     """
 
-    loss_scale: LossScale
-    skipped: Array
-    steps: Array
-    inner: Any
-    master: Any
-    accumulated: Any
+    __slots__ = ()
+
+    @property
+    def skipped(self) -> Array:
+        if isinstance(self.loss_scale, DynamicLossScale):
+            return super().skipped
+        # A tree of shapes or of shardings is a state too.
+        return jax.tree.map(
+            lambda leaf: streak.count_in(leaf) if _is_count(leaf) else leaf,
+            super().skipped,
+        )
 
     @property
     def keeps_its_dtypes(self) -> bool:
@@ -39,13 +59,21 @@ class MixedPrecisionState(NamedTuple):
 
     @property
     def stuck(self) -> Array:
-        """Whether scaling can't help: the last step overflowed with a dynamic scale already at its floor,
-        or every step has overflowed with a static scale or none.
+        """Whether scaling can't help. With a dynamic scale, the last step overflowed at its floor. With a
+        static one or none, the last 20 steps did, or all so far.
         """
-        scale, skipped, steps = without_variables((self.loss_scale, self.skipped, self.steps))
+        scale, leaf, steps = without_variables((self.loss_scale, super().skipped, self.steps))
         if isinstance(scale, DynamicLossScale):
             return jnp.equal(scale.counter, OVERFLOWED_AT_FLOOR)
-        return jnp.logical_and(skipped > 0, steps == 0)
+        return jnp.where(steps == 0, leaf > 0, streak.streak_in(leaf, steps) == streak.STUCK_AFTER)
+
+
+def counted(state: MixedPrecisionState, finite: Array) -> tuple[Array, Array]:
+    """The leaves `skipped` and `steps` after one more call."""
+    _, leaf, steps, *_ = state
+    if isinstance(state.loss_scale, DynamicLossScale):
+        return leaf + (~finite).astype(np.int32), steps + finite.astype(np.int32)
+    return streak.advanced(leaf, steps, ~finite), steps + finite.astype(np.int32)
 
 
 # Pickles name the class by its module, so that must be the public one.

@@ -17,7 +17,7 @@ from jaxops.ops.arithmetic import stochastic_round
 from jaxops.optim import weights
 from jaxops.optim.placement import check_placement
 from jaxops.optim.skipping import finite_once_unscaled, update_if
-from jaxops.optim.state import MixedPrecisionState
+from jaxops.optim.state import MixedPrecisionState, counted
 from jaxops.optim.trees import check_optimizer, fast_part, like_params, trained_part
 from jaxops.optim.weights import NO_CHANGE, is_float, is_half
 
@@ -85,14 +85,16 @@ class MixedPrecision:
         """The new parameters, with None for those that aren't trained."""
         return self._step(gradients, state, params, extra, _as_param)
 
+    def _on_every_device(self, holds: Array) -> Array:
+        return holds if self.axis_name is None else lax.pmin(holds.astype(np.int32), self.axis_name) == 1
+
     def _step(
         self, gradients: Any, state: MixedPrecisionState, params: Any, extra: dict[str, Any], finish: Finish
     ) -> tuple[Any, MixedPrecisionState]:
         gradients = trained_part(gradients, self.frozen)
         finite = finite_once_unscaled(jax.tree.leaves(gradients), _checked(state).loss_scale)
-        if self.axis_name is not None:
-            finite = lax.pmin(finite.astype(np.int32), self.axis_name) == 1
-        steps = state.steps + finite.astype(np.int32)
+        finite = self._on_every_device(finite)
+        skipped, steps = counted(state, finite)
         applies = finite & (steps % self.every == 0)
 
         unscaled, accumulated = state.loss_scale.unscale(jax.tree.map(weights.widened, gradients)), None
@@ -103,7 +105,7 @@ class MixedPrecision:
 
         wide = None
         if params is not None:
-            wide = jax.tree.map(weights.weight_of, trained_part(params, self.frozen), state.master)
+            wide = weights.weights_of(trained_part(params, self.frozen), state.master, self._on_every_device)
         changes, inner = update_if(
             applies, lambda: self.inner.update(unscaled, state.inner, wide, **extra), state.inner
         )
@@ -116,7 +118,6 @@ class MixedPrecision:
             pairs = list(self._finished(zip(*leaves, strict=True), applies, steps, finish))
             results, master = (structure.unflatten(pair[part] for pair in pairs) for part in (0, 1))
         scale = adjusted_and_marked(state.loss_scale, finite)
-        skipped = state.skipped + (~finite).astype(np.int32)
         return results, MixedPrecisionState(scale, skipped, steps, inner, master, accumulated)
 
     def _finished(

@@ -158,12 +158,52 @@ def test_masks_and_one_hots_are_made_again_and_not_saved():
     assert activations(fn, X, W) == ["bfloat16"] * 2
 
 
-def test_a_stream_that_a_product_reads_is_saved_only_in_16_bits():
+def test_a_stream_that_is_only_compared_and_multiplied_is_not_saved_in_float32():
     def fn(x, w):
         h = relu(x @ w)
         return relu(h + h @ w)
 
-    assert set(activations(fn, X, W)) == {"bfloat16"}
+    assert set(activations(fn, X, W)) == {"bfloat16", "bool"}
+
+
+def top_two(z):
+    gates = softmax(z)
+    return jnp.where(gates >= lax.top_k(gates, 2)[0][:, -1:], gates, 0), gates
+
+
+def below_the_largest(z):
+    gates = sigmoid(z)
+    return jnp.where(gates < gates.max(-1, keepdims=True), gates, 0), gates
+
+
+def clipped(z):
+    ratio = jnp.exp(z / 512)
+    return 512 * jnp.clip(ratio, 0.9995, 1.0005), ratio
+
+
+@both_ways
+@pytest.mark.parametrize("decide", [top_two, below_the_largest, clipped])
+def test_the_backward_makes_the_decisions_of_the_forward(decide, fuse):
+    """A product also reads the value that is compared, and so has a 16-bit copy of it."""
+    x, w = (jnp.round(4 * each) / 8 for each in (X, W * 2))  # Their product is exact.
+
+    def loss(x):
+        chosen, compared = decide(x @ w + jnp.arange(8) / 1000)
+        return (chosen @ W * X).sum() + 0.01 * (compared @ W).sum()
+
+    assert_tracks_float32([rounding(jax.grad(autocast(loss, fuse=fuse)))(x)], [jax.grad(loss)(x)])
+
+
+@both_ways
+def test_the_backward_is_finite_where_the_forward_is(fuse):
+    """Most of the probabilities are below float16's range."""
+
+    def divergence(x):
+        p = softmax(8 * (x @ W))
+        return (p @ W).sum() + (p * (jnp.log(p) - log_softmax(X))).sum()
+
+    gradient = rounding(jax.grad(autocast(divergence, policy="c=f16", fuse=fuse)))(X)
+    assert_tracks_float32([gradient], [jax.grad(divergence)(X)])
 
 
 def test_any_other_stream_is_saved_as_it_is():

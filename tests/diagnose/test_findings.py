@@ -123,7 +123,7 @@ def test_a_gradient_that_is_noise_in_float32_is_no_finding():
 
 def test_it_says_when_only_float32_helps():
     def chaotic(w, x):
-        return lax.scan(lambda h, _: (jnp.sin(4 * h @ w), None), x, length=12)[0].mean()
+        return lax.scan(lambda h, _: (jnp.tanh(6 * h @ w), None), x, length=12)[0].mean()
 
     report = jaxops.diagnose(chaotic, "c=bf16")(W, X)
     assert not report.is_healthy and "nothing short of float32 helps" in report.verdict.lower()

@@ -30,7 +30,7 @@ def test_a_linen_module_is_named_and_is_all_that_the_fix_keeps():
 
 def test_an_equinox_layer_is_named():
     def loss(model, x):
-        return jnp.sin(jax.vmap(model)(x * 1e5) / 1e5).sum()  # planted
+        return jnp.tanh(jax.vmap(model)(x * 1e5) / 1e5).sum()  # planted
 
     model = eqx.nn.MLP(8, 4, 8, 0, final_activation=jax.nn.relu, key=jax.random.key(0))
     report = jaxops.diagnose(loss, "c=f16")(model, X)

@@ -51,9 +51,7 @@ def test_inference_writes_no_preactivation():
     assert [results for _, results in buffers(lambda *inputs: training_step(*inputs)[0], *INPUTS)] == ["out"]
 
 
-@pytest.mark.parametrize(
-    ("activation", "written"), [(None, "out"), ("relu", "out"), ("gelu", "out,preactivation")]
-)
+@pytest.mark.parametrize(("activation", "written"), [(None, "out"), ("relu", "out"), ("gelu", "out,slope")])
 def test_relu_saves_no_preactivation(activation, written):
     step = functools.partial(with_gradients, functools.partial(jaxops.linear, activation=activation))
     assert sorted(results for _, results in buffers(step, *INPUTS)) == ["dx,dw,dbias", written]

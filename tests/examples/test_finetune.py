@@ -132,14 +132,43 @@ def test_it_goes_on_from_what_it_saved_and_does_not_save_a_diverged_model(finetu
     assert not (model.parent / "second").exists()
 
 
+def save_shards(folder, *shards):
+    files = {
+        f"model-0000{number}-of-0000{len(shards)}.safetensors": each for number, each in enumerate(shards, 1)
+    }
+    for file, tensors in files.items():
+        safetensors.numpy.save_file(tensors, folder / file)
+    index = {"weight_map": {name: file for file, tensors in files.items() for name in tensors}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_stray_file_of_weights_is_not_read(model, is_sharded):
+    if is_sharded:
+        (model / "model.safetensors").unlink()
+        save_shards(model, dict(list(TENSORS.items())[:3]), dict(list(TENSORS.items())[3:]))
+    safetensors.numpy.save_file(jax.tree.map(np.zeros_like, TENSORS), model / "model_old.safetensors")
+    pretrained = example("pretrained")
+    loaded = pretrained.stored_tensors(pretrained.load_params(model, pretrained.load_config(model)))
+    np.testing.assert_equal(loaded, jax.tree.map(f64, TENSORS))
+
+
+def test_it_names_a_missing_shard_and_a_broken_index(finetune, model):
+    (model / "model.safetensors").unlink()
+    save_shards(model, TENSORS)
+    (shard := model / "model-00001-of-00001.safetensors").unlink()
+    assert f"can't read {shard}: No such file" in finetune()[0]
+    (index := model / "model.safetensors.index.json").write_text("{}")
+    assert f"{index} has no 'weight_map'" in finetune()[0]
+
+
 def test_shards_and_a_stored_copy_of_a_tied_head_load_unchanged(model):
     pretrained, expected = (
         example("pretrained"),
         {name: x for name, x in TENSORS.items() if "lm_head" not in name},
     )
     (model / "model.safetensors").unlink()
-    for shard, tensors in enumerate([expected, {"lm_head.weight": TENSORS["model.embed_tokens.weight"]}], 1):
-        safetensors.numpy.save_file(tensors, model / f"model-0000{shard}-of-00002.safetensors")
+    save_shards(model, expected, {"lm_head.weight": TENSORS["model.embed_tokens.weight"]})
     newer = {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 5}}
     (model / "config.json").write_text(json.dumps(CONFIG | newer), encoding="utf-8-sig")
     config = pretrained.load_config(model)
@@ -210,7 +239,8 @@ def test_it_names_a_cut_off_or_missing_file(finetune, model, name):
     (model / name).write_bytes((model / name).read_bytes()[:-9])
     assert f"can't read {model / name}" in finetune()[0]
     (model / name).unlink()
-    assert f"can't read {model / name}: No such file" in finetune()[0]
+    missing = f"{model} has no {name}" if "model" in name else f"can't read {model / name}: No such file"
+    assert missing in finetune()[0]
 
 
 def test_it_names_a_folder_that_it_could_not_save_to(model):

@@ -86,7 +86,7 @@ class Shared(nn.Module):
     @nn.compact
     def __call__(self, x):
         z = nn.Dense(4, use_bias=False)(x)  # Here.
-        return relu(z) + jnp.sin(z)
+        return relu(z) + jnp.tanh(z)
 
 
 def marked_line(source):

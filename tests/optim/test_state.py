@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -60,6 +61,23 @@ def test_a_stuck_state_survives_being_stored(tmp_path):
     for loaded in (by_orbax, by_flax, pickle.loads(pickle.dumps(state)), jaxops.cast_to_half(state)):
         assert_same_tree(loaded, state)
         assert loaded.stuck
+
+
+@pytest.mark.parametrize("good", [1, 30])
+def test_a_streak_of_skipped_steps_survives_being_stored(tmp_path, good):
+    run = Run(jaxops.optim.apply_gradients, jnp.ones(1), optax.sgd(1.0))
+    blank, state = run.state, run.step(*[1.0] * good, *[np.nan] * 50).state
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        by_orbax = checkpointer.restore(tmp_path / "state", jax.eval_shape(lambda: blank))
+    for loaded in (by_orbax, pickle.loads(pickle.dumps(state))):
+        assert_same_tree(loaded, state)
+        assert loaded.stuck and loaded.skipped == 50
+    # Flax stores the counts alone, which show a streak only if there are few good steps.
+    run.state = serialization.from_bytes(blank, serialization.to_bytes(state))
+    assert (run.state.skipped, run.state.steps, run.state.stuck) == (50, good, good == 1)
+    assert run.step(*[np.nan] * 20).state.stuck and not run.step(1.0).state.stuck
 
 
 @pytest.mark.parametrize(("gradient", "kept"), [(1.0, "new"), (np.inf, "old")])

@@ -196,6 +196,30 @@ def test_a_master_follows_a_parameter_that_the_user_changes(form):
     assert run.step(1.0).state.master.tolist() == [-3 - 2.0**-12, 1 - 2.0**-11]
 
 
+@pytest.mark.parametrize("start", [[1.0], [1.0, 0.3, -7.7]], ids=len)
+@pytest.mark.parametrize(("dtype", "factor"), [(F16, 0.998), (F16, 0.999), (F16, 1.003), (BF16, 0.996)])
+@pytest.mark.parametrize("gradient", [0.0, 2.0**-20])
+def test_a_small_edit_is_kept(form, start, dtype, factor, gradient):
+    """Weight decay by hand, of an ulp or a few."""
+    run = Run(form, jnp.array(start, dtype), optax.sgd(1.0))
+    wanted = np.array(start).astype(dtype)
+    for _ in range(40):
+        wanted, run.params = ((f64(each) * factor).astype(dtype) for each in (wanted, run.params))
+        run.params = jnp.asarray(run.params)
+        run.step(gradient)
+    np.testing.assert_array_equal(f64(run.params), f64(wanted))
+
+
+@pytest.mark.parametrize(("first", "then"), [(BF16, F16), (F16, BF16)])
+def test_an_edit_that_looks_like_a_cast_is_told_from_one_by_the_other_parameters(form, first, then):
+    start = {"a": normal(0, (3,), F32), "b": normal(1, (2000,), F32)}
+    run = Run(form, jax.tree.map(lambda x: x.astype(first), start), optax.sgd(0.01)).step(0.7)
+    master, run.params = run.state.master, jax.tree.map(lambda x: x.astype(then), run.params)
+    assert_same_tree(run.step(0.0).state.master, master)
+    edited = run.params["a"] = master["a"].astype(first).astype(then)
+    assert_same_tree(run.step(0.0).params["a"], edited)
+
+
 def bits(array):
     return np.asarray(array).tobytes()
 
@@ -233,6 +257,17 @@ def test_a_fixed_scale_is_stuck_while_every_step_has_overflowed(form, loss_scale
     run = Run(form, jnp.ones(1), optax.sgd(1.0), loss_scale=loss_scale)
     assert not run.state.stuck
     assert [bool(run.step(value).state.stuck) for value in (np.nan, np.inf, 1.0)] == [True, True, False]
+
+
+@pytest.mark.parametrize("loss_scale", [None, 8])
+@pytest.mark.parametrize("good", [1, 70])
+def test_a_fixed_scale_is_stuck_after_twenty_overflows_in_a_row(form, loss_scale, good):
+    run = Run(form, jnp.ones(1), optax.sgd(1.0), loss_scale=loss_scale).step(*[1.0] * good)
+    for length in (19, 60, 3, 21):
+        stuck = [bool(run.step(np.nan).state.stuck) for _ in range(length)]
+        assert stuck == [count >= 19 for count in range(length)]
+        assert not run.step(1.0).state.stuck
+    assert (run.state.skipped, run.state.steps) == (103, good + 4)
 
 
 def test_a_dynamic_scale_held_at_one_shows_a_run_that_fails_later(form):

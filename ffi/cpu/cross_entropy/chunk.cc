@@ -29,8 +29,10 @@ void Merge(Tally& tally, const Tally& later) {
   const double largest = grows ? later.largest : tally.largest;
   tally.exponentials = tally.exponentials * std::exp(tally.largest - largest) +
                        later.exponentials * std::exp(later.largest - largest);
+  tally.total += later.total + (tally.largest - largest) * static_cast<double>(tally.count) +
+                 (later.largest - largest) * static_cast<double>(later.count);
+  tally.count += later.count;
   tally.largest = static_cast<float>(largest);
-  tally.total += later.total;
   tally.picked += later.picked;
 }
 

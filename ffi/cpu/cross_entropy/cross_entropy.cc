@@ -9,15 +9,16 @@ namespace jaxops {
 namespace {
 
 struct Coefficients {
-  double lse, picked, mean, square;
+  double lse, picked, mean, square, largest;
 
   Coefficients(const CrossEntropy& job, Index token)
       : lse(job.per_lse ? job.per_lse[token] : 0),
         picked(job.per_picked ? job.per_picked[token] : 0),
         mean(job.per_mean ? job.per_mean[token] : 0),
-        square(job.per_square ? job.per_square[token] : 0) {}
+        square(job.per_square ? job.per_square[token] : 0),
+        largest(job.per_largest ? job.per_largest[token] : 0) {}
 
-  bool AreZero() const { return lse == 0 && picked == 0 && mean == 0 && square == 0; }
+  bool AreZero() const { return lse == 0 && picked == 0 && mean == 0 && square == 0 && largest == 0; }
 };
 
 template <typename T>
@@ -38,11 +39,9 @@ Slopes Finish(const CrossEntropy& job, Index token, const Tally& tally) {
   const Coefficients per(job, token);
   const double log_sum = std::log(tally.exponentials), lse = tally.largest + log_sum;
   const double mean = tally.total / static_cast<double>(job.n);
-  // Measured from the largest logit, so that a small loss keeps its digits.
   const double loss = Term(per.lse, log_sum) +
                       Term(per.picked, static_cast<double>(tally.picked) - tally.largest) +
-                      Term(per.mean, mean - tally.largest) +
-                      (per.lse + per.picked + per.mean) * tally.largest + Term(per.square, lse * lse);
+                      Term(per.mean, mean) + Term(per.largest, tally.largest) + Term(per.square, lse * lse);
   Write(job.loss, token, loss);
   Write(job.largest, token, tally.largest);
   Write(job.log_sum, token, log_sum);

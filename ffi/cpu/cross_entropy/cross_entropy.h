@@ -22,6 +22,7 @@ struct CrossEntropy {
   Head head;
   const std::uint32_t *labels = nullptr, *is_wanted = nullptr;
   const float *per_lse = nullptr, *per_picked = nullptr, *per_mean = nullptr, *per_square = nullptr;
+  const float* per_largest = nullptr;
 
   float *loss = nullptr, *largest = nullptr, *log_sum = nullptr, *picked = nullptr, *mean = nullptr;
   std::uint32_t* argmax = nullptr;

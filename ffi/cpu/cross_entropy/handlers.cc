@@ -30,13 +30,14 @@ void CrossEntropyHandler(const Context& context, const Call& call) {
   job.x = call.Operand("x", {m, k});
   job.w = call.Operand("w", w);
   job.head = {call.Operand("bias", {n}, kOptional), call.Attribute<float>("scale"),
-              call.Attribute<float>("cap")};
+              call.Attribute<float>("cap"), call.Attribute<bool>("rules_out")};
   job.labels = call.Words("labels", {m});
   if (call.HasOperand("is_wanted")) job.is_wanted = call.Words("is_wanted", {m});
   job.per_lse = coefficient("per_lse");
   job.per_picked = coefficient("per_picked");
   job.per_mean = coefficient("per_mean");
   job.per_square = coefficient("per_square");
+  job.per_largest = coefficient("per_largest");
 
   job.loss = result("loss", {m});
   job.largest = result("largest", {m});

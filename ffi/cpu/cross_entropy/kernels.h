@@ -9,12 +9,13 @@ namespace jaxops {
 struct Head {
   Input bias;
   float scale = 1, cap = 0;
+  bool rules_out = false;  // Whether a bias of -inf gives -inf even under a cap.
 };
 
 // What is known of one token's logits, from some of the vocabulary.
 struct Tally {
-  double exponentials = 0;  // Of each logit less `largest`.
-  double total = 0;
+  double exponentials = 0, total = 0;  // Both are of each logit less `largest`.
+  Index count = 0;
   // It starts finite, so that logits of -inf have exponentials of 0.
   float largest = -__FLT_MAX__;
   float picked = 0;

@@ -25,10 +25,10 @@ inline void TallyStrip(const Head& shared, const float* sums, Index stride, Bloc
     Floats most = -kInfinity, total = 0.0f, exponentials = 0.0f;
     ForEachGroup(strip.cols, [&](Index col, auto lanes) JAXOPS_LAMBDA {
       Floats z = Load(sums + col);
-      if (head.bias.data) z = z + Load(head.bias, strip.col + col, lanes);
-      z = z * head.scale;
+      const Floats bias = head.bias.data ? Load(head.bias, strip.col + col, lanes) : 0.0f;
+      z = (z + bias) * head.scale;
       if (head.cap != 0) z = Tanh(z) * head.cap;
-      total = total + Padded(z, lanes, 0);
+      if (head.rules_out) z = IfPositive(-__FLT_MAX__ - bias, z + bias, z);
       z = Padded(z, lanes, -kInfinity);
       most = Max(z, most);  // It passes over NaN, which the exponentials keep.
       Prefetch(Input{logits}, col + strip.rows * logits_stride);
@@ -39,16 +39,18 @@ inline void TallyStrip(const Head& shared, const float* sums, Index stride, Bloc
     const float here = LargestLane(most);
     const bool grows = here > tally.largest, was_nan = tally.exponentials != tally.exponentials;
     if (grows) {
-      tally.exponentials *= __builtin_exp(static_cast<double>(tally.largest) - here);
+      const double drop = static_cast<double>(tally.largest) - here;
+      tally.exponentials *= __builtin_exp(drop), tally.total += drop * static_cast<double>(tally.count);
       tally.largest = here;
     }
     const Floats largest = tally.largest;
-    for (Index col = 0; col < strip.cols; col += kWidth) {
-      exponentials = exponentials + Exp(Load(logits + col) - largest);
-    }
+    ForEachGroup(strip.cols, [&](Index col, auto lanes) JAXOPS_LAMBDA {
+      const Floats z = Load(logits + col) - largest;
+      exponentials = exponentials + Exp(z), total = total + Padded(z, lanes, 0);
+    });
     const float sum = SumOfLanes(exponentials);
     tally.exponentials += sum;
-    tally.total += SumOfLanes(total);
+    tally.total += SumOfLanes(total), tally.count += strip.cols;
     if (const Index label = labels[row] - strip.col; 0 <= label && label < strip.cols)
       tally.picked = logits[label];
     if (finds_argmax && !was_nan && (grows || sum != sum)) {
@@ -73,7 +75,7 @@ inline void Differentiate(const Head& shared, const float* logits, Index stride,
         dz = IfPositive(Abs(lane - static_cast<float>(label - col)), dz, dz + slope.picked);
       }
       if (head.cap != 0) {
-        const Floats tanh = z / head.cap;
+        const Floats tanh = Max(-1.0f, z / head.cap);  // A class that is ruled out has no slope.
         dz = dz * Fma(-tanh, tanh, 1.0f);
       }
       dz = dz * factor;

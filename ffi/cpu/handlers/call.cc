@@ -108,6 +108,7 @@ DType Call::DTypeAttribute(std::string_view name) const {
 
 Activation Call::ActivationAttribute() const {
   return OneOf<Activation>("activation", {{"identity", Activation::kIdentity},
+                                          {"saved", Activation::kSaved},
                                           {"relu", Activation::kRelu},
                                           {"squared_relu", Activation::kSquaredRelu},
                                           {"sigmoid", Activation::kSigmoid},

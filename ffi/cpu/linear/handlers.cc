@@ -6,11 +6,16 @@
 namespace jaxops {
 namespace {
 
+// The forward gives at most one of the two.
+Output Saved(const Call& call, const Shape& shape) {
+  return call.Result(call.HasResult("slope") ? "slope" : "preactivation", shape, kOptional);
+}
+
 void Forward(const Context& context, const Call& call) {
   const Linear linear = ReadLinear(call, true, true);
   const Shape out{linear.m, linear.n};
   LinearForward(context, linear, call.Operand("bias", {linear.n}, kOptional), call.Result("out", out),
-                call.Result("preactivation", out, kOptional));
+                Saved(call, out), call.HasResult("slope"));
 }
 
 void Backward(const Context& context, const Call& call) {
@@ -21,9 +26,13 @@ void Backward(const Context& context, const Call& call) {
 void ForwardEpilogue(const Context& context, const Call& call) {
   const Index m = call.SizeAttribute("m"), n = call.SizeAttribute("n");
   const Source product{call.Operand("product", {m, n}), n, DType::kF32, Activation::kIdentity, {}};
-  const Sink out{call.Result("out", {m, n}),           n,
-                 call.Operand("bias", {n}, kOptional), {},
-                 call.ActivationAttribute(),           call.Result("preactivation", {m, n}, kOptional)};
+  const Sink out{call.Result("out", {m, n}),
+                 n,
+                 call.Operand("bias", {n}, kOptional),
+                 {},
+                 call.ActivationAttribute(),
+                 Saved(call, {m, n}),
+                 call.HasResult("slope")};
   Epilogue(context, m, n, product, out, {});
 }
 

@@ -47,10 +47,10 @@ void Run(const Context& context, const Linear& linear, std::vector<Product> prod
 
 }  // namespace
 
-void LinearForward(const Context& context, const Linear& linear, Input bias, Output out,
-                   Output preactivation) {
+void LinearForward(const Context& context, const Linear& linear, Input bias, Output out, Output preactivation,
+                   bool saves_slope) {
   const Operand x{X(linear), linear.transpose_x, {}}, w{W(linear), !linear.transpose_w, {}};
-  const Sink sink{out, linear.n, bias, {}, linear.activation, preactivation};
+  const Sink sink{out, linear.n, bias, {}, linear.activation, preactivation, saves_slope};
   Run(context, linear, {{linear.m, linear.n, linear.k, x, w, sink}});
 }
 

@@ -14,9 +14,9 @@ struct Linear {
   Activation activation = Activation::kIdentity;
 };
 
-// `bias` and `preactivation` may be absent.
-void LinearForward(const Context& context, const Linear& linear, Input bias, Output out,
-                   Output preactivation);
+// `bias` and `preactivation` may be absent. `saves_slope` is as in a Sink.
+void LinearForward(const Context& context, const Linear& linear, Input bias, Output out, Output preactivation,
+                   bool saves_slope = false);
 
 // A gradient that is absent is not computed. A sum that is present is added to its gradient.
 struct LinearGradients {

@@ -16,6 +16,7 @@ struct Activated {
 };
 
 inline constexpr float kLog2E = 1.44269504f;
+inline constexpr float kSavedSlopeScale = 256;  // The twin of _SAVED_SLOPE_SCALE in formulas.py.
 
 // Horner's rule, with the constant term first.
 template <typename... Rest>
@@ -54,6 +55,8 @@ template <Activation kind>
 JAXOPS_INLINE Activated Activate(const Floats& x) {
   if constexpr (kind == Activation::kIdentity) {
     return {x, 1.0f};
+  } else if constexpr (kind == Activation::kSaved) {
+    return {x, x * (1 / kSavedSlopeScale)};
   } else if constexpr (kind == Activation::kRelu) {
     const Floats positive = Max(0.0f, x);  // 0 or NaN where x isn't positive, like the slope.
     return {positive, IfPositive(x, 1.0f, positive)};
@@ -100,6 +103,7 @@ inline __attribute__((always_inline)) void WithActivation(Activation activation,
     case Activation::kSilu: return body(Kind<Activation::kSilu>{});
     case Activation::kGelu: return body(Kind<Activation::kGelu>{});
     case Activation::kGeluTanh: return body(Kind<Activation::kGeluTanh>{});
+    case Activation::kSaved: return body(Kind<Activation::kSaved>{});
   }
 }
 

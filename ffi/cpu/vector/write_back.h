@@ -16,12 +16,13 @@ void WriteBackWith(const float* sums, Index stride, const Block block, const Sin
       Floats z = Load(sums + row * stride + col);
       if (to.bias.data) z = z + Load(to.bias, block.col + col, Untyped(lanes));
       if (to.addend.data) z = z + Load(to.addend, at, Untyped(lanes));
+      const Activated activated = Activate<kind>(z);
       if (to.preactivation.data) {
         Prefetch(Typed(to.preactivation, lanes), ahead);
-        Store(to.preactivation, at, lanes, z);
+        Store(to.preactivation, at, lanes, to.saves_slope ? activated.slope * kSavedSlopeScale : z);
       }
       Prefetch(Typed(to.result, lanes), ahead);
-      Store(to.result, at, lanes, Activate<kind>(z).value);
+      Store(to.result, at, lanes, activated.value);
     };
     ForEachGroupOf<kind == Activation::kIdentity>(block.cols, finish, to.result, to.preactivation);
   }

@@ -158,7 +158,7 @@ def _extended(graph: Graph, dense: Dense, var: Var, eqn: Equation) -> Dense | No
             return dataclasses.replace(
                 dense, layout=Layout(new[:-count], new[-count:], tuple(range(len(new))))
             )
-    if name == "add" and dense.bias is None:
+    if name == "add" and dense.bias is None and eqn.outvars[0].aval.shape == var.aval.shape:
         term = eqn.invars[eqn.invars[0] is var]
         if (bias := bias_in(graph, term, var.aval.shape, layout.feature_axes)) is not None:
             return dataclasses.replace(dense, bias=bias)

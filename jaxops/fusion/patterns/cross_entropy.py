@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,71 +23,84 @@ from jaxops.fusion.parts.logits.region import (
     products_under_softmax,
     region_of,
 )
-from jaxops.fusion.parts.logits.tail import Tail, needed_beside, tail_of
+from jaxops.fusion.parts.logits.tail import Guard, Tail, needed_beside, tail_of, unguarded
 from jaxops.fusion.parts.logits.values import Argmax, Row, Terms
 from jaxops.fusion.pattern import Autocast, Match, Miss, Pattern
 from jaxops.jaxprs import Equation, Var
-from jaxops.ops.cross_entropy.formulas import STATISTICS, Head
+from jaxops.ops.cross_entropy.formulas import COEFFICIENTS, STATISTICS, Head, factors, statistics_for
 from jaxops.ops.cross_entropy.loss import is_class
 from jaxops.ops.cross_entropy.rule import LogitSums
 from jaxops.ops.linear.arguments import make_layer
 
-# The op's name for each statistic that a loss is linear in.
-_NAMES = {"lse": "log_sum", "picked": "picked", "mean": "mean", "square": "square"}
+# Terms whose coefficients cancel to within this, in Python's floats, ignore an offset of the logits.
+_CANCELLED = 1e-12
+
+
+def _coefficients(terms: Terms) -> dict[str, float]:
+    """Of the op's `factors`, which are measured from the largest logit. That has no derivative."""
+    offsets = terms.lse, terms.picked, terms.mean, terms.largest, terms.stopped
+    largest = sum(offsets) if abs(sum(offsets)) > _CANCELLED * max(map(abs, offsets)) else 0
+    values = terms.lse, terms.picked, terms.mean, terms.square, largest
+    return {name: value for name, value in zip(COEFFICIENTS, values, strict=True) if value}
+
+
+def _sum(terms: Terms, factors: Arrays) -> Array:
+    products = (coefficient * factors[name] for name, coefficient in _coefficients(terms).items())
+    return sum(products, jnp.zeros_like(factors["per_lse"]))
+
+
+def _nan_unless(holds: Array) -> Array:
+    """Made from bits. A constant NaN would set off jax.debug_nans, and XLA may fold 0 / 0 into 0."""
+    return lax.bitcast_convert_type(jnp.where(holds, np.int32(0), np.float32(np.nan).view(np.int32)), FLOAT32)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Exits:
-    """Computes them from the statistics. `frozen` has the same values as `live`, and no derivatives."""
+    """Computes them from the op's `factors`. `frozen` has the same values as `live`, and no derivatives."""
 
     region: Region
     arrays: Mapping[Var, Array]
     is_valid: Array
 
-    def _sum(self, terms: Terms, live: Arrays, frozen: Arrays) -> Array:
-        # Measured from the largest logit, so that a small loss keeps its digits.
-        largest = live["largest"]
-        total = (terms.lse + terms.picked + terms.mean) * largest
-        if shift := terms.largest + terms.stopped:
-            total += shift * frozen["largest"]
-        for term, name in _NAMES.items():
-            if coefficient := getattr(terms, term):
-                total += coefficient * (live[name] - largest if term in ("picked", "mean") else live[name])
-        return total
-
-    def of(self, var: Var, live: Arrays, frozen: Arrays) -> Array:
+    def of(self, var: Var, live: Arrays, frozen: Arrays, guard: Guard = unguarded) -> Array:
         row, out_of_range = self.region.exits[var], self.region.labels.out_of_range
         if isinstance(row, Argmax):
             return live["argmax"].reshape(var.aval.shape).astype(var.aval.dtype)
-        value = self._sum(row.if_in_range, live, frozen)
+        value = _sum(row.if_in_range, live)
         if row.at_label is not None and out_of_range is not OutOfRange.NEAREST:
-            missed: Any = np.nan if out_of_range is OutOfRange.NAN else 0.0
-            if out_of_range is OutOfRange.NEAREST_WITHOUT_GRADIENT:
-                missed = self._sum(row.at_label, frozen, frozen)
-            value = jnp.where(self.is_valid, value, self._sum(row.terms, live, frozen) + missed)
+            missed: Any = 0.0
+            if out_of_range is OutOfRange.NAN:
+                missed = _nan_unless(self.is_valid)
+            elif out_of_range is OutOfRange.NEAREST_WITHOUT_GRADIENT:
+                missed = _sum(row.at_label, frozen)
+            value = jnp.where(self.is_valid, value, _sum(row.terms, live) + missed)
         if row.total:
-            factors, shape, axes = row.total
-            weights = (self.arrays[factor].astype(FLOAT32) for factor in factors)
+            _, shape, axes = row.total
+            weights = (guard(self.arrays[factor].astype(FLOAT32), False) for factor in row.total.factors)
             value = functools.reduce(jnp.multiply, weights, value.reshape(shape)).sum(axes)
         return placed_like(value.reshape(var.aval.shape), var.aval)
 
 
-def _terms(region: Region, exits: Sequence[Var]) -> list[Terms]:
+def _coefficient_names(region: Region, exits: Sequence[Var]) -> list[str]:
+    """Of the factors that the exits are linear in."""
     rows = [row for var in exits if isinstance(row := region.exits[var], Row)]
-    return [terms for row in rows for terms in (row.terms, row.at_label) if terms]
+    sums = [terms for row in rows for terms in (row.if_in_range, row.terms)]
+    return [name for name in COEFFICIENTS if any(name in _coefficients(terms) for terms in sums)]
 
 
-def _statistics(region: Region, exits: Sequence[Var]) -> list[str]:
-    """Those that the exits are linear in."""
-    return [
-        name for term, name in _NAMES.items() if any(getattr(each, term) for each in _terms(region, exits))
-    ]
+def _shares(scalar: Callable[[Arrays, Guard], Array], zeros: Arrays, names: Sequence[str]) -> Arrays:
+    """The coefficient of each token's factors in the scalar, which is linear in them.
 
+    If the scalar is a number where they are 0, then whatever isn't finite is masked on its way there. It is
+    replaced, since a derivative would multiply it by 0.
+    """
+    is_nan = jnp.isnan(scalar(zeros, unguarded)).reshape(())
 
-def _needs_frozen(region: Region, tail: Tail) -> bool:
-    """Whether a part of the scalar has a value but no derivative, which the op's sum can't give."""
-    clamps = region.labels.out_of_range is OutOfRange.NEAREST_WITHOUT_GRADIENT
-    return clamps or any(terms.largest + terms.stopped for terms in _terms(region, tail.exits))
+    def guard(operand: Array, divides: bool) -> Array:
+        is_harmless = ~jnp.isnan(operand) & (operand != 0) if divides else jnp.isfinite(operand)
+        return jnp.where(is_harmless | is_nan, operand, float(divides))
+
+    return jax.grad(lambda live: scalar(zeros | live, guard).sum())({name: zeros[name] for name in names})
 
 
 def _op_operands(region: Region, operands: Arrays) -> tuple[Arrays, Array]:
@@ -115,21 +128,24 @@ def _run(
     inputs, is_valid = _op_operands(region, operands)
     arrays = {var: operands[f"other{index}"] for index, var in enumerate(others)}
     exits, measured = _Exits(region, arrays, is_valid), list(needed)
+    # A clamped label has a value but no derivative, which the op's sum can't give.
+    clamps = region.labels.out_of_range is OutOfRange.NEAREST_WITHOUT_GRADIENT
     if tail:
-        varying = frozenset().union(*(var.aval.manual_axis_type.varying for var in tail.exits))
-        zero = varying_along(jnp.zeros_like(inputs["x"], FLOAT32).sum(-1), varying)
-        zeros = dict.fromkeys(["largest", *_NAMES.values()], zero)
-
-        def scalar(live: Arrays, frozen: Arrays = zeros) -> Array:
-            return tail.evaluate(arrays | {var: exits.of(var, zeros | live, frozen) for var in tail.exits})
-
-        shares = jax.grad(lambda live: scalar(live).sum())(
-            dict.fromkeys(_statistics(region, tail.exits), zero)
+        # Each device has shares of its own, wherever the scalar varies.
+        zero = varying_along(
+            jnp.zeros_like(inputs["x"], FLOAT32).sum(-1), tail.scalar.aval.manual_axis_type.varying
         )
-        inputs |= {f"per_{term}": shares[name] for term, name in _NAMES.items() if name in shares}
-        measured += tail.exits * _needs_frozen(region, tail)
+        zeros = dict.fromkeys(COEFFICIENTS, zero)
 
-    names = {"largest", "log_sum", *_statistics(region, measured)} if measured else set()
+        def scalar(live: Arrays, guard: Guard, frozen: Arrays = zeros) -> Array:
+            return tail.evaluate(
+                arrays | {var: exits.of(var, live, frozen, guard) for var in tail.exits}, guard
+            )
+
+        inputs |= _shares(scalar, zeros, _coefficient_names(region, tail.exits) or ["per_lse"])
+        measured += tail.exits * clamps
+
+    names = statistics_for(_coefficient_names(region, measured)) if measured else set()
     names |= {"argmax" for var in measured if isinstance(region.exits[var], Argmax)}
     dense = region.dense
     precision = dense.product.params["precision"] or lax.Precision.DEFAULT
@@ -138,18 +154,17 @@ def _run(
         head=Head(layer, region.head.scale, region.head.cap),
         results=tuple(name for name in STATISTICS if name in names) + ("out",) * bool(tail),
         summed_axes=len(region.place.tokens),
-        may_save_gradients=not autocast.is_in_loop,
     )
     live = autocast.apply(op, inputs)
     if measured:
-        live["square"] = jnp.square(live["largest"] + live["log_sum"])
+        live |= factors(live)
     frozen = {name: lax.stop_gradient(each) for name, each in live.items()}
 
     # Only dead steps take an exit that isn't needed.
     results = {var: jnp.zeros(var.aval.shape, var.aval.dtype) for var in region.exits}
     results |= {var: exits.of(var, live, frozen) for var in needed}
     if tail:
-        results[tail.scalar] = live["out"] + scalar({}, frozen if _needs_frozen(region, tail) else zeros)
+        results[tail.scalar] = live["out"] + scalar(zeros, unguarded, frozen if clamps else zeros)
     return {
         f"out{index}": result if autocast.casts else result.astype(var.aval.dtype)
         for index, (var, result) in enumerate(results.items())

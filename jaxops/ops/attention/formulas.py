@@ -127,7 +127,11 @@ class Formulas:
 
     def finished(self, tile: Arrays, sums: Arrays, out_dtype: np.dtype) -> Arrays:
         if "query_lengths" in tile:
-            dead: dict[str, Any] = {"largest": self.scores.fill, "total": tile["keys"].shape[-1], "pivot": NO_PIVOT}
+            dead: dict[str, Any] = {
+                "largest": self.scores.fill,
+                "total": tile["keys"].shape[-1],
+                "pivot": NO_PIVOT,
+            }
             sums = {name: jnp.where(is_live(tile), each, dead.get(name, 0)) for name, each in sums.items()}
         largest, total, value = sums["largest"], sums["total"] + sums["own"], sums["value"]
         log_sum, keep_scale = jnp.log(total), self.scores.keep_scale

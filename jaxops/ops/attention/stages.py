@@ -3,6 +3,8 @@
 import abc
 import dataclasses
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -89,6 +91,11 @@ class AttentionForward(AttentionStage):
         if tiling:
             return tiling.forward(arrays, self.dtypes, out_dtype)
         return formulas.finished(arrays, formulas.sums(arrays), out_dtype)
+
+    def as_product(self, operands: Avals) -> tuple[Sequence[Any], Any]:
+        last = operands["query"].ndim - 1
+        batch = (*range(last - 2), last - 1)
+        return (operands["query"], operands["key"]), (((last,), (last,)), (batch, batch))
 
     def keeping(self, results: tuple[str, ...]) -> Stage:
         """A remainder means nothing without the output and the unit."""

@@ -59,6 +59,7 @@ def _kernel(stage: CrossEntropyStage, operands: Arrays) -> Arrays:
         compute_dtype=stage.compute_dtype.name,
         scale=np.float32(head.scale),
         cap=np.float32(head.cap or 0),
+        rules_out=head.rules_out,
     )
     return {
         name: results[name].reshape(shape(name, tokens)).astype(dtype) for name, dtype in stage.result_dtypes

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,10 +14,11 @@ from jaxops.ops.linear.layer import Layer
 from jaxops.ops.linear.xla import contract, forward_product, plus
 
 # The logits' logsumexp is largest + log_sum, and log_sum has all of its derivative. `picked` is the logit of
-# the label, or 0 if there is none such.
+# the label, or 0 if there is none such. `mean` is that of the logits less the largest.
 STATISTICS = ("largest", "log_sum", "picked", "mean", "argmax")
-# A token's loss is per_lse * logsumexp + per_picked * picked + per_mean * mean + per_square * logsumexp².
-COEFFICIENTS = ("per_lse", "per_picked", "per_mean", "per_square")
+# A token's loss is the sum of these times their `factors`. Only the last two of those depend on an offset
+# that the logits share, so no large terms have to cancel.
+COEFFICIENTS = ("per_lse", "per_picked", "per_mean", "per_square", "per_largest")
 GRADIENTS = ("dx", "dw", "dbias")
 PARAMETERS = ("w", "bias", "dw", "dbias")  # Every other array has the tokens' axes first.
 
@@ -32,6 +33,7 @@ class Head:
     layer: Layer
     scale: float = 1.0
     cap: float | None = None
+    rules_out: bool = False  # Whether a bias of -inf gives -inf even under a cap.
 
     @property
     def dtype(self) -> np.dtype:
@@ -41,23 +43,28 @@ class Head:
         return w.shape[not self.layer.transpose_w]
 
 
+def statistics_for(coefficients: Iterable[str]) -> set[str]:
+    return {"largest", "log_sum"} | {name.removeprefix("per_") for name in coefficients} & {"picked", "mean"}
+
+
 def factors(statistics: Arrays) -> Arrays:
     """What each coefficient multiplies, of those that the statistics give."""
-    lse = statistics["largest"] + statistics["log_sum"]
-    others = {f"per_{name}": statistics[name] for name in ("picked", "mean") if name in statistics}
-    return {"per_lse": lse, "per_square": lse * lse, **others}
+    largest, log_sum = statistics["largest"], statistics["log_sum"]
+    found = {"per_lse": log_sum, "per_square": jnp.square(largest + log_sum), "per_largest": largest}
+    if "picked" in statistics:
+        found["per_picked"] = statistics["picked"] - largest
+    return found | ({"per_mean": statistics["mean"]} if "mean" in statistics else {})
+
+
+def times(coefficient: Array, factor: Array) -> Array:
+    """A factor that isn't finite does no harm where it doesn't count."""
+    return coefficient * jnp.where(jnp.isfinite(factor) | (coefficient != 0), factor, 0)
 
 
 def token_losses(coefficients: Arrays, statistics: Arrays) -> Array:
-    """Measured from the largest logit, so that a small loss keeps its digits."""
-    largest, terms = statistics["largest"], factors(statistics)
-    loss = largest * sum(each for name, each in coefficients.items() if name != "per_square")
-    for name, coefficient in coefficients.items():
-        term = statistics["log_sum"] if name == "per_lse" else terms[name]
-        term -= largest if name in ("per_picked", "per_mean") else 0
-        # A logit of -inf does no harm where it doesn't count.
-        loss += coefficient * jnp.where(jnp.isfinite(term) | (coefficient != 0), term, 0)
-    return loss
+    terms = factors(statistics)
+    losses = (times(coefficient, terms[name]) for name, coefficient in coefficients.items())
+    return sum(losses, jnp.zeros_like(statistics["largest"]))
 
 
 def peak(arrays: Collection[Array], of_each: bool = False) -> Array:
@@ -74,7 +81,10 @@ def _logits(head: Head, x: Array, w: Array, bias: Array | None) -> tuple[Array, 
     if head.cap is None:
         return u, 1.0
     tanh = jnp.tanh(u)
-    return head.cap * tanh, 1 - tanh * tanh
+    z = head.cap * tanh
+    if head.rules_out and bias is not None:
+        z = plus(z, jnp.where(jnp.isneginf(bias), bias, 0))
+    return z, 1 - tanh * tanh
 
 
 def _gradients(head: Head, x: Array, w: Array, dz: Array, sizes: Array, results: Collection[str]) -> Arrays:
@@ -106,13 +116,13 @@ def on_whole_arrays(head: Head, operands: Arrays, results: Collection[str]) -> A
     is_label = lax.broadcasted_iota(np.int32, z.shape, z.ndim - 1) == operands["labels"][..., None]
     # It is finite even where every logit is -inf, as in a shard of padding.
     largest = jnp.maximum(lax.stop_gradient(z).max(-1), jnp.finfo(z.dtype).min)
-    exponentials = jnp.exp(z - largest[..., None])
+    exponentials = jnp.exp(shifted := z - largest[..., None])
     total = exponentials.sum(-1)
     statistics = {
         "largest": largest,
         "log_sum": jnp.log(total),
         "picked": jnp.where(is_label, z, 0).sum(-1),
-        "mean": z.mean(-1),
+        "mean": shifted.mean(-1),
         "argmax": lax.argmax(z, z.ndim - 1, np.int32),
     }
     statistics["loss"] = token_losses(coefficients, statistics)
@@ -120,7 +130,9 @@ def on_whole_arrays(head: Head, operands: Arrays, results: Collection[str]) -> A
     if found.keys() >= set(results):
         return found
 
-    softmax, picked, mean, square = (coefficients.get(name, jnp.zeros_like(total)) for name in COEFFICIENTS)
+    softmax, picked, mean, square = (
+        coefficients.get(name, jnp.zeros_like(total)) for name in COEFFICIENTS[:4]
+    )
     if "per_square" in coefficients:
         softmax += 2 * square * (largest + statistics["log_sum"])
     dz = exponentials * (softmax / jnp.where(total == 0, 1, total))[..., None]

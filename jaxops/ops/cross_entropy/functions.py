@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops import validate
+from jaxops import compat, validate
 from jaxops.dispatch import apply
 from jaxops.ops.cross_entropy.formulas import Head
 from jaxops.ops.cross_entropy.loss import CrossEntropy
@@ -54,7 +54,7 @@ def linear_cross_entropy(
         x: `[..., K]`.
         w: `[K, V]`, or `[V, K]` with `transpose_w`.
         labels: `[...]`, integers. One that is neither a class nor `ignore_index` makes the loss NaN.
-        bias: `[V]`. It is added unrounded. An entry of -inf rules its class out.
+        bias: `[V]`. It is added unrounded. An entry of -inf rules its class out, under a soft cap too.
         transpose_w: Whether the last axis of `w` is the contracted one, as in a tied embedding.
         weights: `[...]`, which multiply the tokens' losses. They may be booleans.
         ignore_index: Tokens with this label have a loss of 0, and cost no work. None ignores no label.
@@ -99,7 +99,8 @@ def linear_cross_entropy(
     reduction = validate.one_of("reduction", reduction, ("mean", "sum", "none"))
 
     op = CrossEntropy(
-        head=Head(layer, 1 / (cap or 1), cap),
+        head=Head(layer, 1 / (cap or 1), cap, rules_out=cap is not None and bias is not None),
+        may_save_gradients=not compat.is_inside_scan(),
         summed_axes=0 if reduction == "none" else x.ndim - 1,
         ignore_index=None if ignore_index is None else int(ignore_index),
         label_smoothing=validate.number("label_smoothing", label_smoothing, "from 0 to 1", 0, 1),

@@ -59,7 +59,9 @@ class CrossEntropy(LogitSums):
         inputs = {name: operand for name, operand in operands.items() if name != "weights"}
         inputs |= {"labels": jnp.where(is_valid, labels.astype(np.int32), -1), "is_wanted": is_wanted}
         inputs |= {name: factor * weights for name, factor in terms.items() if factor}
-        sums = LogitSums(head=self.head, summed_axes=self.summed_axes)
+        sums = LogitSums(
+            head=self.head, summed_axes=self.summed_axes, may_save_gradients=self.may_save_gradients
+        )
         out = sums.on_shards(call, inputs, mesh_axes)["out"]
 
         faults = jnp.where(is_wanted & ~is_valid, np.array(np.nan, dtype), 0)

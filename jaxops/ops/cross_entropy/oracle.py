@@ -25,7 +25,7 @@ def linear_cross_entropy(
     x, w, labels = f64(x), f64(w).T if transpose_w else f64(w), np.asarray(labels)
     z, slope = x @ w + (0 if bias is None else f64(bias)), 1.0
     if soft_cap is not None:
-        z, slope = soft_cap * np.tanh(z / soft_cap), np.cosh(z / soft_cap) ** -2
+        z, slope = np.where(z == -np.inf, z, soft_cap * np.tanh(z / soft_cap)), np.cosh(z / soft_cap) ** -2
     lse = np.logaddexp.reduce(z, axis=-1, keepdims=True)
     targets = (1 - label_smoothing) * (
         labels[..., None] == np.arange(w.shape[1])

@@ -18,6 +18,8 @@ from jaxops.ops.cross_entropy.formulas import (
     Head,
     factors,
     peak,
+    statistics_for,
+    times,
     token_losses,
 )
 from jaxops.ops.cross_entropy.stages import CrossEntropyBackward, CrossEntropyForward, CrossEntropyStage
@@ -28,10 +30,6 @@ _COEFFICIENT_OF = {"log_sum": "per_lse", "picked": "per_picked", "mean": "per_me
 
 def _coefficients(arrays: Arrays) -> Arrays:
     return {name: arrays[name] for name in COEFFICIENTS if name in arrays}
-
-
-def _statistics_for(coefficients: Iterable[str]) -> set[str]:
-    return {"largest", "log_sum"} | {name.removeprefix("per_") for name in coefficients} & {"picked", "mean"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,7 +45,7 @@ class LogitSums(Op):
     out_dtype_is_explicit: bool = True
     head: Head
     summed_axes: int = 0  # How many of the tokens' last axes "out" is summed over.
-    may_save_gradients: bool = True
+    may_save_gradients: bool = True  # A scan would save dw at each step.
 
     def _run(
         self, run: Run, kind: type[CrossEntropyStage], operands: Arrays, results: Iterable[str]
@@ -66,13 +64,13 @@ class LogitSums(Op):
         tokens, depth = operands["labels"].shape, operands["x"].shape[-1]
         if not (self.may_save_gradients and "out" in self.results and len(tokens) == self.summed_axes):
             return False
-        # A scan would save dw at each step. For few tokens that is far larger than their logits.
+        # For few tokens, dw is far larger than their logits.
         return not isinstance(spare := 4 * math.prod(tokens) - depth, int) or spare >= 0
 
     def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
         gradients = [f"d{name}" for name in _INPUTS if name in perturbed and self._saves_gradients(operands)]
         learned = perturbed.intersection(COEFFICIENTS)
-        kept = _statistics_for(learned) if learned else set()
+        kept = statistics_for(learned) if learned else set()
         names = [name for name in STATISTICS if name in kept or name in self.results]
         names += ["loss"] * ("out" in self.results) + gradients
         found, unit = self._run(run, CrossEntropyForward, operands, names)
@@ -80,7 +78,8 @@ class LogitSums(Op):
             found["out"] = found["loss"].sum(tuple(range(-self.summed_axes, 0))) * unit
         saved = {name: found[name] for name in (*kept, *gradients)}
         if gradients:
-            saved["unit"] = jnp.asarray(unit)
+            counts = jnp.stack([(each != 0).any() for each in _coefficients(operands).values()]).any()
+            saved["unit"] = jnp.where(counts, unit, 0)
         if not gradients or any(name in _COEFFICIENT_OF for name in self.results):
             saved |= operands
         return {name: found[name] for name in self.results}, saved
@@ -93,14 +92,17 @@ class LogitSums(Op):
             dloss = lax.expand_dims(dout, range(dout.ndim, dout.ndim + self.summed_axes))
             gradients = {name: dloss * factors(saved)[name] for name in COEFFICIENTS if name in wanted}
             if "unit" in saved and not coefficients:
-                return gradients | {name: saved[f"d{name}"] * (dout * saved["unit"]) for name in inputs}
+                return gradients | {name: saved[f"d{name}"] * times(saved["unit"], dout) for name in inputs}
             for name, coefficient in _coefficients(saved).items():
-                coefficients[name] = coefficients.get(name, 0) + dloss * coefficient
+                coefficients[name] = coefficients.get(name, 0) + times(coefficient, dloss)
         if not (inputs and coefficients):
             return gradients
         operands = {name: saved[name] for name in (*_INPUTS, "labels", "is_wanted") if name in saved}
         found, unit = self._run(run, CrossEntropyBackward, operands | coefficients, [f"d{x}" for x in inputs])
         return gradients | {name: found[f"d{name}"] * unit for name in inputs}
+
+    def in_loop(self) -> Op:
+        return dataclasses.replace(self, may_save_gradients=False)
 
     def in_dtype(self, dtype: Any) -> Op:
         head = dataclasses.replace(self.head, layer=self.head.layer.in_dtype(dtype))
@@ -146,7 +148,7 @@ class LogitSums(Op):
     ) -> Arrays:
         """Devices share a few numbers for each token. The softmax needs them, so this takes four products."""
         coefficients = _coefficients(operands)
-        names = _statistics_for(coefficients) | set(self.results) - {"out"}
+        names = statistics_for(coefficients) | set(self.results) - {"out"}
         first = lax.axis_index(axis) * self.head.words(operands["w"])
         inputs = {name: operand for name, operand in operands.items() if name not in coefficients}
         op = dataclasses.replace(self, results=tuple(sorted(names)))
@@ -155,9 +157,10 @@ class LogitSums(Op):
         here = lax.stop_gradient(part["largest"])
         found = {"largest": (largest := lax.pmax(here, axis))}
         found["log_sum"] = jnp.log(lax.psum(jnp.exp(part["log_sum"] + (here - largest)), axis))
-        for name, combine in (("picked", lax.psum), ("mean", lax.pmean)):
-            if name in part:
-                found[name] = combine(part[name], axis)
+        if "picked" in part:
+            found["picked"] = lax.psum(part["picked"], axis)
+        if "mean" in part:
+            found["mean"] = lax.pmean(part["mean"] + (here - largest), axis)
         if "argmax" in part:
             index = jnp.where(here < largest, np.iinfo(np.int32).max, first + part["argmax"])
             found["argmax"] = lax.pmin(index, axis)

@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxops.backends.stage import Arrays, Avals, Stage
 from jaxops.ops.cross_entropy import xla
 from jaxops.ops.cross_entropy.formulas import PARAMETERS, Head, on_whole_arrays
+from jaxops.ops.linear.layer import forward_as_product
 
 # Tokens in a block. A matrix unit needs about 1,024 to hide the time that adding into dw takes.
 _CPU_ROWS, _LEAST_ACCELERATOR_ROWS, _MOST_ACCELERATOR_ROWS = 256, 1024, 4096
@@ -65,6 +68,9 @@ def _accelerator_rows(operands: Arrays) -> int:
 
 class CrossEntropyForward(CrossEntropyStage):
     name = "cross_entropy_forward"
+
+    def as_product(self, operands: Avals) -> tuple[Sequence[Any], Any]:
+        return forward_as_product(self.head.layer, operands)
 
 
 class CrossEntropyBackward(CrossEntropyStage):

@@ -46,8 +46,8 @@ def gated_mlp(
     """Computes `(activation(x @ w_gate) * (x @ w_up)) @ w_down`.
 
     The backward saves only `x` and the two projections, and recomputes their product. Those `[..., H]`
-    arrays and their gradients are held in the compute dtype. The result and each input's gradient are summed
-    in float32 and rounded once.
+    arrays and their gradients are held in the compute dtype, but a gate with a bias in float32. The result
+    and each input's gradient are summed in float32 and rounded once.
 
     Args:
         x: `[..., K]`.

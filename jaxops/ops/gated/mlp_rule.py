@@ -38,15 +38,17 @@ class GatedMlp(Op):
 
     def _project(self, run: Run, projection: str, x: Array, operands: Arrays) -> Array:
         is_last, compute = projection == "down", self.down.compute_dtype
-        stage = self._stage(projection, self.out_dtype if is_last else compute)
         inputs, bias = {"x": x, "w": operands[f"w_{projection}"]}, operands.get(f"bias_{projection}")
+        # Rounded with a sizeable bias, the gate would lose digits of its product that the activation needs.
+        dtype = working_dtype(compute) if projection == "gate" and bias is not None else compute
+        stage = self._stage(projection, self.out_dtype if is_last else dtype)
         if is_last or not self.feature_axes:
             return run(stage, inputs if bias is None else inputs | {"bias": bias})["out"]
         part = run(self._stage(projection, working_dtype(compute)), inputs)["out"]
         return stage.epilogue(lax.psum(part, self.feature_axes), bias)["out"]
 
     def _gated(self, run: Run, gate: Array, up: Array) -> Array:
-        stage = GatedForward(activation=self.activation, result_dtypes=(("out", gate.dtype),))
+        stage = GatedForward(activation=self.activation, result_dtypes=(("out", self.down.compute_dtype),))
         return run(stage, {"gate": gate, "up": up})["out"]
 
     def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
@@ -114,6 +116,10 @@ class GatedMlp(Op):
     @property
     def asks_for_precision(self) -> bool:
         return self.down.asks_for_precision
+
+    @property
+    def summed_mesh_axes(self) -> tuple[Any, ...]:
+        return self.feature_axes
 
     def rounds(self, operand: str) -> bool:
         return not operand.startswith("bias")

@@ -1,13 +1,16 @@
 """A linear layer's static arguments, and the axes of its arrays."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from jax import lax
 
 from jaxops.backends.stage import Avals
+
+# What the backward of an activation can start from. Each has the output's shape.
+SAVED = ("preactivation", "slope")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,7 +37,7 @@ class Layer:
     def batch_axis(self, name: str) -> int | None:
         if name in ("x", "dx"):
             return int(self.transpose_x)
-        return 0 if name in ("out", "dout", "preactivation") else None
+        return 0 if name in ("out", "dout", *SAVED) else None
 
 
 def matrix_sizes(layer: Layer, operands: Avals) -> tuple[tuple[int, ...], int, int]:
@@ -49,6 +52,12 @@ def matrix_sizes(layer: Layer, operands: Avals) -> tuple[tuple[int, ...], int, i
     if "dout" in operands:
         rows, n = operands["dout"].shape[:-1], operands["dout"].shape[-1]
     return rows, k, n
+
+
+def forward_as_product(layer: Layer, operands: Avals) -> tuple[Sequence[Any], Any]:
+    """As `Stage.as_product` gives it."""
+    summed = (0 if layer.transpose_x else operands["x"].ndim - 1,), (int(layer.transpose_w),)
+    return (operands["x"], operands["w"]), (summed, ((), ()))
 
 
 def layer_labels(layer: Layer, x_rank: int) -> dict[str, tuple[Hashable, ...]]:

@@ -32,6 +32,10 @@ def call_on_matrices(
             return (n, k) if layer.transpose_w else (k, n)
         return (n,) if name in ("bias", "dbias", "bias_sum") else (*rows, n)
 
+    activation = layer.activation or "identity"
+    if "slope" in operands:
+        activation = "saved"
+        operands = {"preactivation" if name == "slope" else name: each for name, each in operands.items()}
     results = call(
         target,
         {name: operand.reshape(shape(name, (m,))) for name, operand in operands.items()},
@@ -43,6 +47,6 @@ def call_on_matrices(
         transpose_x=layer.transpose_x,
         transpose_w=layer.transpose_w,
         compute_dtype=layer.compute_dtype.name,
-        activation=layer.activation or "identity",
+        activation=activation,
     )
     return {name: result.reshape(shape(name, rows)) for name, result in results.items()}

@@ -9,15 +9,18 @@ from jaxops.backends.pallas.device import Multiplied, Multiply, Run, Swept
 from jaxops.backends.pallas.product import Product
 from jaxops.backends.pallas.sweep import ROWS, Sweep, matrix
 from jaxops.backends.stage import Arrays, Avals
-from jaxops.ops.activations import ACTIVATIONS
+from jaxops.ops.activations import ACTIVATIONS, saved_slope, slope_from
 from jaxops.ops.linear import xla
-from jaxops.ops.linear.layer import matrix_sizes
+from jaxops.ops.linear.layer import SAVED, matrix_sizes
 from jaxops.ops.linear.stages import LinearBackward, LinearForward, why_no_epilogue
 
 
 def _epilogue(activation: str | None, product: Array, bias: Array | None = None) -> Arrays:
     z = product if bias is None else product + bias
-    return {"out": ACTIVATIONS[activation](z).value if activation else z, "preactivation": z}
+    if not activation:
+        return {"out": z, "preactivation": z}
+    value, slope = ACTIVATIONS[activation](z)
+    return {"out": value, "preactivation": z, "slope": saved_slope(slope)}
 
 
 def _forward(multiply: Multiply, stage: LinearForward, operands: Arrays) -> Arrays:
@@ -64,16 +67,14 @@ def _backward(run: Run, stage: LinearBackward, operands: Arrays) -> Arrays:
     def formula(tiles: Arrays) -> Arrays:
         dz = tiles["dout"]
         if layer.activation:
-            dz = dz * ACTIVATIONS[layer.activation](tiles["preactivation"]).slope
+            dz = dz * slope_from(layer.activation, tiles)
         return {"dz": dz, "dbias": dz}
 
     shape = (1, *matrix(dout.shape))
     sweep = Sweep(
         name="linear_backward_epilogue",
         shape=shape,
-        operands={
-            name: operands[name].reshape(shape) for name in ("dout", "preactivation") if name in operands
-        },
+        operands={name: operands[name].reshape(shape) for name in ("dout", *SAVED) if name in operands},
         formula=formula,
         results={"dz": layer.compute_dtype} if layer.activation and stage.results != ("dbias",) else {},
         sums={"dbias": (ROWS,)} if "dbias" in stage.results else {},

@@ -22,24 +22,24 @@ class Linear(Op):
     layer: Layer
 
     def _stage(self, results: tuple[str, ...]) -> LinearForward:
-        dtypes = {
-            "out": self.out_dtype,
-            "preactivation": common_dtype(self.layer.compute_dtype, self.out_dtype),
-        }
-        return LinearForward(layer=self.layer, result_dtypes=tuple((name, dtypes[name]) for name in results))
+        saved_dtype = common_dtype(self.layer.compute_dtype, self.out_dtype)
+        dtypes = tuple((name, self.out_dtype if name == "out" else saved_dtype) for name in results)
+        return LinearForward(layer=self.layer, result_dtypes=dtypes)
 
-    def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
+    def _kept_result(self) -> str:
+        """The one that gives the activation's slope."""
         layer = self.layer
         # ReLU's output has the pre-activation's sign, unless float16 loses small values of a wider range.
-        underflows = self.out_dtype == FLOAT16 and layer.compute_dtype != FLOAT16
-        kept = "out" if layer.activation == "relu" and not underflows else "preactivation"
-        keeps = bool(perturbed and layer.activation)
-        names = ("out", "preactivation") if keeps and kept == "preactivation" else self.results
-        results = run(self._stage(names), operands)
+        if layer.activation == "relu" and (self.out_dtype != FLOAT16 or layer.compute_dtype == FLOAT16):
+            return "out"
+        saves_slope = layer.activation in activations.SAVE_THEIR_SLOPE and "preactivation" not in self.results
+        return "slope" if saves_slope else "preactivation"
 
+    def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
+        kept = [self._kept_result()] if perturbed and self.layer.activation else []
+        results = run(self._stage(tuple(dict.fromkeys([*self.results, *kept]))), operands)
         saved = {name: operands[name] for name, user in (("x", "w"), ("w", "x")) if user in perturbed}
-        if keeps:
-            saved["preactivation"] = results[kept]
+        saved |= {"preactivation" if name == "out" else name: results[name] for name in kept}
         return {name: results[name] for name in self.results}, saved
 
     def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Wanted) -> Arrays:

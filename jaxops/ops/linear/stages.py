@@ -12,7 +12,7 @@ from jaxops.backends.stage import Arrays, Avals, Stage
 from jaxops.backends.xla import rounded
 from jaxops.dtypes import working_dtype
 from jaxops.ops import activations
-from jaxops.ops.linear.layer import Layer, matrix_sizes
+from jaxops.ops.linear.layer import SAVED, Layer, forward_as_product, matrix_sizes
 from jaxops.ops.linear.xla import Axes, contract, forward_product, plus, stored_product
 
 
@@ -47,7 +47,7 @@ class _LinearStage(Stage):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LinearForward(_LinearStage):
-    """x, w, [bias] -> out, [preactivation]"""
+    """x, w, [bias] -> out, [preactivation or slope]"""
 
     name = "linear_forward"
     left_to_xla = ("cuda",)  # Our library would call cuBLASLt just as XLA does.
@@ -63,25 +63,20 @@ class LinearForward(_LinearStage):
     def epilogue(self, product: Array, bias: Array | None) -> Arrays:
         z, activation = plus(product, bias), self.layer.activation
         results = {"out": activations.activate(activation, z) if activation else z, "preactivation": z}
+        if activation and "slope" in self.results:
+            results["slope"] = activations.saved_slope(activations.slope(activation, z))
         return rounded(self, results)
 
-    def as_product(self, operands: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        layer = self.layer
-        summed = (0 if layer.transpose_x else operands[0].ndim - 1,), (int(layer.transpose_w),)
-        return operands[:2], {
-            "dimension_numbers": (summed, ((), ())),
-            "precision": layer.precision,
-            "out_sharding": None,
-            "preferred_element_type": None,
-        }
+    def as_product(self, operands: Avals) -> tuple[Sequence[Any], Any]:
+        return forward_as_product(self.layer, operands)
 
     def keeping(self, results: tuple[str, ...]) -> Stage:
-        return self if "preactivation" in results else super().keeping(results)
+        return self if set(SAVED) & set(results) else super().keeping(results)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LinearBackward(_LinearStage):
-    """dout, [preactivation], [x], [w], [w_sum], [bias_sum] -> any of dx, dw, dbias"""
+    """dout, [preactivation or slope], [x], [w], [w_sum], [bias_sum] -> any of dx, dw, dbias"""
 
     name = "linear_backward"
 
@@ -93,7 +88,8 @@ class LinearBackward(_LinearStage):
         dout, activation = operands["dout"], self.layer.activation
         dz = dout.astype(working_dtype(dout.dtype, self.layer.compute_dtype))
         if activation:
-            dz = dz * activations.slope(activation, operands["preactivation"].astype(dz.dtype))
+            saved = {name: operands[name].astype(dz.dtype) for name in SAVED if name in operands}
+            dz = dz * activations.slope_from(activation, saved)
         results = self.products(dz, operands, stored)
         if "dbias" in self.results:
             dbias = dz.sum(tuple(range(dz.ndim - 1)))
@@ -121,7 +117,7 @@ class LinearBackward(_LinearStage):
         return results
 
     def reads(self, operand: str) -> bool:
-        if operand == "preactivation":
+        if operand in SAVED:
             return self.layer.activation is not None
         user = {"x": "dw", "w": "dx", "w_sum": "dw", "bias_sum": "dbias"}.get(operand)
         return user is None or user in self.results

@@ -61,6 +61,21 @@ def test_vmap_saves_no_gradient_for_each_example():
     assert max(each.size for each in saved_for_backward(batch, x, w)) == x.size
 
 
+@pytest.mark.parametrize(
+    "around", [lambda fn: fn, jax.jit, functools.partial(jaxops.autocast, policy="c=bf16")]
+)
+def test_a_scan_saves_no_gradient_for_each_step(around):
+    x, w, labels = (jnp.zeros(each.shape, each.dtype) for each in types(64, 32, 400))
+
+    def chunks(x, w):
+        step = around(lambda x, w, labels: jaxops.linear_cross_entropy(x, w, labels))
+        return jax.lax.map(
+            lambda chunk: step(chunk[0], w, chunk[1]), (x.reshape(4, 16, 32), labels.reshape(4, 16))
+        )
+
+    assert max(each.size for each in saved_for_backward(chunks, x, w)) == w.size
+
+
 def temporary_bytes(fn, *arguments):
     return jax.jit(fn).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 

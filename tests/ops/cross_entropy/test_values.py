@@ -102,6 +102,26 @@ def test_large_logits_and_confident_predictions(implementation):
         np.testing.assert_allclose(results["dw"], exact["dw"], rtol=1e-6, atol=1e-7)
 
 
+def test_smoothing_ignores_an_offset_that_the_logits_share(implementation):
+    floats, labels = inputs((9,), 4, 500)
+    floats = {"x": jnp.round(floats["x"]), "w": jnp.round(8 * floats["w"]) / 8}  # The sums below are exact.
+    shifted = loss(
+        floats | {"bias": jnp.full(500, 1e6)}, labels, label_smoothing=0.1, implementation=implementation
+    )
+    exact = oracle.linear_cross_entropy(**floats, labels=labels, dout=1, label_smoothing=0.1)
+    assert_normwise(shifted, exact["out"])
+
+
+def test_a_class_stays_ruled_out_under_a_cap(implementation):
+    floats, labels = inputs((9,), 4, 64)
+    floats["bias"], labels = floats["bias"].at[40:].set(-jnp.inf), labels % 40
+    results = step(implementation=implementation, soft_cap=2.0)(floats, labels, jnp.float32(1))
+    fewer = floats | {name: floats[name][..., :40] for name in ("w", "bias")}
+    assert not results["dw"][:, 40:].any() and not results["dbias"][40:].any()
+    kept = results | {name: results[name][..., :40] for name in ("dw", "dbias")}
+    assert_right(kept, fewer, labels, 1, soft_cap=2.0)
+
+
 def test_a_bias_can_rule_classes_out(implementation):
     floats, labels = inputs((9,), 4, 1100)
     floats["bias"] = floats["bias"].at[:700].set(-jnp.inf)

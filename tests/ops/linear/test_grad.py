@@ -1,5 +1,7 @@
 """The backward alone, and accumulation."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from jaxops import LinearGrads
 from jaxops.ops.linear import oracle
 from jaxops.specs.float64 import f64
 from tests.constants import ACTIVATIONS, BF16, DTYPES, F32
-from tests.support import assert_normwise, assert_rounded_once, jitted_with_gradients, layer_inputs, normal
+from tests.support import assert_normwise, assert_rounded_once, layer_inputs, normal
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -18,11 +20,17 @@ def test_gives_the_bits_of_autodiff(implementation, activation):
     x, w, bias, dout = layer_inputs((4, 9), 21, 35, (BF16, F32, F32, BF16), True, True)
     options = {"activation": activation, "transpose_x": True, "transpose_w": True, "policy": "c=bf16"}
     options["implementation"] = implementation
-    _, z = jaxops.linear(x, w, bias, return_preactivation=True, **options)
+
+    @jax.jit
+    def by_autodiff(*inputs):
+        """A layer that returns its pre-activation starts its backward from that."""
+        layer = functools.partial(jaxops.linear, return_preactivation=True, **options)
+        _, pullback, z = jax.vjp(layer, *inputs, has_aux=True)
+        return z, pullback(dout)
+
+    z, gradients = by_autodiff(x, w, bias)
     alone = jaxops.linear_grad(dout, x, w, preactivation=z, **options)
-    for got, wanted in zip(
-        alone, jitted_with_gradients(jaxops.linear, **options)(x, w, bias, dout)[1:], strict=True
-    ):
+    for got, wanted in zip(alone, gradients, strict=True):
         assert got.dtype == wanted.dtype
         np.testing.assert_array_equal(f64(got), f64(wanted))
 

@@ -29,6 +29,13 @@ Inputs = Sequence[Value | None]  # None for a variable that isn't made of the lo
 _KEEP_VALUES = ("copy", "pvary", "reshard", "sharding_constraint")
 
 
+def _broadcasts_logits(eqn: Equation, inputs: Inputs) -> bool:
+    """An elementwise step repeats an input along each axis that only its other inputs have."""
+    pairs = zip(eqn.invars, inputs, strict=True)
+    shapes = [var.aval.shape for var, value in pairs if value and value.place.axis is not None]
+    return any(shape != eqn.outvars[0].aval.shape for shape in shapes)
+
+
 def _scaled(value: Value | None, factor: float | None) -> Value | None:
     if not factor or not math.isfinite(factor):
         return None
@@ -84,6 +91,8 @@ class Reader:
         if any(isinstance(each, Argmax) or (isinstance(each, Row) and each.total) for each in inputs):
             return None
         if name in ("add", "sub", "mul", "div", "max", "select_n"):
+            if _broadcasts_logits(eqn, inputs):
+                return None
             return (
                 getattr(self, f"_{name}")(eqn, *inputs) if len(inputs) == 2 + (name == "select_n") else None
             )

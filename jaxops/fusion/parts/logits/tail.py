@@ -4,13 +4,15 @@ They tell the op each token's share before it runs, which lets it compute the gr
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend.core import Literal
 
 from jaxops import jaxprs
+from jaxops.dispatch.sharding import varying_along, varying_axes
 from jaxops.dtypes import FLOAT32
 from jaxops.fusion.graph import Graph, fits_our_ops
 from jaxops.fusion.parts.logits.region import Region, following
@@ -24,6 +26,13 @@ _OF_THE_FIRST = (
     *("reduce_sum", "reshape", "reshard", "rev", "sharding_constraint", "slice", "squeeze", "transpose"),
 )
 
+# Has a say in each array that multiplies the statistics or, given True, divides them.
+Guard = Callable[[Array, bool], Array]
+
+
+def unguarded(operand: Array, divides: bool) -> Array:
+    return operand
+
 
 @dataclasses.dataclass(frozen=True)
 class Tail:
@@ -32,18 +41,31 @@ class Tail:
     exits: list[Var]  # Those that it starts from.
     operands: list[Var]  # What else it takes. None of them depends on the logits.
 
-    def evaluate(self, arrays: Mapping[Var, Array]) -> Array:
-        """In float32, from its exits and operands."""
+    def evaluate(self, arrays: Mapping[Var, Array], guard: Guard) -> Array:
+        """In float32, from its exits and operands. In `shard_map` they may vary more than they did."""
         known = dict(arrays)
+
+        def read(eqn: Equation, var: Var) -> Array:
+            array = jnp.asarray(var.val if isinstance(var, Literal) else known[var], _evaluated_dtype(var))
+            name = eqn.primitive.name
+            is_factor = name in (*_OF_ONE_OPERAND, "div") and (
+                isinstance(var, Literal) or var in self.operands
+            )
+            return guard(array, name == "div") if is_factor and is_castable(var.aval) else array
+
         for eqn in self.steps:
-            operands = [var.val if isinstance(var, Literal) else known[var] for var in eqn.invars]
-            operands = [
-                jnp.asarray(operand, FLOAT32) if is_castable(var.aval) else operand
-                for operand, var in zip(operands, eqn.invars, strict=True)
-            ]
+            operands, (out,) = [read(eqn, var) for var in eqn.invars], eqn.outvars
+            axes = varying_axes(*operands) | out.aval.manual_axis_type.varying
+            operands = [varying_along(operand, axes) for operand in operands]
             dtypes = {key: FLOAT32 for key in ("new_dtype", "preferred_element_type") if key in eqn.params}
-            known[eqn.outvars[0]] = jaxprs.bind(eqn, operands, **dtypes)[0]
+            known[out] = (
+                operands[0] if eqn.primitive.name == "pvary" else jaxprs.bind(eqn, operands, **dtypes)[0]
+            )
         return known[self.scalar]
+
+
+def _evaluated_dtype(var: Var) -> np.dtype:
+    return FLOAT32 if is_castable(var.aval) else var.aval.dtype
 
 
 def _is_linear(graph: Graph, region: Region, eqn: Equation, varied: list[int]) -> bool:

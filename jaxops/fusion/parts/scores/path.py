@@ -105,6 +105,8 @@ class Reader:
             layout = moved
         elif not fits_our_ops(out):
             raise UnlikeError(step, f"fusion takes no {out.aval.str_short()}")
+        elif out.aval.shape != var.aval.shape:
+            raise UnlikeError(step, f"{name} changes the shape of the scores")
         elif name == "convert_element_type":
             if reading.fill is not None and not reading.keys:
                 reading.fill = _stored(reading.fill, out)

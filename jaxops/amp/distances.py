@@ -1,0 +1,253 @@
+"""Finds the products that are the cross term of a squared distance, |a|² - 2 a·b + |b|².
+
+Near neighbours differ by far less than any of the three terms, so rounding one changes which is nearest.
+"""
+
+import dataclasses
+import itertools
+import math
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from jaxops import compat, jaxprs
+from jaxops.dispatch.batching import depth
+from jaxops.dispatch.op_call import op_p
+from jaxops.jaxprs import TRANSPARENT_CALLS, Equation, Var, opened
+from jaxops.ops.linear.rule import Linear
+
+_SCOPE = "jaxops_cross_term"
+_COPIES = (
+    "abs",
+    "convert_element_type",
+    "copy",
+    "name",
+    "neg",
+    "pvary",
+    "reshard",
+    "sharding_constraint",
+    "stop_gradient",
+)
+_VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
+_FOLLOWED = (*TRANSPARENT_CALLS, "cond", "scan", "while")
+_MOST_TERMS = 8  # Of one sum. A residual stream has many more, and the oldest are forgotten.
+# Shared calls may nest. After so many equations, each function is followed only at its first call.
+_BUDGET = 100_000
+# Where an equation is: for each call around it, that call's place and the body's. Then its own place.
+Path = tuple[int, ...]
+# Eager calls must find the same jaxprs each time, or they would be compiled again.
+_copies: weakref.WeakKeyDictionary[Any, dict[frozenset[Path], Any]] = weakref.WeakKeyDictionary()
+
+
+class _Along(NamedTuple):
+    """An array, and some of its axes."""
+
+    source: Hashable
+    axes: frozenset[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class _View:
+    """A constant times the elements of `source`, or of their squares. Each axis has some of the source's."""
+
+    source: Hashable
+    axes: tuple[frozenset[int], ...]
+    is_squared: bool = False
+
+    def along(self, axes: Sequence[int]) -> _Along:
+        return _Along(self.source, frozenset().union(*(self.axes[axis] for axis in axes)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sum:
+    """Of sums of squares, products and anything else. A product is listed for each operand."""
+
+    squares: tuple[tuple[Path, _Along], ...] = ()  # A product may make one too.
+    products: tuple[tuple[Path, _Along], ...] = ()
+    is_root: bool = False  # A norm, which counts once it is squared again.
+
+
+class _Value(NamedTuple):
+    view: _View | None = None  # None for a constant.
+    sum: _Sum = _Sum()
+
+    @property
+    def is_number(self) -> bool:
+        return self.view is None or (not any(self.view.axes) and self.sum == _Sum())
+
+
+def _new(var: Var, terms: _Sum = _Sum()) -> _Value:
+    sizes = getattr(var.aval, "shape", ())
+    return _Value(
+        _View(object(), tuple(frozenset([axis] * (size != 1)) for axis, size in enumerate(sizes))), terms
+    )
+
+
+def _viewed(eqn: Equation, axes: tuple[frozenset[int], ...]) -> tuple[frozenset[int], ...] | None:
+    old, new = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
+    if eqn.primitive.name == "transpose":
+        return tuple(axes[axis] for axis in eqn.params["permutation"])
+    if eqn.primitive.name == "broadcast_in_dim":
+        placed = dict(zip(eqn.params["broadcast_dimensions"], axes, strict=True))
+        return tuple(placed.get(axis, frozenset()) for axis in range(len(new)))
+    if not all(isinstance(size, int) for size in (*old, *new)):
+        return None
+
+    def spans(shape: Sequence[int]) -> list[tuple[int, int]]:
+        return list(itertools.pairwise(itertools.accumulate(shape, lambda a, b: a * b, initial=1)))
+
+    return tuple(
+        frozenset().union(
+            *(own for own, (a, b) in zip(axes, spans(old), strict=True) if max(a, start) < min(b, end))
+        )
+        for start, end in spans(new)
+    )
+
+
+class _Search:
+    def __init__(self) -> None:
+        self.found: set[Path] = set()
+        self._budget, self._seen = _BUDGET, set[Any]()
+
+    def through(self, jaxpr: Any, inputs: Sequence[_Value], path: Path) -> list[_Value]:
+        body = opened(jaxpr)
+        known = {var: _new(var) for var in body.constvars} | dict(zip(body.invars, inputs, strict=True))
+
+        def read(each: Sequence[Var]) -> list[_Value]:
+            return [_Value() if isinstance(var, Literal) else known[var] for var in each]
+
+        self._budget -= len(body.eqns)
+        self._seen.add(body)
+        for place, eqn in enumerate(body.eqns):
+            known.update(zip(eqn.outvars, self._results(eqn, read(eqn.invars), (*path, place)), strict=True))
+        return read(body.outvars)
+
+    def _results(self, eqn: Equation, inputs: list[_Value], path: Path) -> list[_Value]:
+        if factors := _factors(eqn):
+            return [_new(var, _product(eqn, factors, inputs, path)) for var in eqn.outvars]
+        name, bodies = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
+        results = [
+            self.through(body, _entering(eqn, body, inputs), (*path, index))
+            for index, body in enumerate(bodies if name in _FOLLOWED else ())
+            if self._budget > 0 or opened(body) not in self._seen
+        ]
+        if results and name not in ("scan", "while"):
+            return results[-1]
+        if not bodies and inputs and len(eqn.outvars) == 1 and (value := self._result(eqn, inputs, path)):
+            return [value]
+        return list(map(_new, eqn.outvars))
+
+    def _result(self, eqn: Equation, inputs: list[_Value], path: Path) -> _Value | None:
+        name, out, first = eqn.primitive.name, eqn.outvars[0], inputs[0]
+        varying = [each for each in inputs if not each.is_number]
+        if not varying:
+            return _Value()
+        is_scaled = name == "mul" or (name == "div" and not first.is_number)
+        if name in _COPIES or (is_scaled and len(varying) == 1):
+            return varying[0] if varying[0].view and len(varying[0].view.axes) == out.aval.ndim else None
+        if name in ("add", "sub"):
+            return _new(out, self._added([each.sum for each in inputs if not each.sum.is_root]))
+        if (view := first.view) is None:
+            return None
+        if name in _VIEWS:
+            axes = _viewed(eqn, view.axes)
+            return (
+                _new(out, first.sum)
+                if axes is None
+                else first._replace(view=dataclasses.replace(view, axes=axes))
+            )
+        if _is_square(eqn, inputs):
+            squares = _Sum(first.sum.squares) if first.sum.is_root else _Sum()
+            return (
+                _new(out) if view.is_squared else _Value(dataclasses.replace(view, is_squared=True), squares)
+            )
+        if name == "reduce_sum" and view.is_squared:
+            return _new(out, _Sum(((path, view.along(eqn.params["axes"])),)))
+        if name == "gather" and len(first.sum.products) == 2 and len(set(first.sum.products)) == 1:
+            return _new(out, _Sum(first.sum.products[:1]))  # Presumably the diagonal of x @ x.T.
+        if name == "sqrt" and first.sum.squares and not first.sum.products:
+            return _new(out, _Sum(first.sum.squares, is_root=True))
+        return None
+
+    def _added(self, terms: list[_Sum]) -> _Sum:
+        squares = tuple(each for term in terms for each in term.squares)[-_MOST_TERMS:]
+        products = tuple(each for term in terms for each in term.products)[-2 * _MOST_TERMS :]
+        for (product, operand), (square, summed) in itertools.product(products, squares):
+            self.found.update((product, square) if operand == summed else ())
+        return _Sum(squares, products)
+
+
+def _is_square(eqn: Equation, inputs: list[_Value]) -> bool:
+    name = eqn.primitive.name
+    if name == "pow":
+        return isinstance(eqn.invars[1], Literal) and eqn.invars[1].val == 2
+    is_by_itself = name == "mul" and inputs[0].view == inputs[1].view
+    return is_by_itself or name == "square" or (name == "integer_pow" and eqn.params["y"] == 2)
+
+
+def _factors(eqn: Equation) -> dict[int, Sequence[int]]:
+    """Of a product, or of our `linear` with no activation: each factor's place, and its contracted axes."""
+    if eqn.primitive.name == "dot_general":
+        return dict(enumerate(eqn.params["dimension_numbers"][0]))
+    call = eqn.params["call"] if eqn.primitive is op_p else None
+    if call is None or not isinstance(call.op, Linear) or (layer := call.op.layer).activation:
+        return {}
+    return {
+        call.names.index("x"): [depth(call.maps, "x") if layer.transpose_x else -1],
+        call.names.index("w"): [-1 if layer.transpose_w else -2],
+    }
+
+
+def _product(eqn: Equation, factors: dict[int, Sequence[int]], inputs: list[_Value], path: Path) -> _Sum:
+    views = [(inputs[place].view, axes) for place, axes in factors.items()]
+    operands = tuple((path, view.along(axes)) for view, axes in views if view and not view.is_squared)
+    place, summed = next(iter(factors.items()))
+    rows = math.prod(np.delete(np.array(eqn.invars[place].aval.shape, object), list(summed)))
+    is_with_itself = len(operands) == 2 and operands[0] == operands[1] and eqn.outvars[0].aval.size == rows
+    return _Sum(squares=operands[:1]) if is_with_itself else _Sum(products=operands)
+
+
+def _entering(eqn: Equation, body: Any, inputs: list[_Value]) -> list[_Value]:
+    """The values of a body's inputs. In a loop, only the constants are what they were outside."""
+    name, invars = eqn.primitive.name, opened(body).invars
+    if name in ("scan", "while"):
+        inputs = inputs[: compat.scan_carry(eqn).start if name == "scan" else 0]
+    inputs = inputs[name == "cond" :]
+    return [*inputs, *map(_new, invars[len(inputs) :])]
+
+
+def _marked(jaxpr: Any, paths: frozenset[Path]) -> Any:
+    def equation(place: int, eqn: Equation) -> Equation:
+        if (place,) in paths:
+            return jaxprs.in_scope(eqn, _SCOPE) if _factors(eqn) else eqn
+        inner, indices = [path[1:] for path in paths if path[0] == place], itertools.count()
+
+        def body(each: Any) -> Any:
+            index = next(indices)
+            return _marked(each, frozenset(path[1:] for path in inner if path[0] == index))
+
+        return jaxprs.with_bodies(eqn, body) if inner else eqn
+
+    if not paths:
+        return jaxpr
+    copies = _copies.setdefault(jaxpr, {})
+    if paths not in copies:
+        copy = jaxprs.with_equations(
+            jaxpr, [equation(*each) for each in enumerate(opened(jaxpr).eqns)], always=True
+        )
+        copies[paths] = copy
+    return copies[paths]
+
+
+def with_cross_terms_marked(jaxpr: Any) -> Any:
+    """A product that makes one of the sums of squares is marked too."""
+    search = _Search()
+    search.through(jaxpr, list(map(_new, opened(jaxpr).invars)), ())
+    return _marked(jaxpr, frozenset(search.found))
+
+
+def is_cross_term(eqn: Equation) -> bool:
+    return _SCOPE in compat.scope_names(eqn)

@@ -1,0 +1,1 @@
+"""A seeded generator of programs: mutated spellings of each pattern, under JAX's transformations."""

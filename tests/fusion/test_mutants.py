@@ -1,0 +1,47 @@
+"""Generated programs mean the same when fused. `--programs=2000` runs more of them."""
+
+import collections
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops.fusion.patterns import PATTERNS
+from jaxops.specs.float64 import f64
+from tests.fusion.mutants.programs import Program
+from tests.fusion.support import fusing
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+# A float32 policy changes no dtype, so any difference is the fusion's.
+in_float32 = functools.partial(fusing, policy="c=f32")
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("programs")))
+
+
+@pytest.mark.long
+def test_results_and_gradients_are_kept(seed):
+    program = Program(seed)
+    got, wanted = (jax.jit(step)(*program.inputs) for step in (program.step(in_float32), program.step()))
+    assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, wanted)
+    for ours, plain in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+        # Inputs are near 1, and so are the terms of a gradient that cancels to 0.
+        np.testing.assert_allclose(f64(ours), f64(plain), rtol=0, atol=1e-4 * max(np.abs(plain).max(), 1))
+    in_16_bits = jax.eval_shape(program.step(fusing), *program.inputs)
+    assert jax.tree.map(np.shape, in_16_bits) == jax.tree.map(np.shape, wanted)
+    if seed % 100 == 99:
+        jax.clear_caches()  # Each compiled program holds memory maps, and a process may have only so many.
+
+
+@pytest.mark.long
+def test_many_programs_fuse_and_many_do_not():
+    counts = collections.Counter()
+    for program in map(Program, range(80)):
+        report = jaxops.explain(program.function(in_float32))(*program.inputs)
+        counts.update({fusion.op for fusion in report.fused})
+    assert set(counts) == {pattern.op for pattern in PATTERNS}
+    assert 5 <= counts["dot_product_attention"] < 20 and 5 <= counts["linear_cross_entropy"] < 20
