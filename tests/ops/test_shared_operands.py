@@ -8,7 +8,7 @@ import pytest
 from jax import P, lax
 
 import jaxops
-from tests.constants import F32
+from tests.constants import BF16, F32
 from tests.ops.subjects import SUBJECTS, assert_matches, differentiated, in_float64
 from tests.support import normal
 
@@ -40,10 +40,6 @@ WITH_INTEGERS = {
 }
 
 
-def mixes(count):
-    return list(itertools.product([False, True], repeat=count))
-
-
 def on_two_devices(fn, varies):
     mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
 
@@ -59,28 +55,29 @@ def on_two_devices(fn, varies):
     )
 
 
-def assert_every_mix_matches(ours, plain, inputs, *dtype):
-    floats = [place for place, x in enumerate(inputs) if jnp.issubdtype(x.dtype, jnp.floating)]
+CASES = {
+    **{name: (each.ours, each.plain, each.inputs(batch=(2,), dtype=F32)) for name, each in SUBJECTS.items()},
+    **WITH_INTEGERS,
+}
+MIXES = [
+    pytest.param(name, varies, id=f"{name}-{''.join('sv'[each] for each in varies)}")
+    for name, (_, _, inputs) in CASES.items()
+    for varies in itertools.product([False, True], repeat=len(inputs))
+]
 
-    def step(fn, varies):
+
+@pytest.mark.parametrize(("name", "varies"), MIXES)
+def test_every_mix(name, varies):
+    ours, plain, inputs = CASES[name]
+    floats = {place: x for place, x in enumerate(inputs) if x.dtype == F32}
+
+    def step(fn):
         def of_floats(*given):
             given = dict(zip(floats, given, strict=True))
-            arrays = [given.get(place, x) for place, x in enumerate(inputs)]
-            return on_two_devices(fn, varies)(*arrays)
+            return on_two_devices(fn, varies)(*(given.get(place, x) for place, x in enumerate(inputs)))
 
         return differentiated(of_floats)
 
-    given = [inputs[place] for place in floats]
-    for varies in mixes(len(inputs)):
-        assert_matches(jax.jit(step(ours, varies))(*given), in_float64(step(plain, varies), given), *dtype)
-
-
-@pytest.mark.parametrize("name", SUBJECTS)
-def test_every_mix(name):
-    subject = SUBJECTS[name]
-    assert_every_mix_matches(subject.ours, subject.plain, subject.inputs(batch=(2,), dtype=F32), F32)
-
-
-@pytest.mark.parametrize("name", WITH_INTEGERS)
-def test_every_mix_with_labels_and_masks(name):
-    assert_every_mix_matches(*WITH_INTEGERS[name], F32)
+    has_policy = name in SUBJECTS and "policy" in SUBJECTS[name].sample.options
+    expected = in_float64(step(plain), floats.values())
+    assert_matches(jax.jit(step(ours))(*floats.values()), expected, BF16 if has_policy else F32)

@@ -13,6 +13,7 @@ class Draw:
         self._rng, self._values = (np.random.default_rng([seed, stream]) for stream in range(2))
         self._inputs = None if inputs is None else iter(inputs)
         self._floats, self.made = [], []
+        self._widens = self.chance(0.35)  # Whether operands are often larger than what they meet.
 
     def pick(self, *choices):
         return choices[self._rng.integers(len(choices))]
@@ -26,7 +27,10 @@ class Draw:
     def sizes(self, count):
         """Often all equal, so that a wrong axis still fits. An axis of 1 can be broadcast."""
         common = self.pick(None, None, 3, 4)
-        return [1 if self.chance(0.12) else common or self.pick(2, 3, 4, 5) for _ in range(count)]
+        sizes = [1 if self.chance(0.06) else common or self.pick(2, 3, 4, 5) for _ in range(count)]
+        if self._widens:
+            sizes[self.pick(*range(count - 1))] = 1
+        return sizes
 
     def _input(self, shape, values):
         """`values` takes a generator and a shape, since a transformation may want several of them."""
@@ -46,29 +50,35 @@ class Draw:
     def integers(self, shape, low, high):
         return self._input(shape, lambda rng, shape: np.asarray(rng.integers(low, high, shape), np.int32))
 
-    def broadcastable(self, shape, widen=0.15):
-        """A shape that broadcasts with this one, and that may be the larger of the two."""
-        sizes = [3 if size == 1 and self.chance(2 * widen) else self.pick(size, size, 1) for size in shape]
-        return (2, *sizes) if self.chance(widen / 2) else tuple(sizes[self.pick(*range(len(sizes) + 1)) :])
+    def _wider(self, shape, widen):
+        """Mostly the same shape."""
+        if widen and self._widens and self.chance(0.5):
+            return tuple(3 if size == 1 else size for size in shape)
+        return (2, *shape) if widen and self.chance(0.03) else shape
+
+    def _broadcastable(self, shape):
+        sizes = [self.pick(size, size, 1) for size in shape]
+        return tuple(sizes[self.pick(0, *range(len(sizes) + 1)) :])
 
     def _spread(self, value, shape):
-        return (
-            jnp.broadcast_to(value, jnp.broadcast_shapes(value.shape, shape)) if self.chance(0.2) else value
-        )
+        return jnp.broadcast_to(value, shape) if self.chance(0.6 if self._widens else 0.15) else value
 
-    def operand(self, shape, widen=0.15):
-        return self._spread(self.array(*self.broadcastable(shape, widen)), shape)
+    def operand(self, shape, widen=True):
+        shape = self._wider(shape, widen)
+        return self._spread(self.array(*self._broadcastable(shape)), shape)
 
-    def mask(self, shape, widen=0.15):
-        own = self.broadcastable(shape, widen)
+    def mask(self, shape, widen=True):
+        own = self._broadcastable(shape := self._wider(shape, widen))
         if self.chance(0.25):
             return self._spread(self._rng.random(own) < np.float32(0.7), shape)
         return self._spread(self.integers(own, 0, 4) > 0, shape)
 
-    def constant(self, value, shape, widen=0.15):
+    def constant(self, value, shape, widen=True):
         """A number, or an array that is filled with it."""
-        own = self.broadcastable(shape, widen)
-        return self.pick(value, value, np.float32(value), jnp.full(own, value), np.full(own, value, "f4"))
+        own = self._broadcastable(self._wider(shape, widen))
+        if self.chance(0.7 if self._widens else 0.25):
+            return self.pick(jnp.full, jnp.full, np.full)(own, value, np.float32)
+        return self.pick(value, value, np.float32(value))
 
     def along(self, shape, axis=-1):
         """A parameter along this axis, or else another operand."""
@@ -77,7 +87,9 @@ class Draw:
         vector = self.array(shape[axis])
         if self.chance(0.2):
             return lax.broadcast_in_dim(vector, shape, (axis % len(shape),))
-        return self._spread(jnp.expand_dims(vector, range(1, len(shape) - axis % len(shape))), shape)
+        return self._spread(
+            jnp.expand_dims(vector, range(1, len(shape) - axis % len(shape))), self._wider(shape, True)
+        )
 
     def either_way(self, combine, a, b):
         return combine(*self.shuffled([a, b]))
@@ -90,11 +102,11 @@ class Draw:
             lambda: x.reshape(-1).reshape(x.shape),
             lambda: x.T.reshape(x.shape),
             lambda: x[::-1] if x.ndim else x,
-            lambda: x * self.constant(self.pick(1.0, 0.5), x.shape, widen=0),
-            lambda: x + self.constant(self.pick(0.0, 0.25), x.shape, widen=0),
+            lambda: x * self.constant(self.pick(1.0, 0.5), x.shape, widen=False),
+            lambda: x + self.constant(self.pick(0.0, 0.25), x.shape, widen=False),
             lambda: lax.stop_gradient(x),
             lambda: jax.jit(lambda x: x)(x),
-            lambda: jnp.where(self.mask(x.shape, widen=0), x, 1.0),
+            lambda: jnp.where(self.mask(x.shape, widen=False), x, 1.0),
         )()
 
     def leaked(self, *values):

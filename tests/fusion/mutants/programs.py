@@ -56,15 +56,22 @@ def _checkpointed(fn, mapped, choice):
 MAPS = [_scanned, _vmapped, _sharded]
 
 
+def _mapped(rng, count):
+    """Often a single input, and a late one such as a scale, a mask or the labels. Most values stay shared."""
+    if rng.random() < 0.5:
+        return np.arange(count) == max(rng.integers(count, size=2))
+    return rng.random(count) < 0.5
+
+
 class Program:
     def __init__(self, seed):
         self._seed, self.spelling = seed, SPELLINGS[seed % len(SPELLINGS)]
         draw, rng = Draw(seed), np.random.default_rng([seed, 2])
         jax.eval_shape(lambda: self.spelling(draw))
-        kinds = rng.permutation([*MAPS, _checkpointed])[: rng.choice([0, 1, 1, 1, 2, 2])]
+        order = rng.choice([*MAPS, _checkpointed], 4, replace=False, p=[0.2, 0.2, 0.45, 0.15])
         self.layers = [
-            (kind, [kind in MAPS and rng.random() < 0.4 for _ in draw.made], rng.integers(6))
-            for kind in kinds
+            (kind, _mapped(rng, len(draw.made)) & (kind in MAPS), rng.integers(6))
+            for kind in order[: rng.choice([0, 1, 1, 1, 2, 2])]
         ]
         self._autocast_at = rng.integers(len(self.layers) + 1)
         self.inputs = [

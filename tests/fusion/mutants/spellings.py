@@ -61,14 +61,14 @@ def norm(draw):
     shape = tuple(size + (size == 2) for size in draw.sizes(3))  # A centred pair is always ±1.
     x = draw.array(*shape)
     if has_residual := draw.chance(0.4):
-        x = x + (draw.array(*shape) if draw.chance(0.7) else draw.operand(shape, widen=0))
+        x = x + (draw.array(*shape) if draw.chance(0.7) else draw.operand(shape, widen=False))
     usual = draw.pick(-1, -1, -1, -1, 1, (1, 2))
 
     def mean(value):
         axes = draw.pick(0, 1, 2) if draw.chance(0.05) else usual
         total = value.sum(axes, keepdims=True)
         count = value.size // total.size + draw.chance(0.05)
-        return draw.disturbed(total / draw.constant(float(count), total.shape, widen=0), 0.04)
+        return draw.disturbed(total / draw.constant(float(count), total.shape, widen=False), 0.04)
 
     is_centred = draw.chance(0.5)
     centre = mean(x) if is_centred else 0.0
@@ -78,7 +78,9 @@ def norm(draw):
         variance = jnp.maximum(0.0, mean(square(x)) - square(centre))
     else:
         variance = mean(square(draw.disturbed(centred, 0.04)))
-    padded = variance + draw.constant(draw.pick(0.01, 0.1), shape if draw.chance(0.2) else ())
+    padded = variance + draw.constant(
+        draw.pick(0.01, 0.1), shape if draw.chance(0.2) else variance.shape, widen=False
+    )
     scale = draw.pick(lambda: draw.along(shape), lambda: 1 + draw.along(shape), lambda: 1.0)()
     y = draw.pick(
         lambda: centred * lax.rsqrt(padded) * scale,
@@ -130,7 +132,7 @@ def attention(draw):
     if draw.chance(0.2):
         k, v = (jnp.broadcast_to(draw.pick(x[:1], x[:, :, :1]), x.shape) for x in (k, v))
     if draw.chance(0.2):
-        q = q * draw.constant(0.5, q.shape, widen=0)
+        q = q * draw.constant(0.5, q.shape, widen=False)
     if draw.chance(0.5):
         scores = jnp.einsum("bthd,bshd->bhts", q, k)
     else:
@@ -173,7 +175,8 @@ def _token_losses(draw, logits, labels):
         lambda: -picked(draw.disturbed(jax.nn.log_softmax(logits))),
         lambda: jax.nn.logsumexp(draw.disturbed(logits), -1) - picked(logits),
         lambda: -(one_hot() * jax.nn.log_softmax(logits)).sum(-1),
-        lambda: -(jax.nn.log_softmax(logits) * one_hot() * draw.constant(1.0, logits.shape, 0.3)).sum(-1),
+        lambda: -(jax.nn.log_softmax(logits) * one_hot() * draw.constant(1.0, logits.shape)).sum(-1),
+        lambda: -(jax.nn.log_softmax(logits) * one_hot() * draw.constant(2.0, logits.shape)).sum(-1),
         lambda: (total := jax.nn.logsumexp(logits, -1)) - picked(logits) + 0.1 * total**2,
     )()
 
@@ -199,7 +202,7 @@ def loss(draw):
         *[lambda: losses] * 2,
         lambda: losses * draw.operand(losses.shape),
         lambda: jnp.where(draw.mask(losses.shape), losses, draw.pick(0.0, 1.0)),
-        lambda: losses * draw.constant(2.0, losses.shape, 0.3),
+        lambda: losses * draw.constant(2.0, losses.shape),
     )()
     count = is_real.sum()
     total = draw.pick(
