@@ -86,9 +86,12 @@ class BackwardTask {
     }
     AddGradients(index, head, first, std::min(rows, head.live_queries() - first));
     if (!arrays_.dquery.data || block_ + 1 < shared_.blocks) return;
-    for (Index row = first; row < first + rows; ++row) {
-      shared_.kernels.attention->undo_leak(shared_.rows[head.statistic(row)], head.Keys(job_.key, job_.size),
-                                           job_.size, QuerySums(head, row).data);
+    const Source keys = head.Keys(job_.key, job_.size);
+    const RowTerms* terms = &shared_.rows[head.statistic(first)];
+    for (Index row = 0; row < rows; ++row) {
+      if (row + kRowsAhead < rows)
+        PrefetchRow(keys.values, terms[row + kRowsAhead].pivot, keys.stride, job_.size);
+      shared_.kernels.attention->undo_leak(terms[row], keys, job_.size, QuerySums(head, first + row).data);
     }
     Sink sink;
     sink.result = From(arrays_.dquery, head.QueryStart(job_.size));

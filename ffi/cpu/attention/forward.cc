@@ -99,7 +99,10 @@ class ForwardTask {
       if (results_.remainder.data) {
         const Index start = head_.QueryStart(job_.value_size) + (first_ + row) * job_.heads * job_.value_size;
         to.remainder = From(results_.remainder, start), to.unit = results_.unit + at;
+        PrefetchRow({to.remainder.data, to.remainder.dtype}, kRowsAhead, job_.heads * job_.value_size,
+                    job_.value_size);
       }
+      PrefetchRow(all_values_.values, pivots_[row + kRowsAhead].key, all_values_.stride, job_.value_size);
       const bool is_live = row < live_rows_;
       const float sum = kernels_.attention->finish(RowsFrom(row), all_values_, job_.keep || !is_live, to);
       const float largest = is_live ? largest_[row] : job_.fill;

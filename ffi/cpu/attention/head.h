@@ -1,6 +1,7 @@
 // What the forward and the backward share: one head's view of the arrays, and a task's memory.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 
 #include "cpu/attention/attention.h"
@@ -47,6 +48,17 @@ inline bool InPairs(const Kernels& kernels, const Attention& job) {
 // Only pairs must round dout, the weights and their gradients.
 inline DType FactorDType(const Kernels& kernels, const Attention& job) {
   return InPairs(kernels, job) ? DType::kBF16 : DType::kF32;
+}
+
+// Rows of one head lie far apart, and the hardware doesn't fetch them ahead. `row` may be out of bounds.
+inline constexpr Index kRowsAhead = 4;
+inline void PrefetchRow(Input array, Index row, Index stride, Index width) {
+  const std::uintptr_t start =
+      reinterpret_cast<std::uintptr_t>(array.data) + Bytes(array.dtype, row * stride);
+  for (std::uintptr_t line = start & ~std::uintptr_t{63}; line < start + Bytes(array.dtype, width);
+       line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line));
+  }
 }
 
 // [batch, heads, queries]

@@ -29,8 +29,15 @@ std::vector<RowTerms> MeasureRows(const Context& context, const Attention& job,
     const Index index = task / blocks, first = task % blocks * kBlockRows;
     const QueryHead head(kernels, job, index / job.heads, index % job.heads);
     const Source values = head.Keys(job.value, size);
-    for (Index row = first; row < std::min(first + kBlockRows, job.queries); ++row) {
+    const Index end = std::min(first + kBlockRows, job.queries);
+    for (Index row = first; row < end; ++row) {
       const Index at = head.statistic(row), start = head.QueryStart(size) + row * job.heads * size;
+      if (row + kRowsAhead < end) {
+        for (const Input array : {arrays.out, arrays.remainder, arrays.dout}) {
+          PrefetchRow(From(array, start), kRowsAhead, job.heads * size, size);
+        }
+        PrefetchRow(values.values, arrays.pivot[at + kRowsAhead], values.stride, size);
+      }
       RowTerms& terms = all[at];
       terms.largest = arrays.largest[at], terms.log_sum = arrays.log_sum[at];
       terms.pivot = arrays.pivot[at] < job.keys ? static_cast<std::int32_t>(arrays.pivot[at]) : -1;

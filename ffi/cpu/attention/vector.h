@@ -51,6 +51,9 @@ inline void AddRow(const Source& from, Index row, Index width, float factor, flo
   });
 }
 
+// Rounds to a nearest bfloat16 in two steps, by Veltkamp's splitting. Above 2^111 the result is not finite.
+JAXOPS_INLINE Floats NearestBF16(const Floats& x) { return Fma(x, -0x1p16f, Fma(x, 0x1p16f, x)); }
+
 // A column that holds the largest of the scores.
 JAXOPS_INLINE Index ColumnOf(float largest, const float* scores, Index cols) {
   Floats found = 0.0f, numbers = LaneNumbers();
@@ -89,7 +92,7 @@ inline void Accumulate(const ScoreStrip& strip, float* products, const RunningRo
     Floats total = 0.0f, earlier = Load(totals);
     for (Index col = 0; col < cols; col += kWidth) {
       Floats weight = Exp(Load(products + col) - shift);
-      if (rounds) weight = Round(weight, DType::kBF16);  // So that the output is a true mean of the values.
+      if (rounds) weight = NearestBF16(weight);  // So that the output is a true mean of the values.
       total = total + weight;
       Store(products + col, weight);
     }
@@ -172,32 +175,33 @@ inline void Differentiate(const ScoreStrip& strip, RowTerms* rows, bool notes_le
     const bool hides = MarkSeen(strip, row, seen.values), drops = MarkKept(strip, row, kept.values);
     RowTerms& terms = rows[row];
     const Floats largest = terms.largest, log_sum = terms.log_sum, along = terms.along;
-    MakeScores(strip, row, hides ? seen.values : nullptr, products, slopes.values);
+    const bool is_plain = !hides && !drops && !is_capped && !strip.bias.data;
+    if (!is_plain) MakeScores(strip, row, hides ? seen.values : nullptr, products, slopes.values);
     const Index pivot = terms.pivot - strip.first_key;
     const bool has_pivot = 0 <= pivot && pivot < cols && (!drops || kept.values[pivot] != 0);
     const Index pivots_group = has_pivot ? pivot / kWidth * kWidth : -1;
-    const auto weight_at = [&](Index col)
-                               JAXOPS_LAMBDA { return Exp(Load(products + col) - largest - log_sum); };
+    const auto weight_of = [&](const Floats& score) JAXOPS_LAMBDA { return Exp(score - largest - log_sum); };
     const auto excess_of = [&](const Floats& dweight, Index col) JAXOPS_LAMBDA {
       if (col != pivots_group) return dweight - along;
       return IfPositive(Abs(LaneNumbers() - static_cast<float>(pivot - col)), dweight - along,
                         terms.pivot_excess);
     };
-    const auto as_factor = [&](const Floats& x) JAXOPS_LAMBDA { return rounds ? Round(x, DType::kBF16) : x; };
+    const auto as_factor = [&](const Floats& x) JAXOPS_LAMBDA { return rounds ? NearestBF16(x) : x; };
     // The exact gradients of a row's scores sum to 0. Those with no weight may be made of padding.
     Floats leak = 0.0f, squares = 0.0f;
     if (!hides && !drops && !is_capped && !dbias) {
-      for (Index col = 0; col < cols; col += kWidth) {
-        const Floats weight = weight_at(col);
-        const Floats gradient = as_factor(excess_of(Load(gradients + col), col) * scale * weight);
-        const Floats counted = IfPositive(weight, gradient, 0.0f);
-        leak = leak + counted, squares = Fma(counted, counted, squares);
+      const float to_score = is_plain ? scale : 1;
+      ForEachGroup(cols, [&](Index col, auto lanes) JAXOPS_LAMBDA {
+        const Floats weight = Padded(weight_of(Load(products + col) * to_score), lanes, 0);
+        const Floats gradient =
+            Padded(as_factor(excess_of(Load(gradients + col), col) * scale * weight), lanes, 0);
+        leak = leak + gradient, squares = Fma(gradient, gradient, squares);
         Store(gradients + col, gradient);
         Store(products + col, weight);
-      }
+      });
     } else {
       ForEachGroup(cols, [&](Index col, auto lanes) JAXOPS_LAMBDA {
-        const Floats weight = weight_at(col), keep = drops ? Load(kept.values + col) : 1.0f;
+        const Floats weight = weight_of(Load(products + col)), keep = drops ? Load(kept.values + col) : 1.0f;
         const Floats dscore = excess_of(Load(gradients + col) * keep, col) * weight;
         Floats gradient = hides ? IfPositive(Load(seen.values + col), dscore, 0.0f) : dscore;
         if (const Index at = row * dbias_step + col; dbias) {
