@@ -16,7 +16,20 @@ struct Activated {
 };
 
 inline constexpr float kLog2E = 1.44269504f;
-inline constexpr float kSavedSlopeScale = 256;  // The twin of _SAVED_SLOPE_SCALE in formulas.py.
+
+// jaxops/ops/activations/saved.py explains how a slope is saved.
+inline constexpr float kSlopeScale = 32, kDistanceScale = 256, kGap = 20, kDivide = 18;
+
+JAXOPS_INLINE Floats SavedSlope(const Floats& slope) {
+  const Floats distance = slope - 1.0f;
+  return IfPositive(slope - 0.5f, Fma(distance, kDistanceScale, IfPositive(distance, kGap, -kGap)),
+                    slope * kSlopeScale);
+}
+
+JAXOPS_INLINE Floats SlopeFrom(const Floats& saved) {
+  const Floats near_one = Fma(saved - IfPositive(saved, kGap, -kGap), 1 / kDistanceScale, 1.0f);
+  return IfPositive(Abs(saved) - kDivide, near_one, saved * (1 / kSlopeScale));
+}
 
 // Horner's rule, with the constant term first.
 template <typename... Rest>
@@ -56,7 +69,7 @@ JAXOPS_INLINE Activated Activate(const Floats& x) {
   if constexpr (kind == Activation::kIdentity) {
     return {x, 1.0f};
   } else if constexpr (kind == Activation::kSaved) {
-    return {x, x * (1 / kSavedSlopeScale)};
+    return {x, SlopeFrom(x)};
   } else if constexpr (kind == Activation::kRelu) {
     const Floats positive = Max(0.0f, x);  // 0 or NaN where x isn't positive, like the slope.
     return {positive, IfPositive(x, 1.0f, positive)};

@@ -19,7 +19,7 @@ void WriteBackWith(const float* sums, Index stride, const Block block, const Sin
       const Activated activated = Activate<kind>(z);
       if (to.preactivation.data) {
         Prefetch(Typed(to.preactivation, lanes), ahead);
-        Store(to.preactivation, at, lanes, to.saves_slope ? activated.slope * kSavedSlopeScale : z);
+        Store(to.preactivation, at, lanes, to.saves_slope ? SavedSlope(activated.slope) : z);
       }
       Prefetch(Typed(to.result, lanes), ahead);
       Store(to.result, at, lanes, activated.value);

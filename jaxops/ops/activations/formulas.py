@@ -7,7 +7,7 @@ from the tail `F(-|x|)`, which keeps its relative accuracy where `1 + tanh` or `
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -100,23 +100,6 @@ ACTIVATIONS: dict[str, Callable[[Array], Activated]] = {
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
 }
-
-
-# A layer with one of these saves its slope, which 16 bits hold to a rounding whatever the pre-activation is.
-# The slope of a rounded pre-activation is off by that rounding times its size, or more.
-SAVE_THEIR_SLOPE = ("sigmoid", "silu", "gelu", "gelu_tanh")
-_SAVED_SLOPE_SCALE = 256  # It keeps the tails among float16's normal numbers, and leaves room for a tangent.
-
-
-def saved_slope(slope: Array) -> Array:
-    return slope * _SAVED_SLOPE_SCALE
-
-
-def slope_from(activation: str, saved: Mapping[str, Array]) -> Array:
-    """From a layer's saved "slope", or else its "preactivation"."""
-    if "slope" in saved:
-        return saved["slope"] * (1 / _SAVED_SLOPE_SCALE)
-    return slope(activation, saved["preactivation"])
 
 
 def slope(activation: str, x: Array) -> Array:
