@@ -17,7 +17,6 @@ from jaxops import compat, jaxprs
 from jaxops.dispatch.batching import depth
 from jaxops.dispatch.op_call import op_p
 from jaxops.jaxprs import TRANSPARENT_CALLS, Equation, Var, opened
-from jaxops.ops.linear.rule import Linear
 
 _SCOPE = "jaxops_cross_term"
 _COPIES = (
@@ -189,15 +188,15 @@ def _is_square(eqn: Equation, inputs: list[_Value]) -> bool:
 
 
 def _factors(eqn: Equation) -> dict[int, Sequence[int]]:
-    """Of a product, or of our `linear` with no activation: each factor's place, and its contracted axes."""
+    """Of a product, or of an op that is one: each factor's place, and its contracted axes."""
     if eqn.primitive.name == "dot_general":
         return dict(enumerate(eqn.params["dimension_numbers"][0]))
-    call = eqn.params["call"] if eqn.primitive is op_p else None
-    if call is None or not isinstance(call.op, Linear) or (layer := call.op.layer).activation:
+    if eqn.primitive is not op_p:
         return {}
+    call = eqn.params["call"]
     return {
-        call.names.index("x"): [depth(call.maps, "x") if layer.transpose_x else -1],
-        call.names.index("w"): [-1 if layer.transpose_w else -2],
+        call.names.index(name): [axis if axis < 0 else depth(call.maps, name) + axis]
+        for name, axis in call.op.contracted_axes.items()
     }
 
 

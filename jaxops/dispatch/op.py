@@ -53,6 +53,11 @@ class Op(Batchable, abc.ABC):
         return False
 
     @property
+    def contracted_axes(self) -> dict[str, int]:
+        """If its result is a product, plus at most a bias: the axis that it sums in each factor."""
+        return {}
+
+    @property
     def summed_mesh_axes(self) -> tuple[Any, ...]:
         """Those that its forward itself sums over, so that each device's backward needs whole cotangents."""
         return ()

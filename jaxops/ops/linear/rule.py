@@ -21,6 +21,13 @@ class Linear(Op):
     multiplies = is_saved_as_product = True
     layer: Layer
 
+    @property
+    def contracted_axes(self) -> dict[str, int]:
+        layer = self.layer
+        if layer.activation:
+            return {}
+        return {"x": 0 if layer.transpose_x else -1, "w": int(layer.transpose_w)}
+
     def _stage(self, results: tuple[str, ...]) -> LinearForward:
         saved_dtype = common_dtype(self.layer.compute_dtype, self.out_dtype)
         dtypes = tuple((name, self.out_dtype if name == "out" else saved_dtype) for name in results)
