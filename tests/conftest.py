@@ -1,6 +1,7 @@
 import collections
 import contextlib
 import functools
+import gc
 import os
 import zlib
 
@@ -92,6 +93,12 @@ def pytest_collection_modifyitems(config, items):
         left_out = {item for each in cases.values() for item in each[most:]}
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and the collector would keep walking through all that is imported."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.hookimpl(wrapper=True)

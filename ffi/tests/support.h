@@ -118,7 +118,7 @@ inline Exact Activate(Activation activation, double x) {
     case Activation::kSilu: return gate(sigmoid(x), sigmoid(x) * sigmoid(-x));
     case Activation::kGelu:
       return gate(std::erfc(-x / std::sqrt(2)) / 2, std::exp(-x * x / 2) / std::sqrt(2 * M_PI));
-    case Activation::kSaved: return {x, std::abs(x) > 18 ? 1 + (x - std::copysign(20.0, x)) / 256 : x / 32};
+    case Activation::kSaved: return {x, std::abs(x) > 13 ? 1 + (x - std::copysign(14.0, x)) / 256 : x / 16};
     case Activation::kGeluTanh: break;
   }
   const double scale = 2 * std::sqrt(2 / M_PI), u = scale * (x + 0.044715 * x * x * x);

@@ -116,17 +116,22 @@ class Trial:
         """Times XLA and these. Returns the entries, and why any kernel was left out of them."""
         inputs, programs = self.case.inputs(), self._programs
         given = inputs, self.case.keywords(), [jnp.copy(inputs[self.count]), jnp.copy(inputs[0])]
-        failures: dict[str, str] = {}
-        for index, arguments in enumerate([given, (*given, programs["xla"][0](*given)[1])]):
-            names = [name for name in ("xla", *kernels) if programs[name][index]]
-            failures |= _disagreements(
-                {name: functools.partial(programs[name][index], *arguments) for name in names}
-            )
 
         def step(forward: str, backward: str) -> Any:
             results, kept = in_order(programs[forward][0](*given))
             return results, programs[backward][1](*given, kept)
 
+        # What two forwards keep may differ, as attention's remainder does. So it is judged by its gradients.
+        failures: dict[str, str] = {}
+        for index in range(2):
+            pairs = {name: (name, "xla") if index == 0 else ("xla", name) for name in ("xla", *kernels)}
+            failures |= _disagreements(
+                {
+                    name: functools.partial(step, *pair)
+                    for name, pair in pairs.items()
+                    if programs[name][index]
+                }
+            )
         entries = _entries(list(self.stages.values()), {"xla", *kernels} - set(failures), step)
         programs.clear()
         return entries, failures

@@ -77,7 +77,7 @@ def test_two_faults_are_two_findings_and_the_fatal_one_is_first():
     def loss(params, x):
         side = x @ params["v"]  # faint
         z = (x * 1e5) @ params["w"]  # planted
-        return jnp.sin(z / 1e5 + side * 1e-9).mean()
+        return jnp.tanh(z / 1e5 + side * 1e-9).mean()
 
     report = jaxops.diagnose(loss, "c=f16")({"w": W, "v": V}, X)
     assert blamed(report) == [
@@ -169,7 +169,7 @@ def test_near_ties_at_a_relu_are_no_finding():
 def test_a_line_that_no_loss_scale_suits_is_kept_in_float32():
     def loss(params, x):
         faint = x @ params["v"]  # planted
-        return jnp.sin(x @ params["w"] + 1e-14 * faint).mean()
+        return jnp.tanh(x @ params["w"] + 1e-14 * faint).mean()
 
     report = jaxops.diagnose(loss, "c=f16")({"w": W, "v": V}, X)
     assert blamed(report) == [("underflow", "backward", line_of(loss))]

@@ -18,11 +18,11 @@ struct Activated {
 inline constexpr float kLog2E = 1.44269504f;
 
 // jaxops/ops/activations/saved.py explains how a slope is saved.
-inline constexpr float kSlopeScale = 32, kDistanceScale = 256, kGap = 20, kDivide = 18;
+inline constexpr float kSlopeScale = 16, kDistanceScale = 256, kGap = 14, kDivide = 13;
 
 JAXOPS_INLINE Floats SavedSlope(const Floats& slope) {
   const Floats distance = slope - 1.0f;
-  return IfPositive(slope - 0.5f, Fma(distance, kDistanceScale, IfPositive(distance, kGap, -kGap)),
+  return IfPositive(slope - 0.75f, Fma(distance, kDistanceScale, IfPositive(distance, kGap, -kGap)),
                     slope * kSlopeScale);
 }
 

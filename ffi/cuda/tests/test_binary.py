@@ -24,7 +24,7 @@ def test_kernels_stay_in_registers_and_move_16_bytes_at_a_time(library, architec
     kernels = re.findall(
         r"Function : \S*EpilogueKernel\S*ActivationE(\d)ELi(\d)E(.*?)\.{10}", code, re.DOTALL
     )
-    assert sorted(kernel[:2] for kernel in kernels) == [(kind, size) for kind in "0123456" for size in "18"]
+    assert sorted(kernel[:2] for kernel in kernels) == [(kind, size) for kind in "01234567" for size in "18"]
     for _, packet, body in kernels:
         instructions = collections.Counter(re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*)", body))
         assert not [name for name in instructions if re.match(r"(LDL|STL|ATOM\w*|REDG?)\b", name)]

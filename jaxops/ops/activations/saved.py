@@ -3,7 +3,7 @@
 The slope of a rounded pre-activation is off by that rounding times its size, or more. A slope that is rounded
 itself is off by one rounding, whatever the pre-activation is.
 
-Half of the slopes lie near 1, where 16 bits are coarse. Those above 1/2 are saved as their distance from 1,
+Many slopes lie near 1, where 16 bits are coarse. Those above 3/4 are saved as their distance from 1,
 moved away from 0 by so much that their size tells them from the others.
 """
 
@@ -17,13 +17,13 @@ from jaxops.ops.activations.formulas import slope
 SAVE_THEIR_SLOPE = ("sigmoid", "silu", "gelu", "gelu_tanh")
 # The first keeps a tail among float16's normal numbers for longer than the output stays there. With a larger
 # second one, the tangents of a second derivative would overflow sooner.
-_SCALE, _DISTANCE_SCALE = 32.0, 256.0
-_GAP, _DIVIDE = 20.0, 18.0  # The other slopes reach _SCALE / 2.
+_SCALE, _DISTANCE_SCALE = 16.0, 256.0
+_GAP, _DIVIDE = 14.0, 13.0  # The other slopes reach 12.
 
 
 def saved_slope(slope: Array) -> Array:
     distance = (slope - 1) * _DISTANCE_SCALE
-    return jnp.where(slope > 0.5, jnp.where(slope > 1, distance + _GAP, distance - _GAP), slope * _SCALE)
+    return jnp.where(slope > 0.75, jnp.where(slope > 1, distance + _GAP, distance - _GAP), slope * _SCALE)
 
 
 def slope_from(activation: str, saved: Mapping[str, Array]) -> Array:

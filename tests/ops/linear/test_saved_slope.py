@@ -24,7 +24,7 @@ def test_it_is_off_by_a_rounding_of_its_distance_from_0_or_1(implementation, act
     got = rounding(jax.grad(lambda bias: jaxops.linear(x, w, bias, **options).sum()))(bias)
 
     exact = oracle.linear(x, w, bias, np.ones((1, 1024)), activation)[-1]
-    rounded = np.where(exact > 0.5, np.abs(1 - exact) + 20 / 256, np.abs(exact))
+    rounded = np.where(exact > 0.75, np.abs(1 - exact) + 14 / 256, np.abs(exact))
     in_float32 = 3e-5 * np.abs(exact) + 2e-7 * (f64(bias) > -2)
     assert (np.abs(f64(got) - exact) <= float(jnp.finfo(dtype).eps) / 2 * rounded + in_float32).all()
 
