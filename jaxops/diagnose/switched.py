@@ -22,7 +22,7 @@ from jaxops.dispatch.batching import vectorised
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.op_call import op_p
 from jaxops.dtypes import FLOAT32, FORCED_ROUNDINGS
-from jaxops.jaxprs import Equation, Program, is_castable
+from jaxops.jaxprs import Equation, Program, is_castable, opened
 
 # Their results are among their operands' values, so there is nothing to round.
 _FORCED = {function.__name__: dtype for dtype, function in FORCED_ROUNDINGS.items()}
@@ -152,7 +152,11 @@ class Switched(Opened):
 
     def equation(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
         if eqn.primitive.name == "jit" and (dtype := _FORCED.get(eqn.params["name"])) is not None:
-            return [self._cast(eqn, inputs[0], dtype, context)]
+            # In shard_map, JAX may move its constants to a call of their own, and pass them in.
+            body = opened(eqn.params["jaxpr"])
+            for step in body.eqns:
+                if step.primitive.name == "reduce_precision":
+                    return [self._cast(eqn, inputs[body.invars.index(step.invars[0])], dtype, context)]
         return super().equation(eqn, inputs, context)
 
     def primitive(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
