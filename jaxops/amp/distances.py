@@ -6,6 +6,7 @@ Near neighbours differ by far less than any of the three terms, so rounding one 
 import dataclasses
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -96,7 +97,7 @@ def _viewed(eqn: Equation, axes: tuple[frozenset[int], ...]) -> tuple[frozenset[
         return None
 
     def spans(shape: Sequence[int]) -> list[tuple[int, int]]:
-        return list(itertools.pairwise(itertools.accumulate(shape, lambda a, b: a * b, initial=1)))
+        return list(itertools.pairwise(itertools.accumulate(shape, operator.mul, initial=1)))
 
     return tuple(
         frozenset().union(

@@ -24,8 +24,8 @@ from jaxops.dispatch.op_call import op_p
 from jaxops.dtypes import FLOAT32, FORCED_ROUNDINGS
 from jaxops.jaxprs import Equation, Program, is_castable, opened
 
-# Their results are among their operands' values, so there is nothing to round.
 _FORCED = {function.__name__: dtype for dtype, function in FORCED_ROUNDINGS.items()}
+# Their results are among their operands' values, so there is nothing to round.
 _EXACT = lists.MOVES | lists.SELECTIONS | lists.COMPARISONS | {
     "abs", "concatenate", "cummax", "cummin", "dynamic_update_slice", "gather", "max", "min", "neg",
     "optimization_barrier", "pad", "reduce_window_max", "reduce_window_min", "select_n", "stack",
