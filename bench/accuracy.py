@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from bench import checking, contenders, suites
-from jaxops.tune.case import Case
+from jaxops.tuning.case import Case
 
 _DTYPES = ("bfloat16", "float16")
 _OPS = ("swiglu", "geglu", "multiply-row", "dropout", "glu", "add-row", "linear+gelu")

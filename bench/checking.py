@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from bench.contenders import Entrant
-from jaxops.specs.bounds import NORMWISE
-from jaxops.specs.spec import with_gradients
-from jaxops.tune.case import Case
+from jaxops.ops.specs.bounds import NORMWISE
+from jaxops.ops.specs.spec import with_gradients
+from jaxops.tuning.case import Case
 
 # Norm-wise. Peers round more often than we promise to, so it only shows that they computed the same thing.
 _PEER_TOLERANCE = 0.2

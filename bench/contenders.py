@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 import jaxops
-from jaxops.specs.spec import with_gradients
-from jaxops.tune.case import Case
-from jaxops.tune.passes import passes_of
-from jaxops.tune.timing import in_order
+from jaxops.ops.specs.spec import with_gradients
+from jaxops.tuning.case import Case
+from jaxops.tuning.passes import passes_of
+from jaxops.tuning.timing import in_order
 
 Contender = Callable[[], Sequence[Any]]
 

@@ -12,8 +12,8 @@ from bench.checking import check
 from bench.contenders import Entrant
 from bench.limits import Limits
 from bench.results import OURS, PLAIN, SAME_AS_DEFAULT, Result, Row
-from jaxops.tune.case import Case
-from jaxops.tune.timing import Timing, interleaved
+from jaxops.tuning.case import Case
+from jaxops.tuning.timing import Timing, interleaved
 
 _LONGEST_HOPELESS_SIDE = 256
 

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.tune.case import Case
+from jaxops.tuning.case import Case
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _SECONDS, _STEPS = 2, 5_000_000

@@ -6,11 +6,14 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import corpus
 import jax
 import jax.numpy as jnp
 import llama
 import numpy as np
+import transformer
 from jax import Array
+from options import BATCH, WINDOW
 
 Loss = Callable[[Any, Any], Any]
 
@@ -75,6 +78,12 @@ def llama_model(layers: int, batch: int, length: int, learning_rate: float | Non
     )
 
 
+def demo_model() -> Model:
+    text = np.frombuffer(corpus.PYTHON_REFERENCE.encode(), np.uint8)
+    batch = jnp.asarray(corpus.windows(text, BATCH, WINDOW, seed=0))
+    return Model("The demo", transformer.loss, transformer.init(jax.random.key(0)), batch, learning_rate=1e-3)
+
+
 def smollm2() -> Model:
     """A whole training step. On a CPU its batch is small, so that every variant fits in memory at once."""
     return llama_model(30, 4, 128 if jax.default_backend() == "cpu" else 2048, learning_rate=1e-5)
@@ -124,6 +133,7 @@ def resnet_model(batch: int, side: int) -> Model:
 
 
 MODELS: dict[str, Callable[[], Model]] = {
+    "demo": demo_model,
     "mlps": mlp_stack,
     "smollm2": smollm2,
     "long-context": functools.partial(llama_model, 10, 1, 2048),

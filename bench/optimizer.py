@@ -11,7 +11,7 @@ import optax
 
 import jaxops
 from bench.contenders import Contender
-from jaxops.tune.timing import interleaved
+from jaxops.tuning.timing import interleaved
 
 Step = Callable[[Any, Any, Any], tuple[Any, Any]]
 

@@ -9,7 +9,7 @@ from arguments import count
 
 from bench import suites
 from jaxops.__main__ import output_file
-from jaxops.settings import IMPLEMENTATIONS
+from jaxops.base.settings import IMPLEMENTATIONS
 
 _DTYPES = ["bfloat16", "float16", "float32"]
 _USUAL_PARTS = ["ops", "demo", "mlps", "optimizer"]

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxops.tune.timing import Timing
+from jaxops.tuning.timing import Timing
 
 OURS, PLAIN = "jaxops", "jax"
 SAME_AS_DEFAULT = "it is what the default chose"

@@ -14,9 +14,9 @@ from tqdm import tqdm
 
 from bench import contenders, contest, limits, results, suites
 from jaxops.backends.native import cpu
-from jaxops.device_check import implementations_here
-from jaxops.tune.case import Case
-from jaxops.tune.timing import queued_calls
+from jaxops.tuning.case import Case
+from jaxops.tuning.device_check import implementations_here
+from jaxops.tuning.timing import queued_calls
 
 
 def _torch_modes(options: argparse.Namespace) -> list[str]:
@@ -86,17 +86,12 @@ def run(options: argparse.Namespace, malloc: str, earlier: list[dict[str, Any]])
     print("JAX {jax} on {hardware}; malloc: {malloc}.".format(**record))
     if "ops" in options.parts:
         _time_ops(options, record, save)
-    if "demo" in options.parts:
-        from bench import demo  # It needs Optax.
-
-        record["demo"] = demo.report(2 * options.seconds, compilations=min(options.rounds, 3))
-        save()
     if "optimizer" in options.parts:
         from bench import optimizer
 
         record["optimizer"] = optimizer.report(options.dtypes, options.seconds)
         save()
-    if names := [part for part in options.parts if part not in ("ops", "demo", "optimizer")]:
+    if names := [part for part in options.parts if part not in ("ops", "optimizer")]:
         from bench import steps
 
         peak = limits.measure(["bfloat16"]).flops.get("bfloat16")

@@ -15,7 +15,7 @@ import jaxops
 from bench import breakdown
 from bench.contenders import Contender
 from bench.models import MODELS, Loss, Model
-from jaxops.tune.timing import interleaved
+from jaxops.tuning.timing import interleaved
 
 OURS = "jaxops, float32 parameters"
 # Norm-wise, between two bfloat16 runs. It only has to show that they computed the same thing.

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from jaxops.ops.specs import SPECS
-from jaxops.specs.samples import Shape
-from jaxops.specs.spec import Spec
-from jaxops.tune.case import Case
+from jaxops.backends.stage import Shape
+from jaxops.ops.registry import SPECS
+from jaxops.ops.specs.spec import Spec
+from jaxops.tuning.case import Case
 
 TABLE_OPS = ("linear+gelu", "swiglu", "geglu", "multiply-row", "dropout")
 TABLE_SHAPES = [(2048, 768, 3072), (8192, 128, 512), (64, 4096, 4096), (1000, 333, 777), (4096, 4096)]

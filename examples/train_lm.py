@@ -1,11 +1,8 @@
-"""Trains a small byte-level transformer in mixed precision with jaxops, and times it against plain JAX."""
+"""Adds jaxops to a small transformer in one line, compares its step with plain JAX's, and trains it."""
 
 import argparse
-import functools
-import statistics
-import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import checkpoint
@@ -17,12 +14,13 @@ import numpy as np
 import optax
 import transformer
 from options import BATCH, WINDOW, parse
-from summary import print_ops
+from summary import print_costs, print_ops
 from tqdm import tqdm
 
 import jaxops
 
-VALIDATIONS, TIMED_STEPS = 6, 15
+VALIDATIONS = 6
+Loss = Callable[[transformer.Params, jax.Array], jax.Array]
 
 
 def windows(text: np.ndarray, count: int, seed: int) -> jax.Array:
@@ -37,39 +35,38 @@ def make_optimizer(options: argparse.Namespace) -> Any:
     return jaxops.optim.mixed_precision(adamw, loss_scale=jaxops.DynamicLossScale() if scales else None)
 
 
-def training_step(ops: transformer.PlainOps, optimizer: Any, overflow_at: int | None) -> Callable[..., Any]:
+def training_step(loss: Loss, optimizer: Any, overflow_at: int | None) -> Any:
     def step(state: Any, batch: jax.Array, number: int) -> Any:
         params, optimizer_state = state
 
         def scaled_loss(params: transformer.Params) -> jax.Array:
-            loss = transformer.loss(ops, params, batch, jax.random.fold_in(jax.random.key(1), number))
-            return optimizer_state.loss_scale.scale(loss) * jnp.where(
-                number == (overflow_at or -1), jnp.inf, 1
-            )
+            overflow = jnp.where(number == (overflow_at or -1), jnp.inf, 1)
+            return optimizer_state.loss_scale.scale(loss(params, batch)) * overflow
 
         return jaxops.optim.apply_gradients(optimizer, jax.grad(scaled_loss)(params), optimizer_state, params)
 
     return jax.jit(step)
 
 
-def median_milliseconds(steps: Sequence[Callable[..., Any]], *inputs: Any) -> list[float]:
-    """Takes turns, so that a busy machine slows both alike. The first round compiles."""
-    times: list[list[float]] = [[] for _ in steps]
-    for _ in range(1 + TIMED_STEPS):
-        for step, seconds in zip(steps, times, strict=True):
-            start = time.perf_counter()
-            jax.block_until_ready(step(*inputs))
-            seconds.append(time.perf_counter() - start)
-    return [1e3 * statistics.median(seconds[1:]) for seconds in times]
+def plain_losses(policy: jaxops.Policy) -> dict[str, Loss]:
+    """The same model without jaxops: in float32, and with its parameters cast to the compute dtype."""
+
+    def cast_to(dtype: Any) -> Loss:
+        return lambda params, batch: transformer.loss(jax.tree.map(lambda p: p.astype(dtype), params), batch)
+
+    return {f"plain JAX, {jnp.dtype(dtype)}": cast_to(dtype) for dtype in (jnp.float32, policy.compute_dtype)}
 
 
 def train(options: argparse.Namespace) -> None:
     text = np.frombuffer(options.text or corpus.PYTHON_REFERENCE.encode(), np.uint8)
     training, held_out = corpus.split(text)
     validation, sample = windows(held_out, 4 * BATCH, seed=0), windows(training, BATCH, seed=0)
-    fused, optimizer = transformer.FusedOps(options.policy), make_optimizer(options)
-    step = training_step(fused, optimizer, options.inject_overflow)
-    validate = jax.jit(functools.partial(transformer.loss, fused))
+
+    compute = f"c={jnp.dtype(options.policy.compute_dtype)}"
+    loss = jaxops.autocast(transformer.loss, compute, fuse=True)
+
+    optimizer = make_optimizer(options)
+    step, validate = training_step(loss, optimizer, options.inject_overflow), jax.jit(loss)
 
     @jax.jit
     def initial_state() -> Any:
@@ -84,8 +81,15 @@ def train(options: argparse.Namespace) -> None:
         print(f"resuming after step {done}")
 
     size = sum(leaf.size for leaf in jax.tree.leaves(state[0]))
-    print(f"{size:,} parameters, policy {options.policy}, {options.devices} device(s)")
+    print(f"examples/transformer.py is plain JAX: {size:,} parameters, on {options.devices} device(s).")
+    print(f'The one line:  loss = jaxops.autocast(loss, "{compute}", fuse=True)\n')
     print_ops(jaxops.explain(step)(state, sample, 0))
+    if not options.no_timing:
+        plain = plain_losses(options.policy)
+        rivals = {
+            name: training_step(each, optimizer, options.inject_overflow) for name, each in plain.items()
+        }
+        print_costs(step, rivals, state, sample, 0)
 
     def report(number: int) -> None:
         params, optimizer_state = state
@@ -102,11 +106,6 @@ def train(options: argparse.Namespace) -> None:
             report(number)
             if options.checkpoint and leads:
                 checkpoint.save(options.checkpoint, run, number, state)
-
-    if not options.no_timing:
-        plain_step = training_step(transformer.PlainOps(options.policy), optimizer, options.inject_overflow)
-        ours, plain = median_milliseconds([step, plain_step], state, sample, 0)
-        print(f"step time: jaxops {ours:.1f} ms, plain JAX {plain:.1f} ms ({plain / ours:.2f}x)")
 
 
 def main() -> None:

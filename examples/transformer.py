@@ -1,59 +1,13 @@
-"""A small byte-level transformer, written once for jaxops and for plain JAX."""
+"""A small byte-level transformer in plain JAX. It computes in the dtype of its parameters."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-import jaxops
-
 VOCABULARY, WIDTH, HEADS, HIDDEN, LAYERS, CONTEXT = 256, 128, 4, 384, 2, 64
-DROPOUT = 0.05
 Params = dict[str, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class PlainOps:
-    policy: jaxops.Policy
-
-    def dense(self, layer: Params, x: Array, out_dtype: Any = None) -> Array:
-        x, w, bias = self.policy.cast_to_compute((x, layer["w"], layer["bias"]))
-        return jnp.matmul(x, w, preferred_element_type=out_dtype) + bias
-
-    def geglu(self, gate: Array, up: Array) -> Array:
-        return jax.nn.gelu(gate, approximate=False) * up
-
-    def add(self, x: Array, y: Array) -> Array:
-        return x + y.astype(x.dtype)
-
-    def multiply(self, x: Array, y: Array) -> Array:
-        return x * y.astype(x.dtype)
-
-    def dropout(self, x: Array, key: Array) -> Array:
-        return jnp.where(
-            jax.random.bernoulli(key, 1 - DROPOUT, x.shape, out_sharding=jax.typeof(x).sharding),
-            x / (1 - DROPOUT),
-            0,
-        )
-
-
-class FusedOps(PlainOps):
-    def dense(self, layer: Params, x: Array, out_dtype: Any = None) -> Array:
-        return jaxops.linear(x, layer["w"], layer["bias"], policy=self.policy, out_dtype=out_dtype)
-
-    def geglu(self, gate: Array, up: Array) -> Array:
-        return jaxops.geglu(gate, up)
-
-    def add(self, x: Array, y: Array) -> Array:
-        return jaxops.add(x, y, out_dtype=x.dtype)
-
-    def multiply(self, x: Array, y: Array) -> Array:
-        return jaxops.multiply(x, y, out_dtype=x.dtype)
-
-    def dropout(self, x: Array, key: Array) -> Array:
-        return jaxops.dropout(x, DROPOUT, key=key)
 
 
 def init(key: Array) -> Params:
@@ -82,7 +36,8 @@ def init(key: Array) -> Params:
 
 
 def _embed(table: Array, text: Array) -> Array:
-    return table.at[text].get(out_sharding=jax.P(*jax.typeof(text).sharding.spec, None))
+    sharding = jax.typeof(text).sharding
+    return table.at[text].get(out_sharding=sharding.update(spec=jax.P(*sharding.spec, None)))
 
 
 def _norm(x: Array) -> Array:
@@ -98,18 +53,17 @@ def _attention(qkv: Array) -> Array:
     return (weights.astype(v.dtype) @ v).transpose(0, 2, 1, 3).reshape(batch, length, WIDTH)
 
 
-def loss(ops: PlainOps, params: Params, text: Array, key: Array | None = None) -> Array:
-    """The mean cross-entropy of each next byte in [batch, CONTEXT + 1] of `text`. Training has a key."""
+def _dense(layer: Params, x: Array) -> Array:
+    return x @ layer["w"] + layer["bias"]
 
-    def residual(x: Array, branch: Array, index: int) -> Array:
-        return ops.add(x, branch if key is None else ops.dropout(branch, jax.random.fold_in(key, index)))
 
-    x = ops.add(ops.policy.cast_to_compute(_embed(params["bytes"], text[:, :-1])), params["positions"])
-    for depth, block in enumerate(params["blocks"]):
-        h = ops.multiply(_norm(x), block["norms"][0])
-        x = residual(x, ops.dense(block["mix"], _attention(ops.dense(block["qkv"], h))), 2 * depth)
-        h = ops.multiply(_norm(x), block["norms"][1])
-        h = ops.geglu(ops.dense(block["gate"], h), ops.dense(block["up"], h))
-        x = residual(x, ops.dense(block["down"], h), 2 * depth + 1)
-    logits = ops.dense(params["head"], _norm(x), out_dtype=jnp.float32)
+def loss(params: Params, text: Array) -> Array:
+    """The mean cross-entropy of each next byte in [batch, CONTEXT + 1] of `text`."""
+    x = _embed(params["bytes"], text[:, :-1]) + params["positions"]
+    for block in params["blocks"]:
+        x = x + _dense(block["mix"], _attention(_dense(block["qkv"], _norm(x) * block["norms"][0])))
+        h = _norm(x) * block["norms"][1]
+        gate = jax.nn.gelu(_dense(block["gate"], h), approximate=False)
+        x = x + _dense(block["down"], gate * _dense(block["up"], h))
+    logits = _dense(params["head"], _norm(x)).astype(jnp.float32)
     return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(text[:, 1:], VOCABULARY)).sum(-1).mean()

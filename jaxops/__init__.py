@@ -4,10 +4,11 @@ import importlib
 from types import ModuleType
 
 from jaxops import checkpoint_policies, optim
-from jaxops import moved as moved
 from jaxops.amp.autocast import autocast, full_precision
 from jaxops.amp.loss_scale import DynamicLossScale, LossScale, NoOpLossScale, StaticLossScale
 from jaxops.amp.trees import all_finite, cast_to_full, cast_to_half, select_tree
+from jaxops.base.settings import config
+from jaxops.base.version import __version__ as __version__
 from jaxops.diagnose import diagnose
 from jaxops.explain import explain
 from jaxops.ops.arithmetic import add, concatenate, divide, multiply, stochastic_round, subtract
@@ -18,9 +19,7 @@ from jaxops.ops.gated import gated, gated_mlp, geglu, glu, swiglu
 from jaxops.ops.linear import LinearGrads, linear, linear_grad
 from jaxops.ops.norm import layer_norm, rms_norm
 from jaxops.policy import Policy, get_policy, half_dtype
-from jaxops.settings import config
 
-__version__ = "0.1.0"
 __all__ = [
     "DynamicLossScale",
     "LinearGrads",

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from jaxops import device_check, tune
-from jaxops.ops.specs import SPECS
-from jaxops.settings import IMPLEMENTATIONS
-from jaxops.specs.samples import DTYPES
-from jaxops.tune.plan import tuned_specs
-from jaxops.tune.run import SECONDS
-from jaxops.tune.timing import keep_freed_memory
+from jaxops import tuning
+from jaxops.base.settings import IMPLEMENTATIONS
+from jaxops.ops.registry import SPECS
+from jaxops.ops.specs.samples import DTYPES
+from jaxops.tuning import device_check
+from jaxops.tuning.plan import tuned_specs
+from jaxops.tuning.run import SECONDS
+from jaxops.tuning.timing import keep_freed_memory
 
 
 def output_file(text: str) -> Path:
@@ -52,7 +53,7 @@ def main(arguments: list[str] | None = None) -> int:
     add("--interpret", action="store_true", help="also interpret the GPU and TPU kernels, on small arrays")
     _add_filters(add, ops=SPECS, dtypes=DTYPES, implementations=IMPLEMENTATIONS)
 
-    add = commands.add_parser("tune", help=tune.__doc__, description=tune.__doc__).add_argument
+    add = commands.add_parser("tune", help=tuning.__doc__, description=tuning.__doc__).add_argument
     add("--output", type=output_file, required=True, metavar="FILE", help="write the winners here, as JSON")
     add(
         "--seconds",
@@ -65,7 +66,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if options.command == "tune":
         keep_freed_memory()
-        passed = tune.tune(options.output, options.ops, options.dtypes, options.seconds)
+        passed = tuning.tune(options.output, options.ops, options.dtypes, options.seconds)
     else:
         passed = device_check.report(
             options.implementations, options.ops, options.dtypes, interpret=options.interpret

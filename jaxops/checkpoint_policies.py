@@ -8,9 +8,9 @@ from jaxops.ops.linear.stages import LinearForward
 
 
 def linear_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
-    """Saves the products of `linear` and `gated_mlp`, so that the backward doesn't multiply again.
+    """Saves the matmuls of `linear` and `gated_mlp`, so that the backward doesn't multiply again.
 
-    JAX's `dots_saveable` saves those too, along with every other product.
+    JAX's `dots_saveable` saves those too, along with every other matmul.
 
     Example:
         >>> import jax, jaxops

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops import frameworks, validate
+from jaxops.base import validate
+from jaxops.ops import layers
 from jaxops.ops.dropout import dropout
 from jaxops.ops.dropout.arguments import checked_rate
 from jaxops.ops.gated import gated_mlp
@@ -17,7 +18,7 @@ from jaxops.ops.norm import rule
 from jaxops.ops.norm.arguments import checked_epsilon, normalise
 from jaxops.policy import Policy
 
-frameworks.require("equinox", extra="eqx")
+layers.require("equinox", extra="eqx")
 
 import equinox as eqx  # noqa: E402
 
@@ -33,11 +34,11 @@ class Linear(eqx.nn.Linear):
 
     Args:
         in_features: As in `eqx.nn.Linear`. So are `out_features`, `use_bias`, `dtype` and `key`.
-        activation: Fused with the product and the bias, as in `jaxops.linear`. So is `implementation`.
+        activation: Fused with the matmul and the bias, as in `jaxops.linear`. So is `implementation`.
         policy: Gives the dtypes of the parameters and of the computation.
 
     Example:
-        >>> import jaxops.eqx
+        >>> import jax, jax.numpy as jnp, jaxops.eqx
         >>> layer = jaxops.eqx.Linear(4, 4, activation="gelu", policy="c=bf16", key=jax.random.key(0))
         >>> layer.weight.dtype, jax.vmap(layer)(jnp.ones((2, 4))).dtype
         (dtype('float32'), dtype(bfloat16))
@@ -59,10 +60,10 @@ class Linear(eqx.nn.Linear):
         implementation: str | None = None,
         key: Array,
     ) -> None:
-        self.activation = frameworks.checked_activation(activation, optional=True)
-        self.policy = frameworks.optional_policy(policy)
-        self.implementation = frameworks.checked_implementation(implementation)
-        dtype = frameworks.policy_dtype(self.policy, "param_dtype", "dtype", dtype)
+        self.activation = layers.checked_activation(activation, optional=True)
+        self.policy = layers.optional_policy(policy)
+        self.implementation = layers.checked_implementation(implementation)
+        dtype = layers.policy_dtype(self.policy, "param_dtype", "dtype", dtype)
         super().__init__(in_features, out_features, use_bias, dtype, key=key)
 
     def __call__(self, x: Array, *, key: Array | None = None) -> Array:
@@ -71,7 +72,7 @@ class Linear(eqx.nn.Linear):
                 raise ValueError(f"x must be a scalar, since in_features is; got shape {jnp.shape(x)}")
             x = jnp.broadcast_to(x, (1,))
         out = linear(
-            frameworks.promoted_input(x, self.weight),
+            layers.promoted_input(x, self.weight),
             self.weight,
             self.bias,
             activation=self.activation,
@@ -95,7 +96,7 @@ class GatedMLP(eqx.Module):
         dtype: As in `Linear`. So are `policy` and `key`.
 
     Example:
-        >>> import jaxops.eqx
+        >>> import jax, jax.numpy as jnp, jaxops.eqx
         >>> mlp = jaxops.eqx.GatedMLP(4, 4, policy="c=bf16", key=jax.random.key(0))
         >>> mlp.down_proj.weight.dtype, jax.vmap(mlp)(jnp.ones((2, 4))).dtype
         (dtype('float32'), dtype(bfloat16))
@@ -120,10 +121,10 @@ class GatedMLP(eqx.Module):
         implementation: str | None = None,
         key: Array,
     ) -> None:
-        self.activation = frameworks.checked_activation(activation, optional=False)
-        self.policy = frameworks.optional_policy(policy)
-        self.implementation = frameworks.checked_implementation(implementation)
-        dtype = frameworks.policy_dtype(self.policy, "param_dtype", "dtype", dtype)
+        self.activation = layers.checked_activation(activation, optional=False)
+        self.policy = layers.optional_policy(policy)
+        self.implementation = layers.checked_implementation(implementation)
+        dtype = layers.policy_dtype(self.policy, "param_dtype", "dtype", dtype)
         out_features = in_features if out_features is None else out_features
         gate_key, up_key, down_key = jax.random.split(key, 3)
         self.gate_proj = eqx.nn.Linear(in_features, hidden_features, False, dtype, key=gate_key)
@@ -131,9 +132,9 @@ class GatedMLP(eqx.Module):
         self.down_proj = eqx.nn.Linear(hidden_features, out_features, False, dtype, key=down_key)
 
     def __call__(self, x: Array, *, key: Array | None = None) -> Array:
-        weights = [layer.weight for layer in frameworks.projections(self, eqx.nn.Linear)]
+        weights = [layer.weight for layer in layers.projections(self, eqx.nn.Linear)]
         return gated_mlp(
-            frameworks.promoted_input(x, weights[0]),
+            layers.promoted_input(x, weights[0]),
             *weights,
             activation=self.activation,
             transpose_w=True,
@@ -151,7 +152,7 @@ class Dropout(eqx.nn.Dropout):
         implementation: As in `jaxops.dropout`.
 
     Example:
-        >>> import jaxops.eqx
+        >>> import jax, jax.numpy as jnp, jaxops.eqx
         >>> jaxops.eqx.Dropout(0.5)(jnp.ones(6), key=jax.random.key(0))
         Array([0., 2., 0., 2., 2., 2.], dtype=float32)
     """
@@ -160,7 +161,7 @@ class Dropout(eqx.nn.Dropout):
 
     def __init__(self, p: float = 0.5, inference: bool = False, *, implementation: str | None = None) -> None:
         checked_rate(p)
-        self.implementation = frameworks.checked_implementation(implementation)
+        self.implementation = layers.checked_implementation(implementation)
         super().__init__(p, inference)
 
     def __call__(self, x: Array, *, key: Array | None = None, inference: bool | None = None) -> Array:  # type: ignore[override]
@@ -203,7 +204,7 @@ class RMSNorm(eqx.nn.RMSNorm):
         implementation: As in `jaxops.rms_norm`.
 
     Example:
-        >>> import jaxops.eqx
+        >>> import jax, jax.numpy as jnp, jaxops.eqx
         >>> jaxops.eqx.RMSNorm(2, policy="c=bf16")(jnp.array([-300.0, 300.0]))
         Array([-1, 1], dtype=bfloat16)
     """
@@ -222,9 +223,9 @@ class RMSNorm(eqx.nn.RMSNorm):
         policy: Any = None,
         implementation: str | None = None,
     ) -> None:
-        self.policy = frameworks.optional_policy(policy)
-        self.implementation = frameworks.checked_implementation(implementation)
-        dtype = frameworks.policy_dtype(self.policy, "param_dtype", "dtype", dtype)
+        self.policy = layers.optional_policy(policy)
+        self.implementation = layers.checked_implementation(implementation)
+        dtype = layers.policy_dtype(self.policy, "param_dtype", "dtype", dtype)
         super().__init__(shape, checked_epsilon(eps, "eps"), use_weight, use_bias, dtype)
 
     def __call__(self, x: Array, state: Any = _NO_STATE, *, key: Array | None = None) -> Any:
@@ -242,7 +243,7 @@ class LayerNorm(eqx.nn.LayerNorm):
         implementation: As in `jaxops.layer_norm`.
 
     Example:
-        >>> import jaxops.eqx
+        >>> import jax, jax.numpy as jnp, jaxops.eqx
         >>> jaxops.eqx.LayerNorm(2, policy="c=bf16")(jnp.array([1000.0, 1002.0]))
         Array([-1, 1], dtype=bfloat16)
     """
@@ -262,9 +263,9 @@ class LayerNorm(eqx.nn.LayerNorm):
         policy: Any = None,
         implementation: str | None = None,
     ) -> None:
-        self.policy = frameworks.optional_policy(policy)
-        self.implementation = frameworks.checked_implementation(implementation)
-        dtype = frameworks.policy_dtype(self.policy, "param_dtype", "dtype", dtype)
+        self.policy = layers.optional_policy(policy)
+        self.implementation = layers.checked_implementation(implementation)
+        dtype = layers.policy_dtype(self.policy, "param_dtype", "dtype", dtype)
         super().__init__(
             shape,
             checked_epsilon(eps, "eps"),

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxops import validate
-from jaxops.casts import cast_floats
-from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS
-from jaxops.paths import PathFilter
+from jaxops.base import validate
+from jaxops.base.casts import cast_floats
+from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS
+from jaxops.base.paths import PathFilter
 
 Tree = TypeVar("Tree")
 
@@ -102,6 +102,8 @@ def is_policy(value: Any) -> bool:
 
 def get_policy(policy_name: Any) -> Policy:
     """Reads a policy from a string, ignoring case and spaces, or from a dtype, `Policy` or `jmp.Policy`.
+
+    A role that is named twice raises.
 
     Args:
         policy_name: One dtype for all three roles, or comma-separated `role=dtype` parts. The roles are `p`

@@ -10,8 +10,8 @@ import jax
 import pytest
 
 import jaxops
-from jaxops import compat
 from jaxops.backends.native import cpu, cuda
+from jaxops.base import compat
 
 jax.config.update("jax_num_cpu_devices", 4)
 # The default choice of kernel depends on the CPU. ops/linear/test_xla_products.py covers the other one.

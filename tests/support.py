@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.specs.float64 import f64, rounded, sum_to, ulp
+from jaxops.ops.specs.float64 import f64, rounded, sum_to, ulp
 from jaxops.testing import assert_within_ulps
 from tests.constants import BF16, F16, F32
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops import frameworks
 from jaxops.eqx import Dropout, GatedMLP, Linear
+from jaxops.ops import layers
 from jaxops.ops.dropout import oracle as dropout_oracle
 from jaxops.ops.linear import oracle as linear_oracle
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from jaxops.testing import assert_within_ulps
 from tests.constants import BF16, F16, F32
 from tests.support import assert_normwise, assert_same_tree, custom_calls, normal, run_python
@@ -165,4 +165,4 @@ def test_a_framework_that_fails_with_this_jax_is_named_as_the_cause(fault, tmp_p
     monkeypatch.delitem(sys.modules, "outdated", raising=False)
     message = rf"outdated.layers, which fails to import with JAX {jax.__version__}: .*'gone'.*jaxops\[nnx\]"
     with pytest.raises(ImportError, match=message):
-        frameworks.require("outdated.layers", extra="nnx")
+        layers.require("outdated.layers", extra="nnx")

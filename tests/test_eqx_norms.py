@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops.eqx
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F32
 from tests.support import assert_normwise, assert_same_tree, compiled_text, kernels_in, normal
 

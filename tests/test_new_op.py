@@ -20,15 +20,15 @@ from bench import contest, limits, suites
 from jaxops.__main__ import main
 from jaxops.backends.stage import Stage
 from jaxops.backends.xla import rounded, widened
+from jaxops.base.settings import current_settings
 from jaxops.dispatch import Op, apply, by_operand, gradient_dtypes
 from jaxops.fusion import patterns
 from jaxops.fusion.graph import fits_our_ops
 from jaxops.fusion.pattern import Match, Miss, Pattern
-from jaxops.ops.specs import SPECS
-from jaxops.settings import current_settings
-from jaxops.specs.bounds import product
-from jaxops.specs.samples import Operand, sample
-from jaxops.specs.spec import Benchmark, Spec, Subject
+from jaxops.ops.registry import SPECS
+from jaxops.ops.specs.bounds import product
+from jaxops.ops.specs.samples import Operand, sample
+from jaxops.ops.specs.spec import Benchmark, Spec, Subject
 from tests.constants import BF16, F16, F32
 from tests.fusion.support import assert_same_in_float32, fusing, listed
 from tests.ops import subjects, test_sharding, test_specs, test_transformations

@@ -42,8 +42,10 @@ def _signature(name: str, item: Any) -> str:
     elif constructor := item.members.get("__new__") or item.members.get("__init__"):
         parameters = list(_parameters(constructor))
     else:
+        # A class may read a field of its private base through a property.
+        owner = next(iter(item.resolved_bases), item)
         fields = (
-            each for each in item.attributes.values() if each.annotation and "property" not in each.labels
+            each for each in owner.attributes.values() if each.annotation and "property" not in each.labels
         )
         parameters = [each.name if each.value is None else f"{each.name}={each.value}" for each in fields]
     line = f"{name}({', '.join(parameters)})"

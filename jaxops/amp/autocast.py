@@ -9,19 +9,19 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 import numpy as np
 
-from jaxops import compat, validate
 from jaxops.amp.interpreter import interpret
 from jaxops.amp.nnx_state import run_keeping_state
 from jaxops.amp.plan import ARGUMENT, planned
 from jaxops.amp.regions import INNER_AUTOCAST_SCOPE, checked_patterns, with_named_regions
 from jaxops.amp.rules import Rules, checked_rules
 from jaxops.amp.verdicts import warning_for
-from jaxops.contexts import Context
-from jaxops.dtypes import BFLOAT16, FLOAT16
+from jaxops.base import compat, validate
+from jaxops.base.contexts import Context
+from jaxops.base.dtypes import BFLOAT16, FLOAT16
+from jaxops.base.settings import FULL_PRECISION_SCOPE, current_settings
+from jaxops.base.sources import warn_user
+from jaxops.ir.tracing import trace
 from jaxops.policy import compute_dtype, is_policy
-from jaxops.settings import FULL_PRECISION_SCOPE, current_settings
-from jaxops.sources import warn_user
-from jaxops.tracing import trace
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -77,25 +77,67 @@ def autocast(  # type: ignore[misc]
     fuse: bool = False,
     full_scopes: Iterable[str] = (),
 ) -> Any:
-    """Returns `fn` with its products and convolutions, forward and backward, in the policy's compute dtype.
+    """Returns `fn` with its matmuls and convolutions, forward and backward, in the policy's compute dtype.
 
     Outputs keep `fn`'s own dtypes. Gradients of float32 inputs are accumulated and returned in float32. Given
     only a policy, as in `@autocast("c=bf16")`, it is a decorator.
+
+    These hold at every level:
+
+    - Casts in `fn` are obeyed, and so is an `out_dtype` or a `precision` that you give one of jaxops' ops.
+    - A scalar outside the half dtype's normal range, such as 1e-8 for float16, sends its op to float32.
+    - Sums are accumulated in float32, unless they are listed in `low`.
+    - Loops and conditionals keep their dtypes at their boundary, so a carry is stable.
+    - Integers, keys, random samplers, solvers, callbacks, float64, complex numbers, 8-bit floats and unknown
+      primitives are left alone.
+    - On a device without the dtype (float16 on a TPU, bfloat16 before Ampere), it warns and runs `fn` as is.
+    - On JAX 0.10, a function that was decorated under `jax_remat3` or `jax_custom_vjp3` keeps its dtypes,
+      with a warning.
+
+    At O1, a chain of steps between matmuls ends at a loop, a conditional, a collective, an effect,
+    `checkpoint_name` or a derivative rule of your own. Where the backward needs only a comparison, as in
+    `relu(x + residual)`, it saves the outcome in place of the inputs.
+
+    With `promote=False`, or anything but matmuls in `low`, O1 has no chains and recomputes nothing. Each op
+    then takes its widest input's dtype. But exp, log, powers, squares, reciprocals, rsqrt, sums, cumulative
+    ops, maxima, look-ups and scatters are float32.
+
+    Requests for precision are seen through transposes, reshapes, `jit`, `jax.checkpoint` and `custom_jvp`,
+    and those of an index, a phase or a router through elementwise steps too. These ask for nothing:
+    `precision="high"`, a stored weight that is widened to meet a float32 activation, and the levels of a
+    quantised activation. It warns if requests keep every matmul out of 16 bits, or if widened activations
+    keep a tenth of the work out. The largest such matmul isn't counted, since it may be a float32 head.
+
+    A fused op's result is float32, unless only matmuls read it. Then it has the compute dtype, which they
+    would round it to anyway. Where there are no chains, it has the dtype that its last step would give. But a
+    fused bias and activation give the compute dtype, except at OD, and `squared_relu` in float16 at O1 gives
+    float32. A float32 policy changes no dtype and no `precision`.
+
+    A fused pattern can't cross the boundary of a loop, a conditional, `jax.checkpoint` or `shard_map`. It can
+    cross a `jit`, unless that names shardings, layouts or compiler options, or returns a constant or one
+    array twice. To keep matching quick, it also can't cross one of more than 64 steps that has several
+    callers or lies more than 8 calls deep. If a checkpoint's policy saves a matmul, that is fused without its
+    bias and activation, which would take more memory.
 
     Args:
         fn: A JAX function, traced as by `jax.jit`. Arguments and results that aren't arrays stay static.
             What it does to Flax NNX modules among its arguments, such as updating statistics, is kept.
         policy: A `Policy`, a `jmp.Policy`, a dtype, or a string such as "c=bf16", which means "compute in
             bfloat16". Only the compute dtype matters.
-        level: "O1" rounds only the operands and results of products, and recomputes the float32 steps
+        level: "O1" rounds only the operands and results of matmuls, and recomputes the float32 steps
             between them in the backward. "OD" saves those steps instead. "O2" treats float32 inputs as half
             too, and keeps only look-ups and scatters in float32.
-        promote: If False, elementwise steps follow their inputs, and go down to half on mixed ones.
-        low: More ops to run in the compute dtype, by their primitives' names, as `explain` shows them.
-            Unless they are all products, the other elementwise steps then follow their inputs too.
-        full: More ops to run in float32.
-        fuse: Whether to replace dense layers, gated activations and gated MLPs with `linear`, `gated` and
-            `gated_mlp`, even under a float32 policy. `explain` lists what was fused, or nearly was.
+        promote: If False, elementwise steps follow their inputs, and go down to half on mixed ones. At O2
+            so does every op that isn't listed as float32.
+        low: More ops to run in the compute dtype. They go by the names that `explain` shows, or by "matmul",
+            "conv", "sum", "embedding", "subtract", "multiply", "divide" or "sigmoid". JAX traces a softmax or
+            a norm as several ops, so those have no name. `low=["matmul"]` overrides every request for
+            precision but a region's and a dot algorithm's.
+        full: More ops to run in float32. Fusion leaves these alone, so `full=["rms_norm", "layer_norm"]`
+            keeps every norm out of it.
+        fuse: Whether to replace attention, the cross-entropy loss, norms, dense layers, gated activations and
+            gated MLPs with jaxops' ops, even under a float32 policy. `explain` lists what was fused, or
+            nearly was.
         full_scopes: Regions to leave in float32. Each is a regular expression, searched for in an op's name
             stack (`jax.named_scope`, Flax module names) and in its "file.py:line". One that matches nothing
             raises.

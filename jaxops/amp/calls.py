@@ -2,33 +2,38 @@
 
 import dataclasses
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
 
-from jaxops import jaxprs
 from jaxops.amp import lists
 from jaxops.amp.equations import unchanged
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Role, Value
-from jaxops.jaxprs import Equation, is_castable, opened
+from jaxops.ir import jaxprs
+from jaxops.ir.cache import JaxprCache
+from jaxops.ir.calls import (
+    Call,
+    body_of,
+    is_call,
+    with_alternatives,
+    with_body,
+)
+from jaxops.ir.jaxprs import Equation, is_castable, opened
+from jaxops.ir.walk import contains
 
 Interpret = Callable[[Rules, Any, Sequence[Value]], list[Value]]
 
-# A repeated layer is rewritten once, and an eager call finds its programs already compiled.
-_rewritten: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_rewritten = JaxprCache()
 
 
 def _rewrite(
     interpret: Interpret, rules: Rules, jaxpr: Any, dtypes: Sequence[Any], roles: Sequence[Role], pinned: bool
 ) -> tuple[Any, list[Role]]:
     """The jaxpr under autocast, and the roles of its outputs. `pinned` ones keep their dtypes."""
-    key = (rules, tuple(dtypes), tuple(roles), pinned)
-    cache = _rewritten.setdefault(jaxpr, {})
-    if key not in cache:
+
+    def compute() -> tuple[Any, list[Role]]:
         out_roles: list[Role] = []
 
         def function(*arrays: Any) -> list[Any]:
@@ -44,15 +49,13 @@ def _rewrite(
             var.aval if dtype is None else var.aval.update(dtype=dtype, weak_type=False)
             for var, dtype in zip(opened(jaxpr).invars, dtypes, strict=True)
         ]
-        cache[key] = jax.make_jaxpr(function)(*avals), out_roles
-    return cache[key]
+        return jax.make_jaxpr(function)(*avals), out_roles
+
+    return _rewritten.get(jaxpr, (rules, tuple(dtypes), tuple(roles), pinned), compute)
 
 
 def _has_solver(jaxpr: Any) -> bool:
-    return any(
-        eqn.primitive.name in lists.SOLVERS or any(map(_has_solver, jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
-    )
+    return contains(jaxpr, lambda eqn: eqn.primitive.name in lists.SOLVERS)
 
 
 def is_left_alone(jaxpr: Any) -> bool:
@@ -71,19 +74,19 @@ def _taking_consts(closed: Any) -> Any:
 
 def call(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
     """jit and remat, whose inputs and outputs may change dtype."""
-    jaxpr = eqn.params["jaxpr"]
+    jaxpr, is_checkpoint = body_of(eqn), is_call(eqn, Call.CHECKPOINT)
     if is_left_alone(opened(jaxpr)):
         return unchanged(eqn, values)
     dtypes = [
         value.aval.dtype if value.is_castable and value.aval.dtype != var.aval.dtype else None
         for value, var in zip(values, eqn.invars, strict=True)
     ]
-    if rules.fusion and eqn.primitive.name != "jit":
+    if rules.fusion and is_checkpoint:
         rules = dataclasses.replace(rules, checkpoint_policy=eqn.params["policy"])
     closed, roles = _rewrite(interpret, rules, jaxpr, dtypes, [value.role for value in values], pinned=False)
-    operands, changes = [value.array for value in values], {"jaxpr": closed}
-    if eqn.primitive.name != "jit":
-        changes, prevent_cse = {"jaxpr": _taking_consts(closed)}, eqn.params["prevent_cse"]
+    operands, changes = [value.array for value in values], with_body(eqn, closed)
+    if is_checkpoint:
+        changes, prevent_cse = with_body(eqn, _taking_consts(closed)), eqn.params["prevent_cse"]
         if isinstance(prevent_cse, tuple):
             changes["prevent_cse"] = (False,) * len(closed.consts) + prevent_cse
         operands = [*closed.consts, *operands]
@@ -92,12 +95,16 @@ def call(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Val
     return list(map(Value, jaxprs.bind(eqn, operands, **changes), roles))
 
 
+def inline(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
+    return interpret(rules, body_of(eqn), values)
+
+
 def control_flow(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
     """scan, while and cond keep their dtypes at the boundary.
 
     That keeps carries stable and branches alike, and the gradient of a shared weight adds up in float32.
     """
-    if eqn.primitive.name == "scan":
+    if is_call(eqn, Call.SCAN):
         rules = dataclasses.replace(rules, is_in_loop=True)
 
     def rewrite(jaxpr: Any) -> Any:
@@ -109,13 +116,10 @@ def control_flow(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequ
         roles = [Role.DEFERRED if deferred else Role.DATA for deferred in defers]
         return _rewrite(interpret, rules, jaxpr, [None] * len(roles), roles, pinned=True)[0]
 
-    changes: dict[str, Any] = {
-        key: rewrite(eqn.params[key]) for key in ("jaxpr", "body_jaxpr") if key in eqn.params
-    }
-    if "branches" in eqn.params:
-        changes["branches"] = tuple(map(rewrite, eqn.params["branches"]))
     operands = [value.like(var.aval) for value, var in zip(values, eqn.invars, strict=True)]
-    return [rules.argument(result) for result in jaxprs.bind(eqn, operands, **changes)]
+    return [
+        rules.argument(result) for result in jaxprs.bind(eqn, operands, **with_alternatives(eqn, rewrite))
+    ]
 
 
 def shard_map(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
@@ -124,7 +128,7 @@ def shard_map(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequenc
     def body(*shards: Any) -> tuple[Any, ...]:
         results = interpret(
             rules,
-            eqn.params["jaxpr"],
+            body_of(eqn),
             [Value(shard, value.role) for shard, value in zip(shards, values, strict=True)],
         )
         roles[:] = [result.role for result in results]

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -17,20 +16,26 @@ from jaxops.amp import lists
 from jaxops.amp.calls import is_left_alone
 from jaxops.amp.plan import plan_of
 from jaxops.amp.regions import region_of
-from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from jaxops.fusion.custom_rules import Function, own_function
+from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from jaxops.base.sources import user_line
+from jaxops.fusion.custom_rules import Unary, own_function
 from jaxops.fusion.order import with_replacements
-from jaxops.jaxprs import Equation, Program, Var, body_of, live_equations, opened, variables
-from jaxops.sources import user_line
+from jaxops.ir.cache import JaxprCache
+from jaxops.ir.calls import (
+    Call,
+    body_of,
+    is_call,
+)
+from jaxops.ir.jaxprs import Equation, Program, Var, live_equations, opened, variables
 
 # Only the interpreter sees it. Its parameter is the chain.
 chain_p = Primitive("jaxops_chain")
 
 # JAX's functions with a custom rule that a chain may hold. A user's rule may do anything, so it ends one.
-_OWN_FUNCTIONS: tuple[Function, ...] = (jax.nn.relu, jax.nn.softmax, jax.nn.softplus, jax.nn.relu6)
+_OWN_FUNCTIONS: tuple[Unary, ...] = (jax.nn.relu, jax.nn.softmax, jax.nn.softplus, jax.nn.relu6)
 _VIEWS = ("broadcast_in_dim", "expand_dims", "pvary", "reshape", "squeeze", "transpose")
 _MOST_GENERATING_STEPS = 24
-_jits: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+_recomputable_jits = JaxprCache()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,14 +53,17 @@ def _identity(eqn: Equation) -> Hashable | None:
     name = eqn.primitive.name
     if eqn.effects or region_of(eqn):
         return None
-    if (body := body_of(eqn)) is None:
+    if not is_call(eqn, Call.FUNCTION):
         return (name, tuple(eqn.params.items())) if name in lists.RECOMPUTABLE else None
-    if name != "jit":
+    body = body_of(eqn)
+    if is_call(eqn, Call.CUSTOM_JVP):
         function = own_function(eqn, _OWN_FUNCTIONS)
         return function and (function, _signature(body, map(_identity, body.eqns)))
-    if body not in _jits:
-        _jits[body] = not body.consts and not is_left_alone(opened(body)) and all(map(_identity, body.eqns))
-    return (name, tuple(eqn.params.items())) if _jits[body] else None
+
+    def is_recomputable() -> bool:
+        return not body.consts and not is_left_alone(opened(body)) and all(map(_identity, body.eqns))
+
+    return (name, tuple(eqn.params.items())) if _recomputable_jits.get(body, None, is_recomputable) else None
 
 
 def _signature(jaxpr: Any, identities: Iterable[Hashable]) -> Hashable:

@@ -13,17 +13,21 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import linear_util
 from jax.interpreters import ad
 
-from jaxops import compat, jaxprs
 from jaxops.amp.calls import Interpret, is_left_alone
 from jaxops.amp.equations import unchanged
 from jaxops.amp.plan import plan_of, planned
 from jaxops.amp.requests import Origin
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Role, Value
-from jaxops.jaxprs import Equation
+from jaxops.base import compat
+from jaxops.ir import jaxprs
+from jaxops.ir.calls import (
+    body_of,
+)
+from jaxops.ir.jaxprs import Equation
 
 
-class _Call:
+class _CustomCall:
     """One call of a function with a custom rule."""
 
     def __init__(self, interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> None:
@@ -37,7 +41,7 @@ class _Call:
         self._out_types: list[Any] | None = None
 
     def primal(self, *arrays: Any) -> list[Any]:
-        results = self.interpret(self.rules, self.eqn.params["call_jaxpr"], self.values(arrays))
+        results = self.interpret(self.rules, body_of(self.eqn), self.values(arrays))
         self.out_roles = [result.role for result in results]
         self._out_types = [result.aval for result in results]
         return [result.array for result in results]
@@ -92,9 +96,9 @@ def _is_perturbed(tangent: Any) -> bool:
 
 
 def custom_jvp(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
-    if is_left_alone(eqn.params["call_jaxpr"].jaxpr):
+    if is_left_alone(body_of(eqn).jaxpr):
         return unchanged(eqn, values)
-    call = _Call(interpret, rules, eqn, values)
+    call = _CustomCall(interpret, rules, eqn, values)
     function = jax.custom_jvp(call.primal)
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -128,7 +132,7 @@ class _Saved:
 
 
 def custom_vjp(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
-    call = _Call(interpret, rules, eqn, values)
+    call = _CustomCall(interpret, rules, eqn, values)
     function = jax.custom_vjp(call.primal)
     count = len(eqn.outvars)
 

@@ -7,17 +7,26 @@ import dataclasses
 import itertools
 import math
 import operator
-import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal
 
-from jaxops import compat, jaxprs
+from jaxops.base import compat
 from jaxops.dispatch.batching import depth
 from jaxops.dispatch.op_call import op_p
-from jaxops.jaxprs import TRANSPARENT_CALLS, Equation, Var, opened
+from jaxops.ir import jaxprs
+from jaxops.ir.cache import JaxprCache
+from jaxops.ir.calls import (
+    Call,
+    call_kind,
+    carry_of,
+    first_body_operand,
+    inner_jaxprs,
+    is_call,
+)
+from jaxops.ir.jaxprs import Equation, Var, opened
 
 _SCOPE = "jaxops_cross_term"
 _COPIES = (
@@ -32,14 +41,12 @@ _COPIES = (
     "stop_gradient",
 )
 _VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
-_FOLLOWED = (*TRANSPARENT_CALLS, "cond", "scan", "while")
 _MOST_TERMS = 8  # Of one sum. A residual stream has many more, and the oldest are forgotten.
 # Shared calls may nest. After so many equations, each function is followed only at its first call.
 _BUDGET = 100_000
 # Where an equation is: for each call around it, that call's place and the body's. Then its own place.
-Path = tuple[int, ...]
-# Eager calls must find the same jaxprs each time, or they would be compiled again.
-_copies: weakref.WeakKeyDictionary[Any, dict[frozenset[Path], Any]] = weakref.WeakKeyDictionary()
+EquationPath = tuple[int, ...]
+_marked_copies = JaxprCache()
 
 
 class _Along(NamedTuple):
@@ -65,12 +72,12 @@ class _View:
 class _Sum:
     """Of sums of squares, products and anything else. A product is listed for each operand."""
 
-    squares: tuple[tuple[Path, _Along], ...] = ()  # A product may make one too.
-    products: tuple[tuple[Path, _Along], ...] = ()
+    squares: tuple[tuple[EquationPath, _Along], ...] = ()  # A product may make one too.
+    products: tuple[tuple[EquationPath, _Along], ...] = ()
     is_root: bool = False  # A norm, which counts once it is squared again.
 
 
-class _Value(NamedTuple):
+class _Algebra(NamedTuple):
     view: _View | None = None  # None for a constant.
     sum: _Sum = _Sum()
 
@@ -79,9 +86,9 @@ class _Value(NamedTuple):
         return self.view is None or (not any(self.view.axes) and self.sum == _Sum())
 
 
-def _new(var: Var, terms: _Sum = _Sum()) -> _Value:
+def _new(var: Var, terms: _Sum = _Sum()) -> _Algebra:
     sizes = getattr(var.aval, "shape", ())
-    return _Value(
+    return _Algebra(
         _View(object(), tuple(frozenset([axis] * (size != 1)) for axis, size in enumerate(sizes))), terms
     )
 
@@ -107,17 +114,17 @@ def _viewed(eqn: Equation, axes: tuple[frozenset[int], ...]) -> tuple[frozenset[
     )
 
 
-class _Search:
+class _DistanceSearch:
     def __init__(self) -> None:
-        self.found: set[Path] = set()
+        self.found: set[EquationPath] = set()
         self._budget, self._seen = _BUDGET, set[Any]()
 
-    def through(self, jaxpr: Any, inputs: Sequence[_Value], path: Path) -> list[_Value]:
+    def through(self, jaxpr: Any, inputs: Sequence[_Algebra], path: EquationPath) -> list[_Algebra]:
         body = opened(jaxpr)
         known = {var: _new(var) for var in body.constvars} | dict(zip(body.invars, inputs, strict=True))
 
-        def read(each: Sequence[Var]) -> list[_Value]:
-            return [_Value() if isinstance(var, Literal) else known[var] for var in each]
+        def read(each: Sequence[Var]) -> list[_Algebra]:
+            return [_Algebra() if isinstance(var, Literal) else known[var] for var in each]
 
         self._budget -= len(body.eqns)
         self._seen.add(body)
@@ -125,26 +132,26 @@ class _Search:
             known.update(zip(eqn.outvars, self._results(eqn, read(eqn.invars), (*path, place)), strict=True))
         return read(body.outvars)
 
-    def _results(self, eqn: Equation, inputs: list[_Value], path: Path) -> list[_Value]:
+    def _results(self, eqn: Equation, inputs: list[_Algebra], path: EquationPath) -> list[_Algebra]:
         if factors := _factors(eqn):
             return [_new(var, _product(eqn, factors, inputs, path)) for var in eqn.outvars]
-        name, bodies = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
+        bodies = inner_jaxprs(eqn)
         results = [
             self.through(body, _entering(eqn, body, inputs), (*path, index))
-            for index, body in enumerate(bodies if name in _FOLLOWED else ())
+            for index, body in enumerate(bodies if call_kind(eqn) else ())
             if self._budget > 0 or opened(body) not in self._seen
         ]
-        if results and name not in ("scan", "while"):
+        if results and not is_call(eqn, Call.LOOP):
             return results[-1]
         if not bodies and inputs and len(eqn.outvars) == 1 and (value := self._result(eqn, inputs, path)):
             return [value]
         return list(map(_new, eqn.outvars))
 
-    def _result(self, eqn: Equation, inputs: list[_Value], path: Path) -> _Value | None:
+    def _result(self, eqn: Equation, inputs: list[_Algebra], path: EquationPath) -> _Algebra | None:
         name, out, first = eqn.primitive.name, eqn.outvars[0], inputs[0]
         varying = [each for each in inputs if not each.is_number]
         if not varying:
-            return _Value()
+            return _Algebra()
         is_scaled = name == "mul" or (name == "div" and not first.is_number)
         if name in _COPIES or (is_scaled and len(varying) == 1):
             return varying[0] if varying[0].view and len(varying[0].view.axes) == out.aval.ndim else None
@@ -162,7 +169,9 @@ class _Search:
         if _is_square(eqn, inputs):
             squares = _Sum(first.sum.squares) if first.sum.is_root else _Sum()
             return (
-                _new(out) if view.is_squared else _Value(dataclasses.replace(view, is_squared=True), squares)
+                _new(out)
+                if view.is_squared
+                else _Algebra(dataclasses.replace(view, is_squared=True), squares)
             )
         if name == "reduce_sum" and view.is_squared:
             return _new(out, _Sum(((path, view.along(eqn.params["axes"])),)))
@@ -180,7 +189,7 @@ class _Search:
         return _Sum(squares, products)
 
 
-def _is_square(eqn: Equation, inputs: list[_Value]) -> bool:
+def _is_square(eqn: Equation, inputs: list[_Algebra]) -> bool:
     name = eqn.primitive.name
     if name == "pow":
         return isinstance(eqn.invars[1], Literal) and eqn.invars[1].val == 2
@@ -201,7 +210,9 @@ def _factors(eqn: Equation) -> dict[int, Sequence[int]]:
     }
 
 
-def _product(eqn: Equation, factors: dict[int, Sequence[int]], inputs: list[_Value], path: Path) -> _Sum:
+def _product(
+    eqn: Equation, factors: dict[int, Sequence[int]], inputs: list[_Algebra], path: EquationPath
+) -> _Sum:
     views = [(inputs[place].view, axes) for place, axes in factors.items()]
     operands = tuple((path, view.along(axes)) for view, axes in views if view and not view.is_squared)
     place, summed = next(iter(factors.items()))
@@ -210,16 +221,15 @@ def _product(eqn: Equation, factors: dict[int, Sequence[int]], inputs: list[_Val
     return _Sum(squares=operands[:1]) if is_with_itself else _Sum(products=operands)
 
 
-def _entering(eqn: Equation, body: Any, inputs: list[_Value]) -> list[_Value]:
+def _entering(eqn: Equation, body: Any, inputs: list[_Algebra]) -> list[_Algebra]:
     """The values of a body's inputs. In a loop, only the constants are what they were outside."""
-    name, invars = eqn.primitive.name, opened(body).invars
-    if name in ("scan", "while"):
-        inputs = inputs[: compat.scan_carry(eqn).start if name == "scan" else 0]
-    inputs = inputs[name == "cond" :]
-    return [*inputs, *map(_new, invars[len(inputs) :])]
+    if is_call(eqn, Call.LOOP):
+        inputs = inputs[: carry_of(eqn).start] if is_call(eqn, Call.SCAN) else []
+    inputs = inputs[first_body_operand(eqn) :]
+    return [*inputs, *map(_new, opened(body).invars[len(inputs) :])]
 
 
-def _marked(jaxpr: Any, paths: frozenset[Path]) -> Any:
+def _marked(jaxpr: Any, paths: frozenset[EquationPath]) -> Any:
     def equation(place: int, eqn: Equation) -> Equation:
         if (place,) in paths:
             return jaxprs.in_scope(eqn, _SCOPE) if _factors(eqn) else eqn
@@ -231,20 +241,16 @@ def _marked(jaxpr: Any, paths: frozenset[Path]) -> Any:
 
         return jaxprs.with_bodies(eqn, body) if inner else eqn
 
-    if not paths:
-        return jaxpr
-    copies = _copies.setdefault(jaxpr, {})
-    if paths not in copies:
-        copy = jaxprs.with_equations(
-            jaxpr, [equation(*each) for each in enumerate(opened(jaxpr).eqns)], always=True
-        )
-        copies[paths] = copy
-    return copies[paths]
+    def copy() -> Any:
+        equations = [equation(*each) for each in enumerate(opened(jaxpr).eqns)]
+        return jaxprs.with_equations(jaxpr, equations, always=True)
+
+    return _marked_copies.get(jaxpr, paths, copy) if paths else jaxpr
 
 
 def with_cross_terms_marked(jaxpr: Any) -> Any:
     """A product that makes one of the sums of squares is marked too."""
-    search = _Search()
+    search = _DistanceSearch()
     search.through(jaxpr, list(map(_new, opened(jaxpr).invars)), ())
     return _marked(jaxpr, frozenset(search.found))
 

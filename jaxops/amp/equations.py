@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops import jaxprs
 from jaxops.amp import lists
 from jaxops.amp.plan import plan_of
 from jaxops.amp.product import half_product
 from jaxops.amp.requests import REQUEST_SCOPE, Origin, Request
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Role, Value
+from jaxops.base.dtypes import FLOAT32
 from jaxops.dispatch.op import Op
 from jaxops.dispatch.op_call import apply
-from jaxops.dtypes import FLOAT32
-from jaxops.jaxprs import Equation, is_castable
+from jaxops.ir import jaxprs
+from jaxops.ir.jaxprs import Equation, is_castable
 
 
 def unchanged(eqn: Equation, values: Sequence[Value]) -> list[Value]:

@@ -19,12 +19,12 @@ from jaxops.amp.requests import Origin, Request
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Value
 from jaxops.backends.stage import Arrays
+from jaxops.base.dtypes import FLOAT32, common_dtype
 from jaxops.dispatch.sharding import placed_like
-from jaxops.dtypes import FLOAT32, common_dtype
 from jaxops.fusion.pattern import Match, Miss
 from jaxops.fusion.rewrite import rewritten
 from jaxops.fusion.scopes import fused_scope
-from jaxops.jaxprs import Equation, Program
+from jaxops.ir.jaxprs import Equation, Program
 
 
 def _epilogue(match: Match) -> Equation | None:
@@ -63,7 +63,7 @@ def fused(rules: Rules, jaxpr: Any) -> Program:
         if _is_saved(rules, match) and (step := _epilogue(match)):
             return Miss(
                 step,
-                "the checkpoint's policy saves the product, which takes less memory without what follows",
+                "the checkpoint's policy saves the matmul, which takes less memory without what follows",
             )
         return None
 
@@ -71,7 +71,7 @@ def fused(rules: Rules, jaxpr: Any) -> Program:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Autocast:
+class _MatchAutocast:
     """See `fusion.pattern.Autocast`."""
 
     rules: Rules
@@ -160,5 +160,5 @@ def run_fused(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Valu
     for name, value in operands.items():
         if len(origins := _rounded_reads(match, name)) == 1:
             arrays[name] = as_operand(rules, value, origins[0])
-    results = match.run(_Autocast(rules, match, operands), arrays)
+    results = match.run(_MatchAutocast(rules, match, operands), arrays)
     return [Value(placed_like(results[name], var.aval)) for name, var in match.results.items()]

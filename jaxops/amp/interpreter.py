@@ -8,7 +8,6 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from jaxops import compat, jaxprs
 from jaxops.amp import calls, custom_rules, equations, lists
 from jaxops.amp.chains import chain_p, chained
 from jaxops.amp.fused import fused, run_fused
@@ -16,21 +15,25 @@ from jaxops.amp.recompute import run_chain
 from jaxops.amp.regions import region_of
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Value, constant
+from jaxops.base import compat
+from jaxops.base.sources import blame
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.op_call import op_p
 from jaxops.fusion.rewrite import fused_p
-from jaxops.sources import blame
+from jaxops.ir import jaxprs
+from jaxops.ir.calls import (
+    Call,
+    call_kind,
+)
 
-_HIGHER_ORDER = {
-    "jit": calls.call,
-    "remat2": calls.call,
-    "checkpoint": calls.call,
-    "scan": calls.control_flow,
-    "while": calls.control_flow,
-    "cond": calls.control_flow,
-    "shard_map": calls.shard_map,
+_THROUGH = {
+    Call.JIT: calls.call,
+    Call.CHECKPOINT: calls.call,
+    Call.CLOSED: calls.inline,
+    Call.SHARD_MAP: calls.shard_map,
+    **dict.fromkeys(Call.CONTROL_FLOW, calls.control_flow),
 }
-_CUSTOM_RULES = {"custom_jvp_call": custom_rules.custom_jvp, "custom_vjp_call": custom_rules.custom_vjp}
+_CUSTOM_RULES = {Call.CUSTOM_JVP: custom_rules.custom_jvp, Call.CUSTOM_VJP: custom_rules.custom_vjp}
 _OURS = {op_p: equations.our_op, kernel_p: equations.our_kernel}
 _OPAQUE_CALL = (
     "autocast can't see into a hijax primitive, so it keeps its own dtypes. "
@@ -39,18 +42,18 @@ _OPAQUE_CALL = (
 
 
 def _step(rules: Rules, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
-    if eqn.primitive.name in _HIGHER_ORDER:
-        return _HIGHER_ORDER[eqn.primitive.name](interpret, rules, eqn, values)
+    if (kind := call_kind(eqn)) in _THROUGH:
+        return _THROUGH[kind](interpret, rules, eqn, values)
     if eqn.primitive is fused_p:
         return run_fused(rules, eqn, values)
     if eqn.primitive is chain_p:
         return run_chain(interpret, rules, eqn, values)
     if not rules.casts:
         return equations.unchanged(eqn, values)
-    if eqn.primitive.name in _CUSTOM_RULES:
+    if kind in _CUSTOM_RULES:
         # JAX transposes the products in a rule, and neither our ops nor the rules of chains have a transpose.
         plain = dataclasses.replace(rules, fusion=None, recomputes=False)
-        return _CUSTOM_RULES[eqn.primitive.name](interpret, plain, eqn, values)
+        return _CUSTOM_RULES[kind](interpret, plain, eqn, values)
     if compat.hides_a_function(eqn):
         warnings.warn(_OPAQUE_CALL, RuntimeWarning, stacklevel=1)
     if equations.has_other_floats(eqn):

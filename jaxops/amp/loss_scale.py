@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops.dtypes import FLOATS, working_dtype
-from jaxops.nnx_objects import without_variables
+from jaxops.base.dtypes import FLOATS, working_dtype
+from jaxops.base.nnx_objects import without_variables
 
 Tree = TypeVar("Tree")
 
@@ -57,7 +57,7 @@ def _map_floats(function: Callable[[Array], Array], tree: Tree) -> Tree:
     return jax.tree.map(apply, tree)
 
 
-class _LossScale:
+class _LossScaleBase:
     keeps_its_dtypes = True
     loss_scale: Any
 
@@ -95,7 +95,7 @@ def _pytree(cls: Any) -> Any:
 
 @_pytree
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
-class NoOpLossScale(_LossScale, collections.namedtuple("NoOpLossScale", [])):  # type: ignore[misc]
+class NoOpLossScale(_LossScaleBase, collections.namedtuple("NoOpLossScale", [])):  # type: ignore[misc]
     """A loss scale that changes nothing, for bfloat16 and float32 training."""
 
     @property
@@ -111,7 +111,7 @@ class NoOpLossScale(_LossScale, collections.namedtuple("NoOpLossScale", [])):  #
 
 @_pytree
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
-class StaticLossScale(collections.namedtuple("StaticLossScale", ["loss_scale"]), _LossScale):  # type: ignore[misc]
+class StaticLossScale(collections.namedtuple("StaticLossScale", ["loss_scale"]), _LossScaleBase):  # type: ignore[misc]
     """A fixed loss scale, held in float32."""
 
     loss_scale: Array
@@ -125,8 +125,11 @@ _FIELDS = ["loss_scale", "counter", "period", "factor", "min_loss_scale", "max_l
 
 @_pytree
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
-class DynamicLossScale(collections.namedtuple("DynamicLossScale", _FIELDS), _LossScale):  # type: ignore[misc]
+class DynamicLossScale(collections.namedtuple("DynamicLossScale", _FIELDS), _LossScaleBase):  # type: ignore[misc]
     """A loss scale that shrinks on overflow, and grows after `period` good steps in a row.
+
+    All six fields are leaves, so they survive `jit`, Orbax, `flax.serialization`, Equinox's filters and
+    `nnx.Optimizer`. A first scale outside its bounds, or a `period` or `factor` below 1, raises.
 
     Args:
         loss_scale: The first scale. It is held in float32, whatever it is given as.

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops.nnx_objects import is_node, is_variable, loaded_nnx
-from jaxops.settings import FULL_PRECISION_SCOPE
+from jaxops.base.nnx_objects import is_node, is_variable, loaded_nnx
+from jaxops.base.settings import FULL_PRECISION_SCOPE
 
 # Calls a function on arguments and keywords, by way of a trace.
-Runner = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, Any]], Any]
+Caller = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, Any]], Any]
 # A node's place in the graph, and the name of its attribute. A Variable has only its value.
 Slot = tuple[int, str]
 _DELETED = object()
@@ -93,7 +93,7 @@ def _run_on_copies(graphdef: Any, state: Any, others: Any, rebuild: Callable[...
     return result, changes, frozenset(returned)
 
 
-def run_keeping_state(run: Runner, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def run_keeping_state(run: Caller, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Leaves the modules, `Rngs` and `Variable`s of `fn` and its arguments as a plain call would."""
     if (nnx := loaded_nnx()) is None:
         return run(fn, args, kwargs)
@@ -118,7 +118,7 @@ def run_keeping_state(run: Runner, fn: Any, args: Sequence[Any], kwargs: Mapping
         result, changes, returned = run(_run_on_copies, (graphdef, state, others, rebuild), {})
     except TraceContextError as error:
         raise TraceContextError(
-            f"{error}. jaxops.autocast and jaxops.nnx.autocast can change a module that is an argument of "
+            f"{error}. jaxops.autocast can change a module that is an argument of "
             "the function, but not one that it closes over"
         ) from error
 

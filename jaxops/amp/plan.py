@@ -5,14 +5,12 @@ Both are followed through nested calls. A jaxpr that several calls share is plan
 
 import dataclasses
 import math
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
-from jaxops import compat, jaxprs
 from jaxops.amp import lists
 from jaxops.amp.distances import is_cross_term, with_cross_terms_marked
 from jaxops.amp.regions import region_of
@@ -20,11 +18,24 @@ from jaxops.amp.requests import Origin, Request, contracted_size, request_of, re
 from jaxops.amp.rules import Rules
 from jaxops.amp.uses import EXACT, JOINS, ROUNDED, Use, joined, reads_of
 from jaxops.amp.values import CAST_SCOPE
+from jaxops.base import compat
+from jaxops.base.dtypes import FLOAT32
 from jaxops.dispatch.op_call import op_p
-from jaxops.dtypes import FLOAT32
-from jaxops.jaxprs import TRANSPARENT_CALLS, Equation, Var, is_castable, opened
+from jaxops.ir import jaxprs
+from jaxops.ir.cache import JaxprCache
+from jaxops.ir.calls import (
+    Call,
+    alternatives,
+    body_of,
+    carry_of,
+    first_body_operand,
+    is_call,
+    with_body,
+)
+from jaxops.ir.jaxprs import Equation, Var, is_castable, opened
 
 ARGUMENT = Origin(is_stored=True)
+_known_origins, _planned_bodies = JaxprCache(), JaxprCache()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,27 +46,26 @@ class Plan:
     request: Request | None = None
 
 
-class _Planned(dict[str, Any]):
-    """An equation's parameters, with a plan that JAX doesn't see and that survives `eqn.replace`."""
+class PlannedEquation(JaxprEqn):
+    """JAX can run it like any other, as it must where autocast leaves a call alone."""
 
-    plan: Plan
+    __slots__ = ("plan",)
+
+    def __init__(self, eqn: Equation, plan: Plan) -> None:
+        fields = eqn.invars, eqn.outvars, eqn.primitive, eqn.params, eqn.effects, eqn.source_info, eqn.ctx
+        super().__init__(*fields)
+        self.plan = plan
+
+    def replace(self, *fields: Any, **changes: Any) -> JaxprEqn:
+        """The plan holds for a copy with other variables or scopes, but not with other parameters."""
+        copy = super().replace(*fields, **changes)
+        return PlannedEquation(copy, self.plan) if copy.params is self.params else copy
 
 
 def plan_of(eqn: Equation) -> Plan:
-    if isinstance(eqn.params, _Planned):
-        return eqn.params.plan
+    if isinstance(eqn, PlannedEquation):
+        return eqn.plan
     return Plan((Origin(),) * len(eqn.invars), (EXACT,) * len(eqn.invars), (EXACT,) * len(eqn.outvars))
-
-
-# Eager calls must find the same jaxprs each time, or they would be compiled again.
-_remembered: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
-
-
-def _once(jaxpr: Any, key: Any, compute: Callable[[], Any]) -> Any:
-    cache = _remembered.setdefault(jaxpr, {})
-    if key not in cache:
-        cache[key] = compute()
-    return cache[key]
 
 
 def _read(origins: dict[Var, Origin], variables: Sequence[Var]) -> tuple[Origin, ...]:
@@ -70,13 +80,13 @@ def _origins(rules: Rules, jaxpr: Any, inputs: tuple[Origin, ...]) -> dict[Var, 
             known.update(zip(eqn.outvars, _made(rules.at(eqn), eqn, _read(known, eqn.invars)), strict=True))
         return known
 
-    return _once(jaxpr, (rules, inputs), compute)
+    return _known_origins.get(jaxpr, (rules, inputs), compute)
 
 
 def _made(rules: Rules, eqn: Equation, inputs: tuple[Origin, ...]) -> Sequence[Origin]:
     name = eqn.primitive.name
-    if name in TRANSPARENT_CALLS:
-        body = eqn.params[TRANSPARENT_CALLS[name]]
+    if is_call(eqn, Call.DIRECT):
+        body = body_of(eqn)
         return _read(_origins(rules, body, inputs), opened(body).outvars)
     if name in lists.MOVES:
         return inputs * len(eqn.outvars) if len(inputs) == 1 else inputs[:1] * len(eqn.outvars)
@@ -120,25 +130,24 @@ def _control_flow(
 ) -> tuple[dict[str, Any], list[Use]]:
     """The parameters that change, and the uses of the inputs."""
     uses = tuple(map(_across_a_boundary, uses))
-    if eqn.primitive.name == "cond":
+    first = first_body_operand(eqn)
+    if is_call(eqn, Call.COND):
         branches, reads = zip(
-            *(_planned_body(rules, each, inputs[1:], uses) for each in eqn.params["branches"]), strict=True
+            *(_planned_body(rules, each, inputs[first:], uses) for each in alternatives(eqn)), strict=True
         )
-        return {"branches": branches}, [
+        return with_body(eqn, branches), [
             EXACT,
             *(_across_a_boundary(joined(each)) for each in zip(*reads, strict=True)),
         ]
-    if eqn.primitive.name == "scan":
-        key, first, carry = "jaxpr", 0, compat.scan_carry(eqn)
-    else:
-        key, first = "body_jaxpr", eqn.params["cond_nconsts"]
-        carry = range(eqn.params["body_nconsts"], len(inputs) - first)
-    body, origins = eqn.params[key], _loop_inputs(rules, eqn.params[key], inputs[first:], carry)
+    body, carry = body_of(eqn), carry_of(eqn)
+    origins = _loop_inputs(rules, body, inputs[first:], carry)
     # What one turn carries, the next reads.
     next_reads = _planned_body(rules, body, origins, uses)[1][carry.start : carry.stop]
     carried = (_across_a_boundary(joined(pair)) for pair in zip(uses, next_reads, strict=False))
     body, inner = _planned_body(rules, body, origins, (*carried, *uses[len(carry) :]))
-    return {key: body}, [EXACT] * first + [joined([EXACT, _across_a_boundary(read)]) for read in inner]
+    return with_body(eqn, body), [EXACT] * first + [
+        joined([EXACT, _across_a_boundary(read)]) for read in inner
+    ]
 
 
 def _needs(product: Equation, use: Use) -> Request | None:
@@ -174,22 +183,21 @@ def _planned_equation(
     rules: Rules, eqn: Equation, inputs: tuple[Origin, ...], uses: tuple[Use, ...]
 ) -> Equation:
     name, request = eqn.primitive.name, None
-    params = _Planned(eqn.params)
+    changes: dict[str, Any] = {}
     use = uses[0] if len(uses) == 1 else EXACT if not uses else joined(uses)
     reads: Sequence[Use]
-    if not eqn.invars and name not in (*TRANSPARENT_CALLS, "scan"):
+    if not eqn.invars and not is_call(eqn, Call.DIRECT | Call.SCAN):
         reads = ()
-    elif name in TRANSPARENT_CALLS:
-        body, reads = _planned_body(rules, eqn.params[TRANSPARENT_CALLS[name]], inputs, uses)
+    elif is_call(eqn, Call.DIRECT):
+        body, reads = _planned_body(rules, body_of(eqn), inputs, uses)
         if region_of(eqn):
             reads = [read.exactly for read in reads]
         else:
-            params[TRANSPARENT_CALLS[name]] = body
-    elif region_of(eqn) and (_multiplies(eqn) or name in ("scan", "while", "cond")):
+            changes = with_body(eqn, body)
+    elif region_of(eqn) and (_multiplies(eqn) or is_call(eqn, Call.CONTROL_FLOW)):
         reads = [EXACT] * len(inputs)
-    elif name in ("scan", "while", "cond"):
+    elif is_call(eqn, Call.CONTROL_FLOW):
         changes, reads = _control_flow(rules, eqn, inputs, uses)
-        params.update(changes)
     elif name in lists.PRODUCTS:
         request, read = _product(rules, eqn, inputs, use)
         reads = [read] * len(inputs)
@@ -197,8 +205,9 @@ def _planned_equation(
         request, reads = _our_op(rules, eqn, use)
     else:
         reads = reads_of(eqn, use)
-    params.plan = Plan(inputs, tuple(reads), uses, request)
-    return eqn.replace(params=params)
+    return PlannedEquation(
+        eqn.replace(params=eqn.params | changes), Plan(inputs, tuple(reads), uses, request)
+    )
 
 
 def _planned_body(
@@ -226,7 +235,7 @@ def _planned_body(
             known.get(var, Use()) for var in body.invars
         ]
 
-    return _once(jaxpr, (rules, inputs, uses), compute)
+    return _planned_bodies.get(jaxpr, (rules, inputs, uses), compute)
 
 
 def planned(rules: Rules, jaxpr: Any, inputs: Sequence[Origin], uses: Sequence[Use] = ()) -> Any:

@@ -16,16 +16,17 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxops import compat, jaxprs
 from jaxops.amp import lists
 from jaxops.backends.devices import default_platform
-from jaxops.dtypes import FLOAT32
+from jaxops.base import compat
+from jaxops.base.dtypes import FLOAT32
+from jaxops.ir import jaxprs
 
 _GPUS = ("cuda", "rocm")
 
 
 @dataclasses.dataclass(frozen=True)
-class Product:
+class Matmul:
     primitive: Primitive
     params: tuple[tuple[str, Any], ...]
     half: np.dtype
@@ -53,12 +54,12 @@ class Product:
 
 
 product_p = Primitive("jaxops_product")
-_trace = jax.make_jaxpr(Product.evaluate, static_argnums=0)
+_trace = jax.make_jaxpr(Matmul.evaluate, static_argnums=0)
 
 
 # Equal products are traced once, and so are their transposes.
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def jaxops_product(product: Product, *operands: Array) -> Array:
+def jaxops_product(product: Matmul, *operands: Array) -> Array:
     # The jaxpr gives the type, and shows the half-precision product to whoever reads the program.
     return product_p.bind(*operands, product=product, jaxpr=_trace(product, *operands))
 
@@ -74,7 +75,7 @@ def half_product(
     params = tuple(
         item for item in eqn.params.items() if item[0] not in ("precision", "preferred_element_type")
     )
-    return jaxops_product(Product(eqn.primitive, params, half, out_dtype, is_kernel_gradient), *operands)
+    return jaxops_product(Matmul(eqn.primitive, params, half, out_dtype, is_kernel_gradient), *operands)
 
 
 def _widened(aval: Any) -> Any:
@@ -104,7 +105,7 @@ def _like_float32(
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Any], *, product: Product, jaxpr: Any
+    primals: Sequence[Array], tangents: Sequence[Any], *, product: Matmul, jaxpr: Any
 ) -> tuple[Array, Array]:
     # The backward keeps these, so they are cast here.
     a, b = (lax.convert_element_type(operand, product.half) for operand in primals[:2])
@@ -115,9 +116,7 @@ def _jvp(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def jaxops_product_gradient(
-    product: Product, index: int, aval: Any, cotangent: Array, *known: Array
-) -> Array:
+def jaxops_product_gradient(product: Matmul, index: int, aval: Any, cotangent: Array, *known: Array) -> Array:
     def transposed(cotangent: Array, *known: Array) -> Array:
         def linear(operand: Array) -> Array:
             return product.uncast(*known[:index], operand, *known[index:])
@@ -128,7 +127,7 @@ def jaxops_product_gradient(
     return _like_float32(transposed, [cotangent, *known], product.half, aval.dtype, is_kernel)
 
 
-def _transpose(cotangent: Any, *operands: Any, product: Product, jaxpr: Any) -> list[Any]:
+def _transpose(cotangent: Any, *operands: Any, product: Matmul, jaxpr: Any) -> list[Any]:
     gradients: list[Any] = [None] * len(operands)
     if type(cotangent) is not ad.Zero:
         index = 0 if ad.is_undefined_primal(operands[0]) else 1
@@ -140,7 +139,7 @@ def _transpose(cotangent: Any, *operands: Any, product: Product, jaxpr: Any) -> 
 
 
 def _batch(
-    axis_data: Any, operands: Sequence[Array], axes: Sequence[int | None], *, product: Product, jaxpr: Any
+    axis_data: Any, operands: Sequence[Array], axes: Sequence[int | None], *, product: Matmul, jaxpr: Any
 ) -> Any:
     if all(axis is None for axis in axes):
         return product_p.bind(*operands, product=product, jaxpr=jaxpr), None
@@ -161,7 +160,7 @@ def _lowering(platform: str | None) -> Any:
 
 
 @product_p.def_impl
-def _impl(*operands: Array, product: Product, jaxpr: Any) -> Array:
+def _impl(*operands: Array, product: Matmul, jaxpr: Any) -> Array:
     return product.evaluate(*operands, platform=default_platform())
 
 

@@ -8,15 +8,22 @@ import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops import compat, jaxprs
 from jaxops.amp import lists
 from jaxops.amp.calls import Interpret
 from jaxops.amp.chains import Chain
 from jaxops.amp.requests import static_size
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Role, Value
-from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32, rounded_in_float32
-from jaxops.jaxprs import Equation, Program, Var, live_equations, variables
+from jaxops.base import compat
+from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, rounded_in_float32
+from jaxops.ir import jaxprs
+from jaxops.ir.calls import (
+    Call,
+    body_of,
+    is_call,
+)
+from jaxops.ir.jaxprs import Equation, Program, Var, live_equations, variables
+from jaxops.ir.walk import contains
 
 # After these, an element that equalled a maximum still does.
 _KEEP_TIES = lists.MOVES | {"convert_element_type", "max", "min", "select_n"}
@@ -33,17 +40,15 @@ def _inlined(jaxpr: Any, *arrays: Array) -> list[Array]:
     """The rules have been applied by now, so softmax's reductions can come out of its call too."""
 
     def step(eqn: Equation, inputs: list[Array]) -> list[Array]:
-        body = jaxprs.body_of(eqn)
-        if body is not None and (eqn.primitive.name == "jit" or _reduces(body)):
-            return _inlined(body, *inputs)
+        if is_call(eqn, Call.JIT) or (is_call(eqn, Call.CUSTOM_JVP) and _reduces(body_of(eqn))):
+            return _inlined(body_of(eqn), *inputs)
         return jaxprs.bind(eqn, inputs)
 
     return jaxprs.evaluate(jaxpr, arrays, step)
 
 
 def _reduces(jaxpr: Any) -> bool:
-    bodies = (body for eqn in jaxpr.eqns if (body := jaxprs.body_of(eqn)) is not None)
-    return any(eqn.primitive.name in lists.REDUCTIONS for eqn in jaxpr.eqns) or any(map(_reduces, bodies))
+    return contains(jaxpr, lambda eqn: eqn.primitive.name in lists.REDUCTIONS)
 
 
 def _downstream(equations: Sequence[Equation], sources: Sequence[Var]) -> set[Var]:

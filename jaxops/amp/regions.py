@@ -1,18 +1,20 @@
 """The regions that autocast leaves in float32: by `full_precision()`, `full_scopes` or an inner autocast."""
 
-import dataclasses
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jaxops import compat, jaxprs
-from jaxops.jaxprs import Equation
-from jaxops.settings import FULL_PRECISION_SCOPE
-from jaxops.sources import user_line
+from jaxops.base import compat
+from jaxops.base.settings import FULL_PRECISION_SCOPE
+from jaxops.base.sources import user_line
+from jaxops.ir import jaxprs
+from jaxops.ir.calls import Call, is_call
+from jaxops.ir.jaxprs import Equation
+from jaxops.ir.walk import Visit, rewrite, walk
 
 NAMED_REGION_SCOPE, INNER_AUTOCAST_SCOPE = "jaxops_full_scopes", "jaxops_wide_policy"
 # What a pattern is searched for in: an op's "file.py:line", and its name stack.
-Place = tuple[str, tuple[str, ...]]
+CallSite = tuple[str, tuple[str, ...]]
 
 
 def region_of(eqn: Equation) -> str | None:
@@ -40,47 +42,38 @@ def checked_patterns(full_scopes: Any) -> tuple[re.Pattern[str], ...]:
     return tuple(patterns)
 
 
-@dataclasses.dataclass
-class _Marker:
-    patterns: Sequence[re.Pattern[str]]
-    matched: set[re.Pattern[str]] = dataclasses.field(default_factory=set)
-    places: dict[Place, None] = dataclasses.field(default_factory=dict)
-
-    def jaxpr(self, jaxpr: Any, scopes: tuple[str, ...], callers: tuple[Any, ...]) -> Any:
-        return jaxprs.with_equations(jaxpr, [self.equation(eqn, scopes, callers) for eqn in jaxpr.eqns])
-
-    def equation(self, eqn: Equation, scopes: tuple[str, ...], callers: tuple[Any, ...]) -> Equation:
-        scopes += tuple(name for name in compat.scope_names(eqn) if not name.startswith("jaxops_"))
-        callers = (eqn.source_info.traceback, *callers)
-        path, line = "/".join(scopes), user_line(callers)
-        self.places[line, scopes] = None
-        found = {pattern for pattern in self.patterns if pattern.search(path) or pattern.search(line)}
-        self.matched |= found
-        if eqn.primitive.name == "jit":  # As in profiles, a jitted function's name is a scope too.
-            scopes += (f"jit({eqn.params['name']})",)
-        inside = jaxprs.with_bodies(eqn, lambda body: self.jaxpr(body, scopes, callers))
-        # A custom rule is traced later, and our own primitives don't run their jaxprs, so those go whole.
-        is_whole = eqn.primitive.name.startswith(("custom_", "jaxops_"))
-        return (
-            jaxprs.in_scope(eqn, NAMED_REGION_SCOPE) if found or (is_whole and inside is not eqn) else inside
-        )
+def _call_site(visit: Visit) -> CallSite:
+    scopes = []
+    for eqn in visit.path:
+        scopes += [name for name in compat.scope_names(eqn) if not name.startswith("jaxops_")]
+        # As in profiles, a jitted function's name is a scope too.
+        if eqn is not visit.eqn and is_call(eqn, Call.JIT):
+            scopes.append(f"jit({eqn.params['name']})")
+    return user_line(visit.tracebacks), tuple(scopes)
 
 
-def places_in(jaxpr: Any) -> list[Place]:
+def call_sites_in(jaxpr: Any) -> list[CallSite]:
     """All that `full_scopes` can name."""
-    marker = _Marker(())
-    marker.jaxpr(jaxpr, (), ())
-    return list(marker.places)
+    return list(dict.fromkeys(map(_call_site, walk(jaxpr))))
 
 
 def with_named_regions(jaxpr: Any, patterns: Sequence[re.Pattern[str]]) -> Any:
     """Marks each equation whose name stack or line has one of the patterns. Raises if one matches nothing."""
     if not patterns:
         return jaxpr
-    marker = _Marker(patterns)
-    marked = marker.jaxpr(jaxpr, (), ())
-    if unmatched := [pattern.pattern for pattern in patterns if pattern not in marker.matched]:
-        names = list(dict.fromkeys("/".join(scopes) for _, scopes in marker.places if scopes))[:8]
+    matched: set[re.Pattern[str]] = set()
+
+    def mark(visit: Visit, marked_inside: Equation) -> Equation:
+        eqn, (line, scopes) = visit.eqn, _call_site(visit)
+        found = {pattern for pattern in patterns if pattern.search("/".join(scopes)) or pattern.search(line)}
+        matched.update(found)
+        # A custom rule is traced later, and our own primitives don't run their jaxprs, so those go whole.
+        is_whole = eqn.primitive.name.startswith(("custom_", "jaxops_")) and marked_inside is not eqn
+        return jaxprs.in_scope(eqn, NAMED_REGION_SCOPE) if found or is_whole else marked_inside
+
+    marked = rewrite(jaxpr, mark)
+    if unmatched := [pattern.pattern for pattern in patterns if pattern not in matched]:
+        names = list(dict.fromkeys("/".join(scopes) for _, scopes in call_sites_in(jaxpr) if scopes))[:8]
         raise ValueError(
             f"full_scopes={unmatched[0]!r} matches no op's name stack or file.py:line; "
             + (f"the name stacks start with {names}" if names else "the function has no named scopes")

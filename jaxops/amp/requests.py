@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxops.amp.rules import Rules
 from jaxops.dispatch.op import Op
-from jaxops.jaxprs import Equation
+from jaxops.ir.jaxprs import Equation
 
 REQUEST_SCOPE = "jaxops_request_"
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxops import compat, validate
 from jaxops.amp import lists
 from jaxops.amp.values import Role, Value
+from jaxops.base import compat, validate
+from jaxops.base.dtypes import FLOAT32, common_dtype
+from jaxops.base.settings import Settings
 from jaxops.dispatch.op import listed_ops
-from jaxops.dtypes import FLOAT32, common_dtype
-from jaxops.jaxprs import Equation
-from jaxops.settings import Settings
+from jaxops.ir.jaxprs import Equation
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops.casts import cast_floats
-from jaxops.paths import PathFilter
+from jaxops.base.casts import cast_floats
+from jaxops.base.paths import PathFilter
 from jaxops.policy import half_dtype
 
 Tree = TypeVar("Tree")

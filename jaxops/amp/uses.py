@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxops.amp import lists
 from jaxops.amp.requests import Request, static_size
-from jaxops.jaxprs import Equation
+from jaxops.ir.jaxprs import Equation
 
 JOINS = ("concatenate", "stack")
 _ROUNDINGS = ("ceil", "floor", "round")

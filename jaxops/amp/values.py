@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.dtypes import FLOAT32
-from jaxops.jaxprs import is_castable
+from jaxops.base.dtypes import FLOAT32
+from jaxops.ir.jaxprs import is_castable
 
 # Marks our own casts, which an outer autocast must not take for the user's.
 CAST_SCOPE = "jaxops_cast"

@@ -1,10 +1,8 @@
 """Tells the user which products autocast kept out of 16 bits, and why."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
-
-from jax.extend.core import jaxprs_in_params
 
 from jaxops.amp import lists
 from jaxops.amp.plan import plan_of
@@ -13,7 +11,11 @@ from jaxops.amp.regions import INNER_AUTOCAST_SCOPE, NAMED_REGION_SCOPE, region_
 from jaxops.amp.requests import REQUEST_SCOPE, Request, contracted_size, static_size
 from jaxops.amp.rules import Rules
 from jaxops.dispatch.op_call import op_p
-from jaxops.jaxprs import Equation, is_castable
+from jaxops.ir.calls import (
+    trips,
+)
+from jaxops.ir.jaxprs import Equation, is_castable
+from jaxops.ir.walk import fold
 
 _IN_NAMED_REGION = "it is in full_scopes"
 # Of the multiply-adds. Routers stay far below it.
@@ -36,9 +38,10 @@ class _Verdict(NamedTuple):
     reason: str  # Why it wasn't, or the empty string.
     work: float  # Its multiply-adds.
     is_widened_layer: bool = False  # A stored weight meets an activation that was just widened.
+    is_settled: bool = False  # By an inner autocast, whatever is around it.
 
 
-def _verdict(rules: Rules, eqn: Equation, is_named: bool) -> _Verdict | None:
+def _verdict(rules: Rules, eqn: Equation) -> _Verdict | None:
     plan, is_ours = plan_of(eqn), eqn.primitive is op_p and eqn.params["call"].op.multiplies
     if not (is_ours or eqn.primitive is product_p):
         # An algorithm says which dtypes to use, so it is no surprise.
@@ -51,41 +54,40 @@ def _verdict(rules: Rules, eqn: Equation, is_named: bool) -> _Verdict | None:
         else static_size(eqn.invars[0].aval.shape[-1:])
     )
     work = depth * static_size(eqn.outvars[0].aval.shape)
-    if is_named and eqn.primitive is not product_p:
-        return _Verdict(_IN_NAMED_REGION, work)
     reason = plan.request.value if plan.request and plan.request.keeps_operands else ""
-    return _Verdict(
-        reason, work, plan.request is Request.WIDENED and any(each.is_stored for each in plan.origins)
-    )
+    is_widened_layer = plan.request is Request.WIDENED and any(each.is_stored for each in plan.origins)
+    return _Verdict(reason, work, is_widened_layer, is_settled=eqn.primitive is product_p)
 
 
-def _verdicts(
-    rules: Rules, jaxpr: Any, is_named: bool, known: dict[Any, Counter[_Verdict]]
-) -> Counter[_Verdict]:
+def _added(counts: Iterable[Counter[_Verdict]]) -> Counter[_Verdict]:
+    total = Counter[_Verdict]()
+    for each in counts:
+        total.update(each)
+    return total
+
+
+def _verdicts(rules: Rules, jaxpr: Any) -> Counter[_Verdict]:
     """With how often each runs."""
-    if (jaxpr, is_named) not in known:
-        found = known[jaxpr, is_named] = Counter[_Verdict]()
-        for eqn in jaxpr.eqns:
-            if (region := region_of(eqn)) not in (None, "full_scopes"):
-                continue
-            if verdict := _verdict(rules, eqn, named := is_named or region is not None):
-                found[verdict] += 1
-                continue
-            turns = eqn.params["length"] if isinstance(eqn.params.get("length"), int) else 1
-            for body in jaxprs_in_params(eqn.params):
-                found.update(
-                    {each: count * turns for each, count in _verdicts(rules, body, named, known).items()}
-                )
-    return known[jaxpr, is_named]
+
+    def of_equation(eqn: Equation, inner: list[Counter[_Verdict]]) -> Counter[_Verdict]:
+        found, region = Counter[_Verdict](), region_of(eqn)
+        if region in (None, "full_scopes"):
+            own = _verdict(rules, eqn)
+            for verdict, count in ({own: 1} if own else _added(inner)).items():
+                is_named = region and not verdict.is_settled
+                found[_Verdict(_IN_NAMED_REGION, verdict.work) if is_named else verdict] += count * trips(eqn)
+        return found
+
+    return fold(jaxpr, of_equation, _added)
 
 
 def warning_for(rules: Rules, jaxpr: Any) -> str | None:
     """If requests keep all of a planned jaxpr's products out of 16 bits, or many that hardly meant to ask."""
-    verdicts = _verdicts(rules, jaxpr, False, {})
+    verdicts = _verdicts(rules, jaxpr)
     if verdicts and all(verdict.reason for verdict in verdicts):
         reasons = "; ".join(dict.fromkeys(verdict.reason for verdict in verdicts))
         return (
-            f"autocast runs none of this function's products in {rules.half}: {reasons}. "
+            f"autocast runs none of this function's matmuls in {rules.half}: {reasons}. "
             'To override that, pass low=["matmul"].'
         )
     layers = Counter({verdict: count for verdict, count in verdicts.items() if verdict.is_widened_layer})
@@ -97,7 +99,7 @@ def warning_for(rules: Rules, jaxpr: Any) -> str | None:
     if layers.total() < 2 or widened < _NOTABLE_SHARE * total:
         return None
     return (
-        f"autocast leaves {layers.total()} of this function's {verdicts.total()} products in float32, "
+        f"autocast leaves {layers.total()} of this function's {verdicts.total()} matmuls in float32, "
         "because a 16-bit activation is widened just before each, as a float32 Flax layer does. "
         'Give those layers a 16-bit dtype, or drop your own casts, or pass low=["matmul"]. '
         "If float32 is meant, name them in full_scopes."

@@ -11,6 +11,8 @@ import numpy as np
 
 Arrays = dict[str, jax.Array]
 Avals = Mapping[str, Any]  # Anything with a shape and a dtype.
+Refs = dict[str, Any]  # Inside a Pallas kernel.
+Shape = tuple[int, ...]
 
 
 class Batchable:

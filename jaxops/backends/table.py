@@ -7,17 +7,17 @@ import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxops import compat
 from jaxops.backends.native import cpu, cuda
 from jaxops.backends.pallas.device import Device
 from jaxops.backends.pallas.interpreter import interpreted
 from jaxops.backends.stage import Kernel, Stage
+from jaxops.base import compat
 
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
     oldest: int  # A GPU's major compute capability, or a TPU's version.
-    words: str
+    description: str
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """The first and last step of an elementwise stage in plain JAX. XLA fuses both into the arithmetic."""
 
 from jaxops.backends.stage import Arrays, Stage
-from jaxops.dtypes import working_dtype
+from jaxops.base.dtypes import working_dtype
 
 
 def widened(stage: Stage, operands: Arrays) -> Arrays:

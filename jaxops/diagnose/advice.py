@@ -5,11 +5,11 @@ import os
 import re
 from typing import Any
 
-from jaxops.diagnose.examination import Outcome, Settings
+from jaxops.base.dtypes import BFLOAT16, FLOAT16
+from jaxops.diagnose.examination import DiagnoseOptions, Outcome
 from jaxops.diagnose.roundings import ALLOWANCE_FOR_TIES
 from jaxops.diagnose.text import percent
 from jaxops.diagnose.trials import Trials
-from jaxops.dtypes import BFLOAT16, FLOAT16
 from jaxops.policy import compute_dtype
 
 
@@ -18,7 +18,7 @@ def _literal(pattern: Any) -> str:
     return f'r"{pattern}"' if is_raw else repr(pattern)
 
 
-def call_to_paste(fn: Any, settings: Settings, full_scopes: list[Any], scale: float) -> str:
+def call_to_paste(fn: Any, settings: DiagnoseOptions, full_scopes: list[Any], scale: float) -> str:
     dtype, name = compute_dtype(settings.policy), getattr(fn, "__name__", "")
     arguments = [
         name if name.isidentifier() else "fn",

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.diagnose.layers import Layer
-from jaxops.diagnose.sites import Site
+from jaxops.diagnose.layers import ModelOp
+from jaxops.diagnose.sites import SourceSite
 
 
 @dataclasses.dataclass
 class Cause:
     kind: str
     is_backward: bool
-    layer: Layer
+    layer: ModelOp
     error: float  # That it makes when all else is in order.
     detail: str
-    sites: list[Site]  # Its own, and those of what follows from it.
+    sites: list[SourceSite]  # Its own, and those of what follows from it.
     steps: tuple[int, ...] = ()
     is_one_layer: bool = True  # Or else several on the same line share the blame.
 

@@ -16,16 +16,16 @@ from jaxops.diagnose.progress import Progress
 from jaxops.diagnose.ranges import RUINOUS, out_of_range
 from jaxops.diagnose.remedy import MENDED, Scales, wider_remedy
 from jaxops.diagnose.roundings import Coarseness, coarse_roundings
-from jaxops.diagnose.sites import Site
-from jaxops.diagnose.subject import Subject, Transform
+from jaxops.diagnose.sites import SourceSite
+from jaxops.diagnose.subject import PureFunction, Transform
 from jaxops.diagnose.switched import Switched
 from jaxops.diagnose.trials import PART_LIMIT, Trials, limits_of_harm
 from jaxops.diagnose.unfold import Unfolded
-from jaxops.jaxprs import Program
+from jaxops.ir.jaxprs import Program
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class DiagnoseOptions:
     policy: Any
     options: Mapping[str, Any]  # Autocast's, but for `full_scopes`.
     full_scopes: tuple[Any, ...]
@@ -48,7 +48,9 @@ class Outcome:
     coarseness: Coarseness = dataclasses.field(default_factory=lambda: Coarseness([], []))
     needs_float32: bool = False
     is_mended: bool = True
-    written_in_half: Sequence[Site] = ()  # Where the program has 16 bits of its own, so no pattern helps.
+    written_in_half: Sequence[
+        SourceSite
+    ] = ()  # Where the program has 16 bits of its own, so no pattern helps.
 
 
 def _worst_first(causes: list[Cause]) -> list[Cause]:
@@ -64,7 +66,7 @@ def _worst_first(causes: list[Cause]) -> list[Cause]:
 
 
 class Examination:
-    def __init__(self, subject: Subject, settings: Settings, progress: Progress) -> None:
+    def __init__(self, subject: PureFunction, settings: DiagnoseOptions, progress: Progress) -> None:
         self.settings = settings
         # A fused op spans several lines, and is never less accurate than they are. So the search is without.
         self.trials = Trials(subject, settings.autocast(fuse=False), progress)
@@ -87,7 +89,7 @@ class Examination:
             self._errors[patterns, scale] = self.trials.errors_of(self._programs[patterns], scale)[0]
         return self._errors[patterns, scale]
 
-    def _patterns(self, kept: Sequence[Site]) -> tuple[str, ...]:
+    def _patterns(self, kept: Sequence[SourceSite]) -> tuple[str, ...]:
         return tuple(self.trials.sites.patterns(dict.fromkeys(kept), self.trials.every_site))
 
     def outcome(self) -> Outcome:
@@ -131,8 +133,8 @@ class Examination:
         )
 
     def _despite_fusion(
-        self, causes: list[Cause], kept: list[Site], scale: float, floor: Errors
-    ) -> tuple[list[Cause], list[Site]]:
+        self, causes: list[Cause], kept: list[SourceSite], scale: float, floor: Errors
+    ) -> tuple[list[Cause], list[SourceSite]]:
         """Without those that a fused op mends by itself, as it does the overflow of attention's scores."""
         for cause in list(causes):
             fewer = [site for site in kept if site not in cause.sites]
@@ -141,7 +143,7 @@ class Examination:
                 causes, kept = [each for each in causes if each is not cause], fewer
         return causes, kept
 
-    def _written_in_half(self, kept: Sequence[Site]) -> list[Site]:
+    def _written_in_half(self, kept: Sequence[SourceSite]) -> list[SourceSite]:
         plain = Switched(self.trials.subject.gradient(), self.trials.sites, ())
         lines = {each.site.handle for each in plain.roundings}
         return [site for site in kept if site.handle in lines]

@@ -31,7 +31,7 @@ Known = collections.ChainMap[int, Lanes]
 
 
 @dataclasses.dataclass(frozen=True)
-class Runner:
+class StepRunner:
     """It either rounds, as the switches say, or with None it measures. Doing both would slow every run."""
 
     switches: Array | None

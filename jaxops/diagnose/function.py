@@ -7,17 +7,17 @@ from typing import Any
 
 import jax
 
-from jaxops import validate
 from jaxops.amp.autocast import autocast
 from jaxops.amp.regions import checked_patterns
-from jaxops.diagnose.examination import Examination, Settings
+from jaxops.base import validate
+from jaxops.base.dtypes import FLOAT16
+from jaxops.base.nnx_objects import without_variables
+from jaxops.diagnose.examination import DiagnoseOptions, Examination
 from jaxops.diagnose.own_fault import own_fault
 from jaxops.diagnose.progress import Progress
 from jaxops.diagnose.report import Report
-from jaxops.diagnose.subject import Subject
+from jaxops.diagnose.subject import PureFunction
 from jaxops.diagnose.summary import summary
-from jaxops.dtypes import FLOAT16
-from jaxops.nnx_objects import without_variables
 from jaxops.policy import compute_dtype
 
 _OPTIONS = ("level", "promote", "low", "full", "fuse", "full_scopes")
@@ -52,6 +52,17 @@ def diagnose(
     It compares the gradients under `autocast` with those in float32. If they differ, it finds the lines where
     overflow, underflow or rounding starts, chooses a loss scale and `full_scopes`, and runs again with them.
     The arguments are left as they were, Flax NNX modules included.
+
+    Call it outside `jit`. It sees into loops, conditionals, `jax.checkpoint`, `shard_map`, derivative rules
+    and jaxops' ops. Callbacks and prints in `fn` run several times.
+
+    A value out of range is a finding only if it takes the error over the tolerance, or one parameter's over
+    25%. So a mask's -inf is none. If the error is spread over the model, the verdict says that only float32
+    helps. If near ties go the other way, as at a ReLU or in `top_k`, the model counts as healthy up to five
+    times the tolerance. If a line casts to 16 bits itself, the verdict says to remove that cast.
+
+    XLA's excess precision is off, and jaxops' ops run in their XLA forms. So it sees roundings that your
+    device may skip and another would make.
 
     Args:
         fn: Returns a scalar loss. It is traced as by `autocast`, and runs several times.
@@ -89,10 +100,10 @@ def diagnose(
     if tolerance is None:
         tolerance = 0.03 if compute_dtype(policy) == FLOAT16 else 0.06
     tolerance = validate.number("tolerance", tolerance, "from 1e-4 to 0.9", 1e-4, 0.9)
-    settings = Settings(policy, options, full_scopes, scale, tolerance)
+    settings = DiagnoseOptions(policy, options, full_scopes, scale, tolerance)
 
     def report(*args: Any, **kwargs: Any) -> Report:
-        subject, says = Subject.of(fn, args, kwargs, places, has_aux), Progress(progress)
+        subject, says = PureFunction.of(fn, args, kwargs, places, has_aux), Progress(progress)
         with jax.debug_nans(False), jax.debug_infs(False):  # Meeting them is the job.
             examination = Examination(subject, settings, says)
             trials = examination.trials

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from jaxops.diagnose.steps import Atom
 
 
-class Graph:
+class StepGraph:
     def __init__(self) -> None:
         self.sources: dict[int, list[int]] = collections.defaultdict(list)
         self.readers: dict[int, list[int]] = collections.defaultdict(list)

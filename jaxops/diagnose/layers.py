@@ -4,16 +4,16 @@ import dataclasses
 
 import numpy as np
 
-from jaxops.diagnose.sites import Context, Site
+from jaxops.diagnose.sites import SourceSite, Surroundings
 from jaxops.diagnose.steps import Atom
 
 
 @dataclasses.dataclass(eq=False)
-class Layer:
+class ModelOp:
     """One op of the model, forward and backward."""
 
-    site: Site
-    context: Context
+    site: SourceSite
+    context: Surroundings
     name: str
     parameter: int | None = None  # The input that it multiplies by.
     is_fused: bool = False
@@ -21,7 +21,7 @@ class Layer:
 
 @dataclasses.dataclass(eq=False)
 class Rounding:
-    layer: Layer
+    layer: ModelOp
     dtype: np.dtype
     source: Atom
     result: int
@@ -30,5 +30,5 @@ class Rounding:
     is_operand: bool = False
 
     @property
-    def site(self) -> Site:
+    def site(self) -> SourceSite:
         return self.layer.site

@@ -3,12 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxops import compat
 from jaxops.backends.devices import default_platform
-from jaxops.diagnose.sites import Context
+from jaxops.diagnose.sites import Surroundings
 from jaxops.diagnose.steps import Atom, Block, Cond, Scan, ShardMap, Step, While
 from jaxops.diagnose.unfold import Unfolded
-from jaxops.jaxprs import Equation
+from jaxops.ir.calls import (
+    Call,
+    alternatives,
+    body_of,
+    call_kind,
+    carry_of,
+    first_body_operand,
+)
+from jaxops.ir.jaxprs import Equation
 
 
 class Opened(Unfolded):
@@ -16,11 +23,16 @@ class Opened(Unfolded):
 
     widens = True
 
-    def equation(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
-        methods = {"scan": self._scan, "while": self._while, "cond": self._cond, "shard_map": self._shard_map}
-        return methods.get(eqn.primitive.name, super().equation)(eqn, inputs, context)
+    def equation(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+        methods = {
+            Call.SCAN: self._scan,
+            Call.WHILE: self._while,
+            Call.COND: self._cond,
+            Call.SHARD_MAP: self._shard_map,
+        }
+        return methods.get(call_kind(eqn), super().equation)(eqn, inputs, context)
 
-    def block(self, jaxpr: Any, inputs: Sequence[Atom], own: tuple[int, ...], context: Context) -> Block:
+    def block(self, jaxpr: Any, inputs: Sequence[Atom], own: tuple[int, ...], context: Surroundings) -> Block:
         """The jaxpr takes values from around the block, and then the block's own inputs."""
         around, self.steps = self.steps, []
         outputs = self.inline(jaxpr, [*inputs, *own], context)
@@ -45,32 +57,32 @@ class Opened(Unfolded):
         self.steps.append(Step(op, tuple(inputs), outputs, blocks))
         return outputs
 
-    def _scan(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
-        carry, length, reverse = compat.scan_carry(eqn), eqn.params["length"], eqn.params["reverse"]
+    def _scan(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+        carry, length, reverse = carry_of(eqn), eqn.params["length"], eqn.params["reverse"]
         if not context.is_in_op:
             context = context._replace(loops=(*context.loops, (length, reverse)))
             self.scanned.update(atom for atom in inputs[carry.stop :] if atom not in self.stacked)
         own = *self.new(len(carry)), *self._parts_of(inputs[carry.stop :])
-        body = self.block(eqn.params["jaxpr"], inputs[: carry.start], own, context)
+        body = self.block(body_of(eqn), inputs[: carry.start], own, context)
         last = self._carried_out(inputs[carry.start : carry.stop], body)
         op = Scan(length, reverse, len(carry), not context.is_in_op)
         stacked = self._parts_of(body.outputs[len(carry) :])
         self.stacked.update(stacked)
         return self._add(op, inputs[carry.start :], (*last, *stacked), body)
 
-    def _while(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
-        first = eqn.params["cond_nconsts"]
-        second = first + eqn.params["body_nconsts"]
+    def _while(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+        first = first_body_operand(eqn)
+        second = first + carry_of(eqn).start
         # A step's number is counted across the loops, which needs the lengths of all but the outermost.
         is_counted, carry = not (context.is_in_op or context.loops), inputs[second:]
         if is_counted:
             context = context._replace(loops=((0, False),))
         condition = self.block(eqn.params["cond_jaxpr"], inputs[:first], self.new(len(carry)), context)
-        body = self.block(eqn.params["body_jaxpr"], inputs[first:second], self.new(len(carry)), context)
+        body = self.block(body_of(eqn), inputs[first:second], self.new(len(carry)), context)
         return self._add(While(is_counted), carry, self._carried_out(carry, body), condition, body)
 
-    def _cond(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
-        branches = eqn.params["branches"]
+    def _cond(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+        branches = alternatives(eqn)
         if platforms := eqn.params.get("branches_platforms"):  # The others may not lower here.
             here = default_platform()
             chosen = next(i for i, names in enumerate(platforms) if names is None or here in names)
@@ -81,8 +93,8 @@ class Opened(Unfolded):
             self.graph.link([block.outputs[place] for block in blocks], [result])
         return self._add(Cond(), inputs[:1], outputs, *blocks)
 
-    def _shard_map(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
+    def _shard_map(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
         names = ("mesh", "in_specs", "out_specs", "newly_manual_axes", "check_vma")
         op = ShardMap(*(eqn.params[name] for name in names))
-        body = self.block(eqn.params["jaxpr"], [], self._parts_of(inputs), context)
+        body = self.block(body_of(eqn), [], self._parts_of(inputs), context)
         return self._add(op, inputs, self._parts_of(body.outputs), body)

@@ -11,11 +11,11 @@ from jaxops.diagnose.lanes import is_continuous
 from jaxops.diagnose.pieces import Pieces
 from jaxops.diagnose.records import NOT_A_NUMBER, TOO_LARGE
 from jaxops.diagnose.report import OwnFault
-from jaxops.diagnose.sites import Context, Sites
+from jaxops.diagnose.sites import Sites, Surroundings
 from jaxops.diagnose.steps import Atom, Constant, Step, Watch, nested
-from jaxops.diagnose.subject import Subject
+from jaxops.diagnose.subject import PureFunction
 from jaxops.diagnose.switched import Switched
-from jaxops.jaxprs import Equation
+from jaxops.ir.jaxprs import Equation
 
 
 def _state(array: Any) -> float:
@@ -28,9 +28,9 @@ class _Watched(Switched):
     """With a watch on the result of every step."""
 
     def begin(self) -> None:
-        self.made: dict[Atom, tuple[Context, Sequence[Atom]]] = {}
+        self.made: dict[Atom, tuple[Surroundings, Sequence[Atom]]] = {}
 
-    def primitive(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
+    def primitive(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
         self._context = context
         return super().primitive(eqn, inputs, context)
 
@@ -43,7 +43,7 @@ class _Watched(Switched):
         return outputs
 
 
-def own_fault(subject: Subject, sites: Sites) -> OwnFault:
+def own_fault(subject: PureFunction, sites: Sites) -> OwnFault:
     program = _Watched(subject.gradient(), sites, ())
     results, records = Pieces(program).run([np.float32(1), *subject.arrays])
     watches = [step for step in nested(program.steps) if isinstance(step.op, Watch)]

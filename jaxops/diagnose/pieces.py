@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxops.amp import lists
 from jaxops.amp.product import product_p
-from jaxops.diagnose.execute import Known, Runner
+from jaxops.diagnose.execute import Known, StepRunner
 from jaxops.diagnose.lanes import Lanes
 from jaxops.diagnose.records import Records
 from jaxops.diagnose.steps import Bind, Block, Constant, Step, Watch, count_watches, reads, renumbered
@@ -34,7 +34,7 @@ class _Piece(NamedTuple):
 @functools.lru_cache(maxsize=512)
 def _compiled(block: Block, is_light: bool) -> Any:
     def piece(lanes: int, switches: Any, window: Any, inputs: list[Lanes]) -> tuple[list[Lanes], Records]:
-        return Runner(switches, window, lanes).block(block, inputs, Known())
+        return StepRunner(switches, window, lanes).block(block, inputs, Known())
 
     # XLA may otherwise skip a rounding, which another device or another fusion would make.
     options: dict[str, Any] = {"xla_allow_excess_precision": False}

@@ -7,11 +7,11 @@ from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
 
+from jaxops.base.dtypes import FLOAT16
 from jaxops.diagnose.causes import Cause, in_order_of_time, steps_of
 from jaxops.diagnose.records import MUCH_LOST, OFF, ON, TOO_LARGE, UNBOUNDED
-from jaxops.diagnose.sites import Site
+from jaxops.diagnose.sites import SourceSite
 from jaxops.diagnose.trials import Trials, limits_of_harm
-from jaxops.dtypes import FLOAT16
 
 # Losing a smaller share of a value is no worse than a few roundings.
 LEAST_TROUBLE = 0.005
@@ -23,8 +23,8 @@ RUINOUS = 0.5
 _RESCALING = ("cos", "erf", "exp", "log", "log1p", "logistic", "rsqrt", "sign", "sin", "sqrt", "tanh")
 
 
-class _Search:
-    def __init__(self, trials: Trials, kept: Collection[Site], scale: float, tolerance: float) -> None:
+class _RangeSearch:
+    def __init__(self, trials: Trials, kept: Collection[SourceSite], scale: float, tolerance: float) -> None:
         self.trials, self.kept, self.scale = trials, kept, scale
         self.floor, self.records = trials.unbounded(kept, scale), trials.records_at(scale)
         self.limits = limits_of_harm(tolerance)
@@ -36,7 +36,7 @@ class _Search:
 
     def suspects(self) -> list[list[int]]:
         """The roundings in trouble, earliest first. Those of one site, direction and kind go together."""
-        groups: dict[tuple[Site, bool, bool], list[int]] = {}
+        groups: dict[tuple[SourceSite, bool, bool], list[int]] = {}
         for place in in_order_of_time([each.loops for each in self.roundings], self.records.step):
             each = self.roundings[place]
             if each.dtype == FLOAT16 and self.records.trouble[place] >= LEAST_TROUBLE:
@@ -105,9 +105,9 @@ class _Search:
         return Cause(kind, is_backward, each.layer, harm, f"{what} {detail}", [each.site], steps)
 
 
-def out_of_range(trials: Trials, kept: Collection[Site], scale: float, tolerance: float) -> list[Cause]:
+def out_of_range(trials: Trials, kept: Collection[SourceSite], scale: float, tolerance: float) -> list[Cause]:
     """Earliest first. The `kept` sites round too coarsely, which would hide other harm."""
-    search = _Search(trials, kept, scale, tolerance)
+    search = _RangeSearch(trials, kept, scale, tolerance)
     # Those sites do harm anyway, so only an overflow there is news.
     groups = [
         g for g in search.suspects() if search.overflows(g[0]) or trials.roundings[g[0]].site not in kept
@@ -121,7 +121,7 @@ def out_of_range(trials: Trials, kept: Collection[Site], scale: float, tolerance
             cause.sites += found.pop(later).sites
         found[culprit[0][0]] = cause
         groups = [rest for group in groups if (rest := [place for place in group if place not in followers])]
-    causes: dict[Site, Cause] = {}
+    causes: dict[SourceSite, Cause] = {}
     for cause in map(found.__getitem__, sorted(found, key=order.__getitem__)):
         # Of a line's faults the earliest stands for all, unless it is mild and another is fatal.
         earlier = causes.setdefault(cause.layer.site, cause)

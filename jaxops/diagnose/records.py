@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.dtypes import FLOAT16
+from jaxops.base.dtypes import FLOAT16
 
 # A switch's positions. UNBOUNDED has the dtype's precision and float32's range, which tells the two apart.
 OFF, UNBOUNDED, ON = range(3)

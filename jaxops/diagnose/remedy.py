@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Sequence
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.base.dtypes import FLOAT16
 from jaxops.diagnose.errors import Errors
 from jaxops.diagnose.ranges import LEAST_TROUBLE
 from jaxops.diagnose.records import OFF, ON
-from jaxops.diagnose.sites import Site
+from jaxops.diagnose.sites import SourceSite
 from jaxops.diagnose.trials import Trials, limits_of_harm
-from jaxops.dtypes import FLOAT16
 
 # The next batch's gradients may be larger.
 _HEADROOM = 8
@@ -27,8 +27,8 @@ class Scales:
 
     def __init__(self, trials: Trials, grows: Sequence[bool] | np.ndarray | None = None) -> None:
         records, info = trials.exact_records, jnp.finfo(FLOAT16)
-        self.lowest: dict[Site, float] = {}
-        self.highest: dict[Site, float] = {}
+        self.lowest: dict[SourceSite, float] = {}
+        self.highest: dict[SourceSite, float] = {}
         for place, each in enumerate(trials.roundings):
             is_scaled = trials.is_backward(each) and (grows is None or grows[place])
             if each.dtype == FLOAT16 and is_scaled and records.typical[place] > 0:
@@ -37,14 +37,14 @@ class Scales:
                 self.lowest[each.site] = max(low, self.lowest.get(each.site, low))
                 self.highest[each.site] = min(high, self.highest.get(each.site, high))
 
-    def largest(self, kept: Collection[Site]) -> float:
+    def largest(self, kept: Collection[SourceSite]) -> float:
         exponent = min((high for site, high in self.highest.items() if site not in kept), default=0)
         return 2.0 ** max(-_LARGEST_EXPONENT, min(exponent, _LARGEST_EXPONENT))
 
-    def misfits(self) -> list[Site]:
+    def misfits(self) -> list[SourceSite]:
         """Those that the most suitable scale doesn't suit. The least likely to matter are last."""
 
-        def at(exponent: float) -> list[Site]:
+        def at(exponent: float) -> list[SourceSite]:
             above = [site for site, high in self.highest.items() if high < exponent]
             below = [site for site, low in self.lowest.items() if low > exponent and site not in above]
             return above + sorted(below, key=lambda site: -self.lowest[site])
@@ -54,7 +54,9 @@ class Scales:
         return min(map(at, exponents), key=len, default=[])
 
 
-def _fewest(base: list[Site], extra: list[Site], is_enough: Callable[[list[Site]], bool]) -> list[Site]:
+def _fewest(
+    base: list[SourceSite], extra: list[SourceSite], is_enough: Callable[[list[SourceSite]], bool]
+) -> list[SourceSite]:
     """The extra ones that the base needs, given that it needs some and that all are enough."""
     if len(extra) <= 1:
         return extra
@@ -65,12 +67,12 @@ def _fewest(base: list[Site], extra: list[Site], is_enough: Callable[[list[Site]
 
 
 def wider_remedy(
-    trials: Trials, needed: list[Site], floor: Errors, tolerance: float
-) -> tuple[list[Site], float]:
+    trials: Trials, needed: list[SourceSite], floor: Errors, tolerance: float
+) -> tuple[list[SourceSite], float]:
     """For when the largest scale and the `needed` sites aren't enough. At worst it gives every site."""
     scales = Scales(trials, trials.repeat_in_float32())
 
-    def errors_with(sites: Collection[Site]) -> Errors:
+    def errors_with(sites: Collection[SourceSite]) -> Errors:
         kept = set(sites)
         return trials.run("trying a fix", lambda each: OFF if each.site in kept else ON, scales.largest(kept))
 
@@ -88,7 +90,7 @@ def wider_remedy(
         (others, harmless),
     ):
 
-        def is_enough(sites: list[Site], limits: dict[str, float] = limits) -> bool:
+        def is_enough(sites: list[SourceSite], limits: dict[str, float] = limits) -> bool:
             return not trials.excess(errors_with(sites), floor, limits)
 
         if is_enough(needed + extra):

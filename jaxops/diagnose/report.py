@@ -104,7 +104,7 @@ class Report:
         findings: A `Finding` for each cause, the worst first. What follows from a cause is left out.
         own_fault: An `OwnFault` if the loss or a gradient isn't finite even in float32, and otherwise None.
         loss_scale: A power of two that keeps the backward in range, with room to spare. It is 1 for bfloat16.
-        full_scopes: Patterns for `autocast` that mend the rest, after any that you passed.
+        full_scopes: Patterns for `autocast` that fix the rest, after any that you passed.
         call: The code that applies the two.
         error: That of all the gradients together, as examined.
         error_after: The same, from another run with `loss_scale` and `full_scopes`.

@@ -14,7 +14,7 @@ from jaxops.diagnose.lanes import DECIDING_OPERANDS
 from jaxops.diagnose.layers import Rounding
 from jaxops.diagnose.pieces import EVERY_STEP
 from jaxops.diagnose.records import OFF, UNBOUNDED
-from jaxops.diagnose.sites import Site
+from jaxops.diagnose.sites import SourceSite
 from jaxops.diagnose.trials import PART_LIMIT, Trials
 
 Items = TypeVar("Items", bound=Sequence[Any])
@@ -27,7 +27,7 @@ _MOST_GUILTY, _MOST_INNOCENT = 12, 3
 @dataclasses.dataclass(frozen=True)
 class Coarseness:
     causes: list[Cause]
-    kept: list[Site]  # What must be float32.
+    kept: list[SourceSite]  # What must be float32.
     is_from_ties: bool = False  # Whether the error is over the tolerance only because near ties flip.
     is_spread: bool = False  # Whether it is over it, and no few lines are to blame.
 
@@ -43,7 +43,7 @@ def _narrowed(items: Items, error_of: Callable[[Items], float], whole: float) ->
 
 
 @dataclasses.dataclass(frozen=True)
-class _Search:
+class _RoundingSearch:
     trials: Trials
     scale: float
     lanes: int
@@ -55,13 +55,13 @@ class _Search:
         )
         return self.trials.size_of(errors)
 
-    def of_sites(self, *groups: Collection[Site]) -> float:
+    def of_sites(self, *groups: Collection[SourceSite]) -> float:
         sites = set().union(*groups)
         return self.error(lambda each: each.site in sites) if sites else 0
 
-    def guilty(self, lines: list[list[Site]], target: float) -> list[tuple[list[Site], float]]:
+    def guilty(self, lines: list[list[SourceSite]], target: float) -> list[tuple[list[SourceSite], float]]:
         """Takes lines away until the rest make little error. It gives the sites of each, and their error."""
-        found: list[tuple[list[Site], float]] = []
+        found: list[tuple[list[SourceSite], float]] = []
         innocent = 0
         while (rest := min(self.of_sites(*lines), 1)) > target and len(found) < _MOST_GUILTY:
             # What magnifies one rounding magnifies the earlier ones too, so the search is for the last.
@@ -80,7 +80,7 @@ class _Search:
                 break
         return found
 
-    def cause(self, sites: list[Site], error: float) -> Cause:
+    def cause(self, sites: list[SourceSite], error: float) -> Cause:
         own = [each for each in self.trials.roundings if each.site in sites]
         forward = {each for each in own if not self.trials.is_backward(each)}
         is_backward = len(forward) < len(own) and self.error(forward.__contains__) < min(error, 1) / 2
@@ -101,7 +101,7 @@ class _Search:
         return Cause("rounding", is_backward, layers[0], error, detail, list(sites), at, len(layers) == 1)
 
 
-def _executions(trials: Trials, sites: Collection[Site]) -> int:
+def _executions(trials: Trials, sites: Collection[SourceSite]) -> int:
     layers = {
         each.layer: each.loops
         for each in trials.roundings
@@ -111,7 +111,10 @@ def _executions(trials: Trials, sites: Collection[Site]) -> int:
 
 
 def _feeds(
-    trials: Trials, earlier: Collection[Site], later: Collection[Site], guilty: Collection[Site]
+    trials: Trials,
+    earlier: Collection[SourceSite],
+    later: Collection[SourceSite],
+    guilty: Collection[SourceSite],
 ) -> bool:
     """Whether the earlier sites' values reach the later ones, and never by way of an innocent site."""
     forward = [each for each in trials.roundings if not trials.is_backward(each)]
@@ -129,14 +132,16 @@ def coarse_roundings(trials: Trials, scale: float, tolerance: float) -> Coarsene
         return Coarseness([], [])
     graph = trials.program.graph
     downstream = graph.reached(each.result for each in trials.roundings)
-    search = _Search(trials, scale, 1 + any(graph.makers.get(value) in _DECISIONS for value in downstream))
+    search = _RoundingSearch(
+        trials, scale, 1 + any(graph.makers.get(value) in _DECISIONS for value in downstream)
+    )
     if is_from_ties := search.of_sites(trials.every_site) <= tolerance:
-        tolerance, search = ALLOWANCE_FOR_TIES * tolerance, _Search(trials, scale, 1)
+        tolerance, search = ALLOWANCE_FOR_TIES * tolerance, _RoundingSearch(trials, scale, 1)
         if whole <= tolerance:
             return Coarseness([], [], is_from_ties=True)
     error = search.of_sites(trials.every_site)
 
-    lines: dict[str, list[Site]] = {}
+    lines: dict[str, list[SourceSite]] = {}
     for site in trials.every_site:
         lines.setdefault(site.source, []).append(site)
     usual = 2 * max(float(jnp.finfo(each.dtype).eps) for each in trials.roundings)

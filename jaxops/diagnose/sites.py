@@ -7,13 +7,13 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jaxops import compat
-from jaxops.amp.regions import Place
-from jaxops.jaxprs import Equation
-from jaxops.sources import user_lines
+from jaxops.amp.regions import CallSite
+from jaxops.base import compat
+from jaxops.base.sources import user_lines
+from jaxops.ir.jaxprs import Equation
 
 
-class Site(NamedTuple):
+class SourceSite(NamedTuple):
     source: str
     scopes: tuple[str, ...]
     # The line by which `full_scopes` reaches it. For a step of a derivative rule, that is the call's.
@@ -25,7 +25,7 @@ class Site(NamedTuple):
         return "/".join(name for name in self.scopes if not name.startswith("jit(jaxops_"))
 
 
-class Context(NamedTuple):
+class Surroundings(NamedTuple):
     """What is around an equation."""
 
     tracebacks: tuple[Any, ...] = ()
@@ -35,13 +35,13 @@ class Context(NamedTuple):
     ] = ()  # Each one's length, or 0 if unknown, and whether it is reversed.
     is_in_op: bool = False  # One of ours, whose steps all belong to its call.
 
-    def at(self, eqn: Equation) -> "Context":
+    def at(self, eqn: Equation) -> "Surroundings":
         if self.is_in_op:
             return self
         scopes = (*self.scopes, *compat.scope_names(eqn))
         return self._replace(tracebacks=(eqn.source_info.traceback, *self.tracebacks), scopes=scopes)
 
-    def inside(self, jit: str) -> "Context":
+    def inside(self, jit: str) -> "Surroundings":
         """Our ops and products are traced once for all their calls, so their steps have the first's lines."""
         is_op = jit.startswith("jaxops_") and jit != "jaxops_chain"
         return self._replace(scopes=(*self.scopes, f"jit({jit})"), is_in_op=self.is_in_op or is_op)
@@ -55,21 +55,21 @@ def _is_subsequence(short: Sequence[str], long: Sequence[str]) -> bool:
 class Sites:
     """Knows the places of the function as it was written."""
 
-    def __init__(self, places: Iterable[Place]) -> None:
+    def __init__(self, places: Iterable[CallSite]) -> None:
         self._scopes: dict[str, list[tuple[str, ...]]] = collections.defaultdict(list)
         for line, scopes in sorted(places, key=lambda place: -len(place[1])):
             self._scopes[line].append(scopes)
         self._lines_of = functools.cache(lambda traceback: tuple(user_lines([traceback])))
         self._as_written = functools.cache(self._scopes_as_written)
 
-    def lines(self, context: Context) -> list[str]:
+    def lines(self, context: Surroundings) -> list[str]:
         """Innermost first."""
         return [line for traceback in context.tracebacks for line in self._lines_of(traceback)]
 
-    def of(self, context: Context) -> Site:
+    def of(self, context: Surroundings) -> SourceSite:
         lines = self.lines(context) or [""]
         handle = next((line for line in lines if line in self._scopes), "")
-        return Site(lines[0], self._as_written(handle, context.scopes), handle)
+        return SourceSite(lines[0], self._as_written(handle, context.scopes), handle)
 
     def _scopes_as_written(self, line: str, scopes: tuple[str, ...]) -> tuple[str, ...]:
         """A backward pass repeats some scopes, and JAX and autocast add their own."""
@@ -80,7 +80,7 @@ class Sites:
         is_clear = all(other == line for other in self._scopes if re.search(short, other))
         return short if is_clear else f"^{re.escape(line)}$"
 
-    def patterns(self, chosen: Collection[Site], every: Collection[Site]) -> list[str]:
+    def patterns(self, chosen: Collection[SourceSite], every: Collection[SourceSite]) -> list[str]:
         """Each is a line or a name stack, whichever takes along fewer of the other sites."""
         patterns, left = [], dict.fromkeys(chosen)
         while left:

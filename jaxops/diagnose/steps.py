@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 
 def is_half(dtype: Any) -> bool:

@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import partial_eval
 
-from jaxops import compat
 from jaxops.amp.nnx_state import as_tree
-from jaxops.dtypes import FLOAT32, working_dtype
-from jaxops.jaxprs import Program, opened
-from jaxops.nnx_objects import is_variable, loaded_nnx
-from jaxops.paths import path_name
-from jaxops.settings import config
-from jaxops.tracing import is_array
+from jaxops.base import compat
+from jaxops.base.dtypes import FLOAT32, working_dtype
+from jaxops.base.nnx_objects import is_variable, loaded_nnx
+from jaxops.base.paths import path_name
+from jaxops.base.settings import config
+from jaxops.ir.jaxprs import Program, opened
+from jaxops.ir.tracing import is_array
 
 Transform = Callable[[Callable[..., Any]], Callable[..., Any]]
 _LONGEST_DESCRIPTION = 300
@@ -63,7 +63,7 @@ def _argument_names(fn: Any, count: int) -> list[str]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
+class PureFunction:
     arrays: list[jax.Array]
     names: list[str]
     trained: list[int]  # The places of the arrays that are differentiated.
@@ -75,7 +75,7 @@ class Subject:
     @classmethod
     def of(
         cls, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], argnums: Sequence[int], has_aux: bool
-    ) -> "Subject":
+    ) -> "PureFunction":
         if not all(-len(args) <= place < len(args) for place in argnums):
             raise TypeError(f"argnums={argnums} needs more positional arguments; got {len(args)}")
         chosen, arguments = {place % len(args) for place in argnums}, _argument_names(fn, len(args))

@@ -7,19 +7,19 @@ from typing import Any
 
 from jaxops.diagnose.advice import call_to_paste, verdict_on
 from jaxops.diagnose.causes import Cause
-from jaxops.diagnose.examination import Outcome, Settings
-from jaxops.diagnose.layers import Layer
+from jaxops.diagnose.examination import DiagnoseOptions, Outcome
+from jaxops.diagnose.layers import ModelOp
 from jaxops.diagnose.report import Finding, OwnFault, Parameter, Range, Report
-from jaxops.diagnose.sites import Site
+from jaxops.diagnose.sites import SourceSite
 from jaxops.diagnose.trials import Trials
 from jaxops.policy import compute_dtype
 
 
-def _parameter(trials: Trials, layer: Layer) -> str:
+def _parameter(trials: Trials, layer: ModelOp) -> str:
     return "" if layer.parameter is None else trials.subject.names[layer.parameter]
 
 
-def _is_in_backward_rule(trials: Trials, site: Site) -> bool:
+def _is_in_backward_rule(trials: Trials, site: SourceSite) -> bool:
     """Such a line may round values of the forward, which no loss scale changes."""
     forward = trials.program.graph.reached(trials.program.outputs[:1], backwards=True)
     return site.source != site.handle and not any(
@@ -47,7 +47,7 @@ def _finding(trials: Trials, cause: Cause) -> Finding:
 
 def _ranges(trials: Trials, scale: float, causes: Sequence[Cause]) -> list[Range]:
     records = trials.exact_records
-    sizes: dict[Layer, dict[bool, tuple[float, float]]] = {}
+    sizes: dict[ModelOp, dict[bool, tuple[float, float]]] = {}
     for each, faintest, peak in zip(trials.roundings, records.faintest, records.peak, strict=True):
         is_backward, known = trials.is_backward(each), sizes.setdefault(each.layer, {})
         if 0 < -faintest < math.inf:
@@ -55,7 +55,7 @@ def _ranges(trials: Trials, scale: float, causes: Sequence[Cause]) -> list[Range
             lowest, highest = known.get(is_backward, (low, high))
             known[is_backward] = min(low, lowest), max(high, highest)
 
-    def of(layer: Layer) -> Range:
+    def of(layer: ModelOp) -> Range:
         source, scope = layer.site.source, layer.site.scope
         name = f"{_parameter(trials, layer) or scope or layer.name} ({os.path.basename(source)})"
         blamed = tuple(
@@ -66,7 +66,7 @@ def _ranges(trials: Trials, scale: float, causes: Sequence[Cause]) -> list[Range
     return list(map(of, sizes))
 
 
-def summary(fn: Any, trials: Trials, settings: Settings, outcome: Outcome | OwnFault) -> Report:
+def summary(fn: Any, trials: Trials, settings: DiagnoseOptions, outcome: Outcome | OwnFault) -> Report:
     dtype, subject, exact = compute_dtype(settings.policy).name, trials.subject, float(trials.exact[0])
     common: dict[str, Any] = {"float32_loss": exact, "dtype": dtype, "examined_scale": settings.loss_scale}
     if isinstance(outcome, OwnFault):

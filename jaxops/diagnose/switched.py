@@ -14,15 +14,20 @@ from jax import lax
 from jaxops.amp import lists
 from jaxops.amp.product import product_p
 from jaxops.amp.values import CAST_SCOPE
-from jaxops.diagnose.layers import Layer, Rounding
+from jaxops.base.dtypes import FLOAT32, FORCED_ROUNDINGS
+from jaxops.diagnose.layers import ModelOp, Rounding
 from jaxops.diagnose.loops import Opened
-from jaxops.diagnose.sites import Context, Sites
+from jaxops.diagnose.sites import Sites, Surroundings
 from jaxops.diagnose.steps import Atom, Block, Step, Watch, is_half
 from jaxops.dispatch.batching import vectorised
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.op_call import op_p
-from jaxops.dtypes import FLOAT32, FORCED_ROUNDINGS
-from jaxops.jaxprs import Equation, Program, is_castable, opened
+from jaxops.ir.calls import (
+    Call,
+    body_of,
+    is_call,
+)
+from jaxops.ir.jaxprs import Equation, Program, is_castable, opened
 
 _FORCED = {function.__name__: dtype for dtype, function in FORCED_ROUNDINGS.items()}
 # Their results are among their operands' values, so there is nothing to round.
@@ -50,7 +55,7 @@ class Switched(Opened):
         self.origins: dict[Atom, int] = {}  # The trained input that a value is a copy of.
         self._behind: dict[Atom, tuple[Rounding, ...]] = {}  # Those that a value comes straight from.
         self._casts: dict[tuple[Any, ...], Rounding] = {}
-        self._op: Layer | None = None
+        self._op: ModelOp | None = None
         super().__init__(program)
         # A chain saves the copy that a product reads.
         owners = {each.source: each.layer for each in self.roundings if each.is_operand}
@@ -75,7 +80,7 @@ class Switched(Opened):
         return block
 
     def _round(
-        self, value: Atom, dtype: np.dtype, layer: Layer, context: Context, is_spare: bool = False
+        self, value: Atom, dtype: np.dtype, layer: ModelOp, context: Surroundings, is_spare: bool = False
     ) -> int:
         key = (value, dtype, layer.site)
         if key not in self._casts:
@@ -86,20 +91,20 @@ class Switched(Opened):
             self._casts[key], self._behind[result] = self.roundings[-1], (self.roundings[-1],)
         return self._casts[key].result
 
-    def _layer(self, eqn: Equation, context: Context) -> Layer:
-        return self._op or Layer(self.sites.of(context), context, eqn.primitive.name)
+    def _layer(self, eqn: Equation, context: Surroundings) -> ModelOp:
+        return self._op or ModelOp(self.sites.of(context), context, eqn.primitive.name)
 
-    def _product_layer(self, name: str, inputs: Sequence[Atom], context: Context) -> Layer:
+    def _product_layer(self, name: str, inputs: Sequence[Atom], context: Surroundings) -> ModelOp:
         """It takes over the casts that were made for it. A backward product reads its forward one's."""
         site, behind = (
             self.sites.of(context),
             [each for atom in inputs for each in self._behind.get(atom, ())],
         )
         earlier = (each.layer for each in behind if each.is_operand and each.site == site)
-        layer = next(earlier, None) or Layer(site, context, name)
+        layer = next(earlier, None) or ModelOp(site, context, name)
         parameter = next((self.origins[atom] for atom in inputs if atom in self.origins), None)
         if None not in (parameter, layer.parameter) and parameter != layer.parameter:
-            layer = Layer(site, context, name)
+            layer = ModelOp(site, context, name)
         layer.parameter = layer.parameter if parameter is None else parameter
         for each in behind:
             is_its_own = each.site == site and each.layer.name == "convert_element_type"
@@ -107,7 +112,7 @@ class Switched(Opened):
                 each.layer, each.is_spare = layer, False
         return layer
 
-    def _operand(self, value: Atom, dtype: Any, layer: Layer, context: Context) -> Atom:
+    def _operand(self, value: Atom, dtype: Any, layer: ModelOp, context: Surroundings) -> Atom:
         """A product rounds its operands, whatever the op before it does."""
         if not is_half(dtype):
             return value
@@ -120,7 +125,7 @@ class Switched(Opened):
                 each.layer = layer
         return value
 
-    def _ours(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
+    def _ours(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
         if eqn.primitive is kernel_p:
             call = eqn.params["call"]
             name, body = (
@@ -136,30 +141,30 @@ class Switched(Opened):
         self._op = around
         return results
 
-    def _convert(self, eqn: Equation, value: Atom, context: Context) -> Atom:
+    def _convert(self, eqn: Equation, value: Atom, context: Surroundings) -> Atom:
         if (sharding := eqn.params["sharding"]) is not None and not sharding.mesh.empty:
             (placed,) = self.bind(eqn, [value], {"new_dtype": FLOAT32})
             self.same(value, placed)
             value = placed
         return self._cast(eqn, value, eqn.params["new_dtype"], context)
 
-    def _cast(self, eqn: Equation, value: Atom, dtype: np.dtype, context: Context) -> Atom:
+    def _cast(self, eqn: Equation, value: Atom, dtype: np.dtype, context: Surroundings) -> Atom:
         behind = self._behind.get(value, ())
         if not is_half(dtype) or (len(behind) == 1 and behind[0].dtype == dtype):
             return value
         is_spare = not context.is_in_op and CAST_SCOPE in context.scopes
         return self._round(value, dtype, self._layer(eqn, context), context, is_spare)
 
-    def equation(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
-        if eqn.primitive.name == "jit" and (dtype := _FORCED.get(eqn.params["name"])) is not None:
+    def equation(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+        if is_call(eqn, Call.JIT) and (dtype := _FORCED.get(eqn.params["name"])) is not None:
             # In shard_map, JAX may move its constants to a call of their own, and pass them in.
-            body = opened(eqn.params["jaxpr"])
+            body = opened(body_of(eqn))
             for step in body.eqns:
                 if step.primitive.name == "reduce_precision":
                     return [self._cast(eqn, inputs[body.invars.index(step.invars[0])], dtype, context)]
         return super().equation(eqn, inputs, context)
 
-    def primitive(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
+    def primitive(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
         name, params = eqn.primitive.name, eqn.params
         if eqn.primitive is op_p:
             return self.inline(params["jaxpr"], inputs, context)
@@ -178,7 +183,9 @@ class Switched(Opened):
             return self.bind(eqn, inputs, changes)
         return self._rounded(eqn, inputs, changes, context)
 
-    def _rounded(self, eqn: Equation, inputs: list[Atom], changes: Any, context: Context) -> Sequence[Atom]:
+    def _rounded(
+        self, eqn: Equation, inputs: list[Atom], changes: Any, context: Surroundings
+    ) -> Sequence[Atom]:
         name, layer = eqn.primitive.name, self._layer(eqn, context)
         if name in lists.PRODUCTS:
             layer = self._op or self._product_layer(name, inputs, context)

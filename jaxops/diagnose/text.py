@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxops.explain import _table as aligned
-from jaxops.sources import code_at
+from jaxops.base.sources import code_at
+from jaxops.explain.report import aligned
 
 WIDTH = 100
 _MOST_FINDINGS, _MOST_PARAMETERS, _LONGEST_NAME = 3, 5, 50

@@ -8,16 +8,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.amp.regions import places_in
+from jaxops.amp.regions import call_sites_in
+from jaxops.base.dtypes import FLOAT16
 from jaxops.diagnose.errors import Errors
 from jaxops.diagnose.layers import Rounding
 from jaxops.diagnose.pieces import EVERY_STEP, Pieces
 from jaxops.diagnose.progress import Progress
 from jaxops.diagnose.records import OFF, ON, UNBOUNDED, Records
-from jaxops.diagnose.sites import Site, Sites
-from jaxops.diagnose.subject import Subject, Transform
+from jaxops.diagnose.sites import Sites, SourceSite
+from jaxops.diagnose.subject import PureFunction, Transform
 from jaxops.diagnose.switched import Switched
-from jaxops.dtypes import FLOAT16
 
 # One part's gradient is harmed from here. Healthy ones stay under a tenth, even where little reaches them.
 PART_LIMIT = 0.25
@@ -32,9 +32,9 @@ def limits_of_harm(tolerance: float) -> dict[str, float]:
 
 
 class Trials:
-    def __init__(self, subject: Subject, autocast: Transform, progress: Progress) -> None:
+    def __init__(self, subject: PureFunction, autocast: Transform, progress: Progress) -> None:
         self.subject, self.progress = subject, progress
-        self.sites = Sites(places_in(subject.forward()))
+        self.sites = Sites(call_sites_in(subject.forward()))
         self.jaxpr = subject.gradient(autocast)
         self.program = program = Switched(self.jaxpr, self.sites, subject.trained)
         self.roundings = program.roundings
@@ -86,7 +86,7 @@ class Trials:
             )[0]
         return self._done[key]
 
-    def unbounded(self, kept: Collection[Site], scale: float) -> Errors:
+    def unbounded(self, kept: Collection[SourceSite], scale: float) -> Errors:
         """With the `kept` sites in float32, and with nothing out of range. No loss scale can do better."""
         return self.run(
             "with 16 bits of any range", lambda each: OFF if each.site in kept else UNBOUNDED, scale

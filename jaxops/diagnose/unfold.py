@@ -8,28 +8,28 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal
 
 from jaxops.amp import lists
-from jaxops.diagnose.graph import Graph
-from jaxops.diagnose.sites import Context
+from jaxops.diagnose.graph import StepGraph
+from jaxops.diagnose.sites import Surroundings
 from jaxops.diagnose.steps import Atom, Bind, Constant, Step, widened
-from jaxops.jaxprs import Equation, Program, opened
+from jaxops.ir.calls import (
+    Call,
+    body_of,
+    is_call,
+    trips,
+)
+from jaxops.ir.jaxprs import Equation, Program, opened
+from jaxops.ir.walk import fold
 
-_CALLS = {
-    **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
-    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call", "closed_call"), "call_jaxpr"),
-}
 
-
-def _work(jaxpr: Any) -> float:
+def _work(eqn: Equation, inner: list[float]) -> float:
     """How many elements it computes. A `while` may compute any number."""
-    total = 0.0
-    for eqn in jaxpr.eqns:
-        repeats = math.inf if eqn.primitive.name == "while" else eqn.params.get("length", 1)
-        total += sum(getattr(var.aval, "size", 0) for var in eqn.outvars)
-        total += sum(repeats * (1 + _work(body)) for body in jaxprs_in_params(eqn.params))
-    return total
+    repeats = math.inf if is_call(eqn, Call.WHILE) else trips(eqn)
+    return sum(getattr(var.aval, "size", 0) for var in eqn.outvars) + sum(
+        repeats * (1 + each) for each in inner
+    )
 
 
 class Unfolded:
@@ -38,15 +38,15 @@ class Unfolded:
     widens = False
 
     def __init__(self, program: Program) -> None:
-        self.graph, self.steps = Graph(), list[Step]()
+        self.graph, self.steps = StepGraph(), list[Step]()
         self.consts: dict[int, Any] = {}
         self.scanned: set[Atom] = set()  # What a scan of the user's runs over, unless a scan stacked it.
         self.stacked: set[Atom] = set()  # These may hold a copy of one weight for each step.
-        self.has_refs, self.work = False, _work(program)
+        self.has_refs, self.work = False, fold(program, _work, math.fsum)
         self._numbers = itertools.count()
         self.inputs = self.new(len(program.invars))
         self.begin()
-        self.outputs = tuple(self.inline(program, self.inputs, Context()))
+        self.outputs = tuple(self.inline(program, self.inputs, Surroundings()))
 
     def begin(self) -> None:
         """Called once the inputs have their numbers."""
@@ -58,7 +58,7 @@ class Unfolded:
         """The result holds the source's values."""
         self.graph.link([source], [result])
 
-    def inline(self, jaxpr: Any, inputs: Sequence[Atom], context: Context) -> list[Atom]:
+    def inline(self, jaxpr: Any, inputs: Sequence[Atom], context: Surroundings) -> list[Atom]:
         body = opened(jaxpr)
         consts = self.new(len(body.constvars))
         self.consts.update(zip(consts, getattr(jaxpr, "consts", ()), strict=True))
@@ -78,14 +78,14 @@ class Unfolded:
             self.has_refs |= any(isinstance(var.aval, jax.ref.AbstractRef) for var in eqn.outvars)
         return [read(var) for var in body.outvars]
 
-    def equation(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
-        name, params = eqn.primitive.name, eqn.params
-        if name == "jit":
+    def equation(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+        params = eqn.params
+        if is_call(eqn, Call.JIT):
             context = context.inside(params["name"])
         if params.get("differentiated") and params["prevent_cse"]:  # Or XLA would undo the recomputation.
             inputs = self._behind_barrier(eqn, inputs)
-        if name in _CALLS:
-            return self.inline(params[_CALLS[name]], inputs, context)
+        if is_call(eqn, Call.DIRECT & ~Call.SHARD_MAP):
+            return self.inline(body_of(eqn), inputs, context)
         return self.primitive(eqn, inputs, context)
 
     def _behind_barrier(self, eqn: Equation, inputs: list[Atom]) -> list[Atom]:
@@ -102,7 +102,7 @@ class Unfolded:
             self.same(source, result)
         return [after.get(atom, atom) for atom in inputs]
 
-    def primitive(self, eqn: Equation, inputs: list[Atom], context: Context) -> Sequence[Atom]:
+    def primitive(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
         return self.bind(eqn, inputs)
 
     def bind(self, eqn: Equation, inputs: Sequence[Atom], params: Any = None) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from jaxops.backends.stage import Arrays, Avals, Batchable
 
 # One entry for each vmap that didn't fold, outermost first: the operands that it maps, along axis 0.
 Maps = tuple[frozenset[str], ...]
-Function = Callable[[Arrays], Arrays]
+ArraysFunction = Callable[[Arrays], Arrays]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,14 +68,14 @@ def one_example(operands: Avals, maps: Maps) -> Avals:
     }
 
 
-def vectorised(function: Function, maps: Maps, operands: Arrays) -> Arrays:
+def vectorised(function: ArraysFunction, maps: Maps, operands: Arrays) -> Arrays:
     if not maps:
         return function(operands)
     axes = {name: 0 if name in maps[0] else None for name in operands}
     return jax.vmap(lambda example: vectorised(function, maps[1:], example), (axes,))(operands)
 
 
-def looped(function: Function, maps: Maps, operands: Arrays) -> Arrays:
+def looped(function: ArraysFunction, maps: Maps, operands: Arrays) -> Arrays:
     if not maps:
         return function(operands)
     mapped = {name: operand for name, operand in operands.items() if name in maps[0]}

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from jaxops.backends import devices
 from jaxops.backends.stage import Avals, Kernel, Stage
 from jaxops.backends.table import BACKENDS, EVERY_BACKEND, Backend
+from jaxops.base.settings import Settings
+from jaxops.base.tuning_file import Tuning
 from jaxops.dispatch import tuned
 from jaxops.dispatch.site import Site
-from jaxops.settings import Settings
-from jaxops.tuning import Tuning
 
 _XLA = Kernel(lambda stage, operands: stage.xla(operands))
 _XLA_ON_ACCELERATOR = Kernel(lambda stage, operands: stage.xla_on_accelerator(operands))

@@ -14,14 +14,14 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxops import compat
 from jaxops.backends.stage import Arrays, Stage
 from jaxops.backends.table import BACKENDS
+from jaxops.base import compat
+from jaxops.base.settings import Settings
 from jaxops.dispatch.batching import Maps, batch, looped, one_example, vectorised
 from jaxops.dispatch.choice import Choice, choose
 from jaxops.dispatch.site import Site
 from jaxops.dispatch.tangents import jvp_of_perturbed
-from jaxops.settings import Settings
 
 # Below this many elements in its largest operand, an example is cheaper as part of XLA's batched code.
 _LOOP_THRESHOLD = 16384

@@ -13,7 +13,7 @@ Run = Callable[[Stage, Arrays], Arrays]
 # The gradients to compute, by operand. The dtype is float32 where a sum across devices follows.
 Wanted = Mapping[str, jax.ShapeDtypeStruct]
 Shapes = Mapping[str, tuple[int, ...]]
-Labels = Mapping[str, tuple[Hashable, ...]]
+AxisLabels = Mapping[str, tuple[Hashable, ...]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,7 @@ class Op(Batchable, abc.ABC):
         raise NotImplementedError
 
     @abc.abstractmethod
-    def labels(self, shapes: Shapes) -> Labels:
+    def labels(self, shapes: Shapes) -> AxisLabels:
         """Names the axes of operands and results, as einsum does. Those labelled None are never sharded.
 
         Where operands are sharded differently, the one listed first stays as it is.

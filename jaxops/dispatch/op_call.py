@@ -6,24 +6,25 @@ in 16 bits. Folding the batch into rows first gives one kernel call and one roun
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import Primitive, jaxprs_in_params
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxops import compat
 from jaxops.backends.stage import Arrays
+from jaxops.base import compat
+from jaxops.base.dtypes import FLOATS, working_dtype
+from jaxops.base.settings import Settings
 from jaxops.dispatch.batching import Maps, batch, depth, vectorised
 from jaxops.dispatch.kernel_call import as_product, kernel_p
-from jaxops.dispatch.op import Labels, Op
+from jaxops.dispatch.op import AxisLabels, Op
 from jaxops.dispatch.rule import differentiable, has_own_rule
 from jaxops.dispatch.sharding import explicit_mesh, on_local_shards
 from jaxops.dispatch.tangents import for_reverse_mode, jvp_of_perturbed
-from jaxops.dtypes import FLOATS, working_dtype
-from jaxops.settings import Settings
+from jaxops.ir.walk import walk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ class OpCall:
         call = functools.partial(differentiable, self.settings)
         return vectorised(lambda example: self.op.on_shards(call, example, mesh_axes), self.maps, operands)
 
-    def _labels(self, operands: Arrays) -> Labels:
+    def _labels(self, operands: Arrays) -> AxisLabels:
         labels = self.op.labels({name: x.shape[depth(self.maps, name) :] for name, x in operands.items()})
 
         def of_maps(name: str) -> tuple[Hashable, ...]:
@@ -110,11 +111,9 @@ def _batch(
     return _bind(dataclasses.replace(call, maps=batched.maps), *batched.operands), batched.result_axes
 
 
-def _products(jaxpr: Any) -> Iterator[compat.StandIn]:
-    for eqn in jaxpr.eqns:
-        yield from filter(None, [eqn.primitive is kernel_p and as_product(eqn)])
-        for body in jaxprs_in_params(eqn.params):
-            yield from _products(body)
+def _first_product(op: Any) -> compat.StandIn | None:
+    kernels = (eqn for eqn, _ in walk(op.params["jaxpr"]) if eqn.primitive is kernel_p)
+    return next(filter(None, map(as_product, kernels)), None)
 
 
 op_p.def_impl(_evaluate)
@@ -123,4 +122,4 @@ mlir.register_lowering(op_p, mlir.lower_fun(_evaluate))
 ad.primitive_jvps[op_p] = _jvp
 batching.fancy_primitive_batchers[op_p] = _batch
 # An op that no derivative passes through stays whole.
-compat.show_to_checkpoint_policies(op_p, lambda eqn: next(_products(eqn.params["jaxpr"]), None))
+compat.show_to_checkpoint_policies(op_p, _first_product)

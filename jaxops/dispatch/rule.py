@@ -8,16 +8,16 @@ import jax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from jaxops.backends.stage import Arrays
+from jaxops.base.dtypes import working_dtype
+from jaxops.base.settings import Settings
 from jaxops.dispatch.kernel_call import run
 from jaxops.dispatch.op import Op
 from jaxops.dispatch.sharding import as_parts, summed_over, unreducing, varying_along, varying_axes
-from jaxops.dtypes import working_dtype
-from jaxops.settings import Settings
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Operand:
+class _PerturbedOperand:
     """What the backward rule knows of a perturbed operand."""
 
     type: jax.ShapeDtypeStruct
@@ -43,9 +43,9 @@ def _forward(settings: Settings, op: Op, primals: dict[str, CustomVJPPrimal]) ->
     results, saved = op.forward(functools.partial(run, settings), operands, perturbed)
     axes = varying_axes(*operands.values())
 
-    def describe(operand: jax.Array) -> _Operand:
+    def describe(operand: jax.Array) -> _PerturbedOperand:
         varying = varying_axes(operand)
-        return _Operand(jax.ShapeDtypeStruct(operand.shape, operand.dtype), varying, varying != axes)
+        return _PerturbedOperand(jax.ShapeDtypeStruct(operand.shape, operand.dtype), varying, varying != axes)
 
     described = {name: describe(x) if name in perturbed else None for name, x in operands.items()}
     return results, (saved, described, _Devices(axes - set(op.summed_mesh_axes)))

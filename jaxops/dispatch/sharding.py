@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxops import compat
 from jaxops.backends.stage import Arrays
-from jaxops.dispatch.op import Labels
+from jaxops.base import compat
+from jaxops.dispatch.op import AxisLabels
 
 
 def varying_axes(*arrays: Array) -> frozenset[Any]:
@@ -69,7 +69,7 @@ def resharded(array: Array, sharding: NamedSharding | PartitionSpec) -> Array:
     return jax.sharding.reshard(array, sharding)
 
 
-def _assign(labels: Labels, operands: Arrays) -> dict[Hashable, tuple[Any, ...]]:
+def _assign(labels: AxisLabels, operands: Arrays) -> dict[Hashable, tuple[Any, ...]]:
     """Gives labels the mesh axes that the operands have, first come first served."""
     assigned: dict[Hashable, tuple[Any, ...]] = {}
     for name in (name for name in labels if name in operands):
@@ -86,7 +86,7 @@ def _assign(labels: Labels, operands: Arrays) -> dict[Hashable, tuple[Any, ...]]
 def on_local_shards(
     function: Callable[[Arrays, Mapping[Hashable, Any]], Arrays],
     mesh: AbstractMesh,
-    labels: Labels,
+    labels: AxisLabels,
     operands: Arrays,
     results: Iterable[str],
 ) -> Arrays:

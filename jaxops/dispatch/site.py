@@ -20,7 +20,7 @@ class Site:
             return None
         if (devices.generation(self.platform) or 0) >= hardware.oldest:
             return None
-        return f"the kernels are for {hardware.words}, and this is {kind}"
+        return f"the kernels are for {hardware.description}, and this is {kind}"
 
     def why_not_program(self, backend: Backend, operands: Avals) -> str | None:
         if why := backend.why_not_this_jax():
@@ -34,5 +34,6 @@ class Site:
     def assumption_of(self, backend: Backend) -> str | None:
         """What has to be taken on trust for the back end to run here."""
         if backend.hardware and devices.kind(self.platform) is None:
-            return f"no {self.platform} device is attached, and the kernels are for {backend.hardware.words}"
+            needed = backend.hardware.description
+            return f"no {self.platform} device is attached, and the kernels are for {needed}"
         return None

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jaxops.backends.stage import Avals, Kernel, Stage
 from jaxops.backends.table import BACKENDS
+from jaxops.base.tuning_file import Entry, Tuning
 from jaxops.dispatch.site import Site
-from jaxops.tuning import Entry, Tuning
 
 
 class Offer(NamedTuple):

@@ -7,51 +7,53 @@ compared step by step with those of the installed JAX.
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import jaxprs_in_params
 
-from jaxops import jaxprs
-from jaxops.jaxprs import Equation
+from jaxops.ir import jaxprs
+from jaxops.ir.calls import (
+    Call,
+    body_of,
+    is_call,
+)
+from jaxops.ir.jaxprs import Equation, SourceAxes
+from jaxops.ir.walk import walk
 
-Function = Callable[[Array], Array]
+Unary = Callable[[Array], Array]
 _VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
 _KEEP_CONSTANTS = ("convert_element_type", "reshard", *_VIEWS)
 _AXES_AND_PLACES = ("axes", "sharding", "out_sharding")
 
-# For each axis, which of the input's it is. None if it has size 1, or is a broadcast.
-Labels = tuple[int | None, ...]
-
 
 class _Varied(NamedTuple):
     digest: str  # Of the steps that lead to it, apart from views, which `vmap` puts anywhere.
-    labels: Labels = ()
+    labels: SourceAxes = ()
 
 
-Term = _Varied | float  # A scalar constant, however it is broadcast.
+Digest = _Varied | float  # A scalar constant, however it is broadcast.
 
 
 class _Steps(NamedTuple):
     """The `results` hold for arrays of any rank."""
 
     results: tuple[str | float, ...]
-    layouts: frozenset[Labels]  # Of the results.
+    layouts: frozenset[SourceAxes]  # Of the results.
     reduced: frozenset[frozenset[int | None]]
 
 
-def _of(*parts: Any, labels: Labels = ()) -> _Varied:
+def _of(*parts: Any, labels: SourceAxes = ()) -> _Varied:
     return _Varied(hashlib.sha256(repr(parts).encode()).hexdigest(), labels)
 
 
-def _digest(term: Term) -> str | float:
+def _digest(term: Digest) -> str | float:
     return term.digest if isinstance(term, _Varied) else term
 
 
-def _viewed(eqn: Equation, labels: Labels) -> Labels | None:
+def _viewed(eqn: Equation, labels: SourceAxes) -> SourceAxes | None:
     name, params, old, new = (
         eqn.primitive.name,
         eqn.params,
@@ -71,7 +73,7 @@ def _viewed(eqn: Equation, labels: Labels) -> Labels | None:
     return tuple(None if size == 1 else next(rest) for size in new)
 
 
-def _joined(layouts: Sequence[Labels]) -> Labels | None:
+def _joined(layouts: Sequence[SourceAxes]) -> SourceAxes | None:
     """Of an elementwise step. None if it lays one axis along another."""
     columns = [set(column) - {None} for column in itertools.zip_longest(*layouts)]
     is_aligned = all(len(column) < 2 for column in columns) and sum(map(len, columns)) == len(
@@ -80,21 +82,21 @@ def _joined(layouts: Sequence[Labels]) -> Labels | None:
     return tuple(next(iter(column), None) for column in columns) if is_aligned else None
 
 
-def _of_literal(value: Any) -> Term:
+def _of_literal(value: Any) -> Digest:
     return _of("an array") if np.ndim(value) or np.iscomplexobj(value) else float(value)
 
 
 def _steps(jaxpr: Any) -> _Steps:
     reduced: set[frozenset[int | None]] = set()
 
-    def terms(jaxpr: Any, inputs: Sequence[Term]) -> list[Term]:
+    def terms(jaxpr: Any, inputs: Sequence[Digest]) -> list[Digest]:
         return jaxprs.evaluate(jaxpr, inputs, step, _of_literal, lambda const: _of("an array"))
 
-    def step(eqn: Equation, inputs: list[Any]) -> Sequence[Term]:
+    def step(eqn: Equation, inputs: list[Any]) -> Sequence[Digest]:
         name = eqn.primitive.name
-        if (body := jaxprs.body_of(eqn)) is not None:
-            results = terms(body, inputs)
-            if name == "jit":
+        if is_call(eqn, Call.FUNCTION):
+            results = terms(body_of(eqn), inputs)
+            if is_call(eqn, Call.JIT):
                 return results
             return [_of(name, _digest(each), labels=getattr(each, "labels", ())) for each in results]
         if name == "pvary" or (name in _KEEP_CONSTANTS and isinstance(inputs[0], float)):
@@ -112,7 +114,7 @@ def _steps(jaxpr: Any) -> _Steps:
             for index in range(len(eqn.outvars))
         ]
 
-    def argument(index: int, aval: Any) -> Term:
+    def argument(index: int, aval: Any) -> Digest:
         return _of(
             "input", index, labels=tuple(None if size == 1 else axis for axis, size in enumerate(aval.shape))
         )
@@ -126,32 +128,29 @@ def _rule(call: Equation) -> _Steps:
     def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
         return jax.jvp(lambda *arrays: jaxprs.bind(call, arrays), primals, tangents)
 
-    avals = call.params["call_jaxpr"].in_avals
+    avals = body_of(call).in_avals
     with call.ctx.manager:
         return _steps(jax.make_jaxpr(jvp)(avals, avals))
 
 
-def _calls(jaxpr: Any) -> Iterator[Equation]:
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "custom_jvp_call":
-            yield eqn
-        else:
-            yield from (call for inner in jaxprs_in_params(eqn.params) for call in _calls(inner))
+def _has_rule(eqn: Equation) -> bool:
+    return is_call(eqn, Call.CUSTOM_JVP)
 
 
 @functools.cache
-def _own(function: Function, dtype: np.dtype) -> dict[Any, Any]:
+def _own(function: Unary, dtype: np.dtype) -> dict[Any, Any]:
     """From the body of each call that the function makes to its rule. Some versions of JAX make none."""
-    calls = _calls(jax.make_jaxpr(function)(jax.ShapeDtypeStruct((2, 3), dtype)))
-    return {_steps(call.params["call_jaxpr"]).results: _rule(call).results for call in calls}
+    jaxpr = jax.make_jaxpr(function)(jax.ShapeDtypeStruct((2, 3), dtype))
+    calls = (eqn for eqn, _ in walk(jaxpr, lambda eqn: not _has_rule(eqn)) if _has_rule(eqn))
+    return {_steps(body_of(call)).results: _rule(call).results for call in calls}
 
 
-def own_function(call: Equation, functions: Iterable[Function]) -> Function | None:
+def own_function(call: Equation, functions: Iterable[Unary]) -> Unary | None:
     """Which of JAX's `functions` a `custom_jvp_call` is, rule and all, if any."""
     dtypes = [var.aval.dtype for var in call.invars]
     if not dtypes or not all(jax.dtypes.issubdtype(dtype, np.floating) for dtype in dtypes):
         return None
-    body = _steps(call.params["call_jaxpr"])
+    body = _steps(body_of(call))
     for function in functions:
         if (expected := _own(function, dtypes[0]).get(body.results)) is not None:
             try:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from jaxops.fusion.custom_rules import Function
-from jaxops.fusion.nesting import Call, Nesting
-from jaxops.jaxprs import Equation, Var, is_castable, live_equations, opened, variables
+from jaxops.fusion.custom_rules import Unary
+from jaxops.fusion.nesting import NestedCall, Nesting
+from jaxops.ir.jaxprs import Equation, Var, is_castable, live_equations, opened, variables
 
 T = TypeVar("T")
 # Running one of these twice on an array gives the same array twice.
@@ -35,7 +35,7 @@ class Graph:
     def __init__(
         self,
         jaxpr: Any,
-        functions: Collection[Function],
+        functions: Collection[Unary],
         why_kept: Callable[[Equation], str | None] = lambda eqn: None,
         is_opaque: Callable[[Any], bool] = lambda jaxpr: False,
     ) -> None:
@@ -74,7 +74,7 @@ class Graph:
         users = self._users.get(var, [])
         return [eqn for eqn in users if eqn.primitive.name in primitives] if primitives else users
 
-    def rule_around(self, eqn: Equation) -> Call | None:
+    def rule_around(self, eqn: Equation) -> NestedCall | None:
         """The call whose custom rule gives the derivative, in place of the equation's own."""
         return next((call for call in self.nesting.enclosing(eqn) if call.function), None)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxops.fusion.graph import Graph
 from jaxops.fusion.pattern import Match, Miss, Pattern
-from jaxops.jaxprs import Equation
+from jaxops.ir.jaxprs import Equation
 
 # A reason of the caller's against a match that is otherwise sound.
 Objection = Callable[[Match], Miss | None]

@@ -8,8 +8,13 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxops.fusion.custom_rules import Function, own_function
-from jaxops.jaxprs import Equation, Var, body_of, opened
+from jaxops.fusion.custom_rules import Unary, own_function
+from jaxops.ir.calls import (
+    Call,
+    body_of,
+    is_call,
+)
+from jaxops.ir.jaxprs import Equation, Var, opened
 
 # These keep the work in proportion to the program, since each jitted function is also matched on its own.
 # A function that isn't short is looked into only if it is a jit, not too deep, that one place calls.
@@ -18,12 +23,12 @@ _DEEPEST_LONG_CALL = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Call:
+class NestedCall:
     """A `jit`, or a `custom_jvp` of JAX's. Its steps make the same variables as it does."""
 
     eqn: Equation
     steps: list[Equation]
-    function: Function | None  # Whose rule it has, if any.
+    function: Unary | None  # Whose rule it has, if any.
 
 
 def _is_plain_jit(eqn: Equation) -> bool:
@@ -44,20 +49,20 @@ def _makes_its_results(body: Any) -> bool:
 
 
 class Nesting:
-    def __init__(self, jaxpr: Any, functions: Collection[Function], is_opaque: Callable[[Any], bool]) -> None:
+    def __init__(self, jaxpr: Any, functions: Collection[Unary], is_opaque: Callable[[Any], bool]) -> None:
         self.steps: list[Equation] = list(opened(jaxpr).eqns)
-        self.calls: dict[Equation, Call] = {}
+        self.calls: dict[Equation, NestedCall] = {}
         self.consts: dict[Var, Any] = {}  # Those of the calls' own jaxprs.
         self._functions, self._is_opaque = functions, is_opaque
-        self._parents: dict[Equation, Call] = {}
-        self._rules: dict[int, Function | None] = {}
+        self._parents: dict[Equation, NestedCall] = {}
+        self._rules: dict[int, Unary | None] = {}
         self._lengths: dict[Any, int] = {}
         self._callers: collections.Counter[Any] = collections.Counter()
         self._measure(opened(jaxpr))
         for eqn in self.steps:
             self._look_into(eqn, depth=1)
 
-    def enclosing(self, eqn: Equation) -> list[Call]:
+    def enclosing(self, eqn: Equation) -> list[NestedCall]:
         """Outermost first."""
         calls = []
         while call := self._parents.get(eqn):
@@ -66,7 +71,7 @@ class Nesting:
         return calls[::-1]
 
     def equations(
-        self, is_open: Callable[[Call], bool], steps: list[Equation] | None = None
+        self, is_open: Callable[[NestedCall], bool], steps: list[Equation] | None = None
     ) -> Iterator[Equation]:
         for eqn in self.steps if steps is None else steps:
             if (call := self.calls.get(eqn)) and is_open(call):
@@ -76,16 +81,16 @@ class Nesting:
 
     def _measure(self, jaxpr: Any) -> int:
         if jaxpr not in self._lengths:
-            bodies = [opened(body) for eqn in jaxpr.eqns if (body := body_of(eqn)) is not None]
+            bodies = [opened(body_of(eqn)) for eqn in jaxpr.eqns if is_call(eqn, Call.FUNCTION)]
             self._callers.update(bodies)
             self._lengths[jaxpr] = len(jaxpr.eqns) + sum(map(self._measure, bodies))
         return self._lengths[jaxpr]
 
     def _look_into(self, eqn: Equation, depth: int) -> None:
-        if (closed := body_of(eqn)) is None:
+        if not is_call(eqn, Call.FUNCTION):
             return
-        body, function = opened(closed), None
-        is_jit = eqn.primitive.name == "jit"
+        closed, function, is_jit = body_of(eqn), None, is_call(eqn, Call.JIT)
+        body = opened(closed)
         if self._lengths[body] > _LONGEST_SHORT_CALL and not (
             is_jit and self._callers[body] == 1 and depth <= _DEEPEST_LONG_CALL
         ):
@@ -101,12 +106,12 @@ class Nesting:
                 return
         elif (function := self._own_function(eqn)) is None:
             return
-        call = self.calls[eqn] = Call(eqn, self._copied(eqn, closed), function)
+        call = self.calls[eqn] = NestedCall(eqn, self._copied(eqn, closed), function)
         for step in call.steps:
             self._parents[step] = call
             self._look_into(step, depth + 1)
 
-    def _own_function(self, call: Equation) -> Function | None:
+    def _own_function(self, call: Equation) -> Unary | None:
         """Tracing a rule is slow, and the copies of one equation share their parameters."""
         if id(call.params) not in self._rules:
             self._rules[id(call.params)] = own_function(call, self._functions)

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxops.jaxprs import Equation, Var, variables
+from jaxops.ir.jaxprs import Equation, Var, variables
 
 
 class _Queue:

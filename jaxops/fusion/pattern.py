@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxops.backends.stage import Arrays
 from jaxops.dispatch import Op
-from jaxops.fusion.custom_rules import Function
+from jaxops.fusion.custom_rules import Unary
 from jaxops.fusion.graph import Graph
-from jaxops.jaxprs import Equation, Var
+from jaxops.ir.jaxprs import Equation, Var
 
 
 class Autocast(Protocol):
@@ -91,4 +91,4 @@ class Pattern:
     # The candidates that end at an equation, best first. It is called for each, so it must not search far.
     find: Callable[[Graph, Equation], Iterable[Match | Miss]]
     # JAX's functions with a `custom_jvp` that the graph should show the inside of. Each takes one matrix.
-    looks_into: tuple[Function, ...] = ()
+    looks_into: tuple[Unary, ...] = ()

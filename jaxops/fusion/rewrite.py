@@ -7,32 +7,32 @@ from typing import Any
 
 from jax.extend.core import Primitive
 
+from jaxops.base.sources import user_line
 from jaxops.fusion import patterns
 from jaxops.fusion.graph import Graph
 from jaxops.fusion.matcher import Objection, Refused, find_matches
-from jaxops.fusion.nesting import Call
+from jaxops.fusion.nesting import NestedCall
 from jaxops.fusion.order import with_replacements
 from jaxops.fusion.pattern import Match, Miss
 from jaxops.fusion.scopes import NearMiss, marked
-from jaxops.jaxprs import Equation, Program, live_equations, opened
-from jaxops.sources import user_line
+from jaxops.ir.jaxprs import Equation, Program, live_equations, opened
 
 # Only autocast's interpreter sees it. Its parameter is the match.
 fused_p = Primitive("jaxops_fused")
 
 
-def _jits_around(graph: Graph, eqn: Equation) -> list[Call]:
+def _jits_around(graph: Graph, eqn: Equation) -> list[NestedCall]:
     """Outermost first, down to any custom rule: that is taken whole or not at all."""
     return list(itertools.takewhile(lambda call: not call.function, graph.nesting.enclosing(eqn)))
 
 
-def _placed_here(graph: Graph, matches: Iterable[Match]) -> tuple[list[Match], set[Call]]:
+def _placed_here(graph: Graph, matches: Iterable[Match]) -> tuple[list[Match], set[NestedCall]]:
     """The matches to run in this jaxpr, and the jitted calls to inline for them.
 
     One that lies within any other call is found again there, once for all the calls of that function. That
     goes only for functions with a product: autocast takes the others whole, as elementwise steps.
     """
-    within: dict[Call | None, list[Match]] = collections.defaultdict(list)
+    within: dict[NestedCall | None, list[Match]] = collections.defaultdict(list)
     products = (eqn for eqn in graph.equations if eqn.primitive.name == "dot_general")
     layers = {call for eqn in products for call in graph.nesting.enclosing(eqn)}
     for match in matches:

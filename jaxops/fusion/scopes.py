@@ -1,22 +1,17 @@
 """Tells `explain` of fused calls and near misses. Named scopes survive every transformation and cache."""
 
-import collections
 import contextlib
 import dataclasses
-import hashlib
-import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from urllib.parse import parse_qsl, urlencode
 
 import jax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jaxops import compat
-from jaxops.jaxprs import in_scope
-from jaxops.sources import user_line
+from jaxops.base import compat
+from jaxops.ir.jaxprs import Equation, in_scope
 
-_SCOPE = re.compile(r"jaxops_fused\[(\w+),(\w*),(bias)?\]")
-_MISS = re.compile(r"jaxops_near_miss\[(\w+)\]")
+# Each is followed by its fields, as in a URL's query.
+_FUSED, _NEAR_MISS = "jaxops_fused?", "jaxops_near_miss?"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,57 +33,28 @@ class NearMiss:
     why: str
 
 
-# Scopes end up in compiled programs and profiles, so they hold only a key: one for each line and reason.
-_near_misses: dict[str, NearMiss] = {}
-
-
-def marked(eqn: JaxprEqn, misses: Iterable[NearMiss]) -> JaxprEqn:
-    keyed = {hashlib.sha256(repr(miss).encode()).hexdigest()[:12]: miss for miss in misses}
-    _near_misses.update(keyed)
-    return in_scope(eqn, *(f"jaxops_near_miss[{key}]" for key in keyed))
+def _fields(eqn: Equation, prefix: str) -> list[dict[str, str]]:
+    queries = (name.removeprefix(prefix) for name in compat.scope_names(eqn) if name.startswith(prefix))
+    return [dict(parse_qsl(query, keep_blank_values=True)) for query in queries]
 
 
 def fused_scope(op: str, activation: str | None, has_bias: bool) -> contextlib.AbstractContextManager[None]:
-    return jax.named_scope(f"jaxops_fused[{op},{activation or ''},{'bias' if has_bias else ''}]")
+    fields = {"op": op, "activation": activation or "", "bias": "yes" if has_bias else ""}
+    return jax.named_scope(_FUSED + urlencode(fields))
 
 
-def _calls(jaxpr: Any, outer: tuple[str, ...] = (), repeats: int = 1) -> Iterator[tuple[Any, Any, int]]:
-    """Each fused call's description, the pass that it belongs to, and how often it runs."""
-    for eqn in jaxpr.eqns:
-        scopes = str(eqn.source_info.name_stack)
-        stage = (
-            *outer,
-            *["backward"] * compat.is_transposed(eqn),
-            *["again"] * ("rematted_computation" in compat.scope_names(eqn)),
-        )
-        if eqn.primitive.name in ("jit", "jaxops_op") and (match := _SCOPE.search(scopes)):
-            yield (match[1], match[2] or None, bool(match[3])), stage, repeats
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _calls(
-                inner, stage, repeats * (eqn.params["length"] if eqn.primitive.name == "scan" else 1)
-            )
-
-
-def fusions(jaxpr: Any) -> tuple[Fusion, ...]:
-    """One call shows in the forward, in a checkpoint's recomputation and in the backward, but counts once."""
-    counts: dict[Any, collections.Counter[Any]] = collections.defaultdict(collections.Counter)
-    for description, stage, repeats in _calls(jaxpr):
-        counts[description][stage] += repeats
-    return tuple(
-        Fusion(op, activation, bias, max(each.values())) for (op, activation, bias), each in counts.items()
+def fusion_at(eqn: Equation) -> Fusion | None:
+    """The one call whose scope the equation is in, if any."""
+    calls = (
+        Fusion(each["op"], each["activation"] or None, bool(each["bias"]), 1) for each in _fields(eqn, _FUSED)
     )
+    return next(calls, None)
 
 
-def _marks(jaxpr: Any, callers: tuple[Any, ...] = ()) -> Iterator[NearMiss]:
-    for eqn in jaxpr.eqns:
-        tracebacks = (eqn.source_info.traceback, *callers)
-        for miss in filter(None, map(_near_misses.get, _MISS.findall(str(eqn.source_info.name_stack)))):
-            # A library's jitted function has no line of the user's, and each of its callers has their own.
-            yield dataclasses.replace(miss, source=miss.source or user_line(tracebacks) or "unknown")
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _marks(inner, tracebacks)
+def marked(eqn: Equation, misses: Iterable[NearMiss]) -> Equation:
+    queries = (urlencode(dataclasses.asdict(miss)) for miss in dict.fromkeys(misses))
+    return in_scope(eqn, *(_NEAR_MISS + query for query in queries))
 
 
-def near_misses(jaxpr: Any) -> tuple[NearMiss, ...]:
-    """A line that runs many times is listed once for each reason."""
-    return tuple(dict.fromkeys(_marks(jaxpr)))
+def near_misses_at(eqn: Equation) -> list[NearMiss]:
+    return [NearMiss(**fields) for fields in _fields(eqn, _NEAR_MISS)]

@@ -8,7 +8,7 @@ from flax import nnx
 from flax.typing import PrecisionLike
 from jax import Array
 
-from jaxops import frameworks
+from jaxops.ops import layers
 from jaxops.ops.gated import gated_mlp
 from jaxops.ops.linear import linear
 from jaxops.policy import Policy
@@ -21,9 +21,9 @@ def host_options(policy: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     for hook in ("dot_general", "promote_dtype"):
         if hook in options:
             raise TypeError(f"our kernels do the casts and the sums, so {hook} can't be {options[hook]!r}")
-    policy = frameworks.optional_policy(policy)
+    policy = layers.optional_policy(policy)
     dtypes = {
-        argument: frameworks.policy_dtype(policy, role, argument, options.get(argument))
+        argument: layers.policy_dtype(policy, role, argument, options.get(argument))
         for argument, role in (("dtype", "compute_dtype"), ("param_dtype", "param_dtype"))
     }
     return {name: value for name, value in {**options, **dtypes}.items() if value is not None}
@@ -40,12 +40,13 @@ class Linear(nnx.Linear):
     Args:
         in_features: The size of the input's last axis.
         out_features: The size of the output's.
-        activation: Fused with the product and the bias, as in `jaxops.linear`. So is `implementation`.
+        activation: Fused with the matmul and the bias, as in `jaxops.linear`. So is `implementation`.
         policy: Another way to give `param_dtype` and `dtype`.
         **options: Those of `nnx.Linear`, such as `rngs`, except `dot_general` and `promote_dtype`.
 
     Example:
         >>> import jax.numpy as jnp, jaxops.nnx
+        >>> from flax import nnx
         >>> layer = jaxops.nnx.Linear(4, 4, activation="gelu", dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
         >>> layer.kernel.dtype, layer(jnp.ones((2, 4))).dtype
         (dtype('float32'), dtype(bfloat16))
@@ -61,14 +62,14 @@ class Linear(nnx.Linear):
         implementation: str | None = None,
         **options: Any,
     ) -> None:
-        self.activation = frameworks.checked_activation(activation, optional=True)
-        self.implementation = frameworks.checked_implementation(implementation)
+        self.activation = layers.checked_activation(activation, optional=True)
+        self.implementation = layers.checked_implementation(implementation)
         super().__init__(in_features, out_features, **host_options(policy, options))
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         kernel = self.kernel[...]
         return linear(
-            frameworks.promoted_input(inputs, kernel),
+            layers.promoted_input(inputs, kernel),
             kernel,
             None if self.bias is None else self.bias[...],
             activation=self.activation,
@@ -84,6 +85,9 @@ class GatedMLP(nnx.Module):
 
     The projections are `nnx.Linear`s without biases, which hold the parameters.
 
+    Only their weights are read, so it raises if one is replaced by a layer with a bias or of another class,
+    such as a LoRA layer. `jaxops.eqx.GatedMLP` does too.
+
     Args:
         in_features: The size of the input's last axis.
         hidden_features: The size of the gate's.
@@ -96,6 +100,7 @@ class GatedMLP(nnx.Module):
 
     Example:
         >>> import jax.numpy as jnp, jaxops.nnx
+        >>> from flax import nnx
         >>> mlp = jaxops.nnx.GatedMLP(4, 4, policy="c=bf16", rngs=nnx.Rngs(0))
         >>> mlp.down_proj.kernel.dtype, mlp(jnp.ones((2, 4))).dtype
         (dtype('float32'), dtype(bfloat16))
@@ -119,8 +124,8 @@ class GatedMLP(nnx.Module):
         out_kernel_metadata: Mapping[str, Any] = _NO_OPTIONS,
         rngs: nnx.Rngs,
     ) -> None:
-        self.activation = frameworks.checked_activation(activation, optional=False)
-        self.implementation = frameworks.checked_implementation(implementation)
+        self.activation = layers.checked_activation(activation, optional=False)
+        self.implementation = layers.checked_implementation(implementation)
         dtypes = host_options(policy, {"dtype": dtype, "param_dtype": param_dtype})
 
         def projection(inputs: int, outputs: int, init: Any, metadata: Mapping[str, Any]) -> nnx.Linear:
@@ -135,9 +140,9 @@ class GatedMLP(nnx.Module):
         )
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        kernels = [layer.kernel[...] for layer in frameworks.projections(self, nnx.Linear)]
+        kernels = [layer.kernel[...] for layer in layers.projections(self, nnx.Linear)]
         return gated_mlp(
-            frameworks.promoted_input(inputs, kernels[0]),
+            layers.promoted_input(inputs, kernels[0]),
             *kernels,
             activation=self.activation,
             out_sharding=out_sharding,

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxops import frameworks, validate
+from jaxops.base import validate
+from jaxops.ops import layers
 from jaxops.ops.dropout import dropout
 from jaxops.ops.dropout.arguments import checked_rate
 
@@ -21,6 +22,7 @@ class Dropout(nnx.Dropout):
 
     Example:
         >>> import jax.numpy as jnp, jaxops.nnx
+        >>> from flax import nnx
         >>> layer = jaxops.nnx.Dropout(0.5, rngs=nnx.Rngs(0))
         >>> layer.eval()
         >>> layer(jnp.ones(3))
@@ -29,7 +31,7 @@ class Dropout(nnx.Dropout):
 
     def __init__(self, rate: float, *, implementation: str | None = None, **options: Any) -> None:
         checked_rate(rate)
-        self.implementation = frameworks.checked_implementation(implementation)
+        self.implementation = layers.checked_implementation(implementation)
         super().__init__(rate, **options)
 
     def __call__(self, inputs: Array, *, deterministic: bool | None = None, rngs: Any = None) -> Array:

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxops import frameworks, validate
-from jaxops.dtypes import common_dtype
+from jaxops.base import validate
+from jaxops.base.dtypes import common_dtype
 from jaxops.nnx.dense import host_options
+from jaxops.ops import layers
 from jaxops.ops.norm import rule
 from jaxops.ops.norm.arguments import checked_epsilon, normalise
 
@@ -33,7 +34,7 @@ def _call(kind: type[rule.Norm], layer: Any, x: Array, mask: Array | None) -> Ar
         raise ValueError(f"our norms take no mask, but Flax's do; got one of shape {jnp.shape(mask)}")
     parameters = [None if each is None else each[...] for each in (layer.scale, getattr(layer, "bias", None))]
     present = [each for each in parameters if each is not None]
-    x = frameworks.promoted_input(jnp.asarray(x), present[0] if present else jnp.zeros(()))
+    x = layers.promoted_input(jnp.asarray(x), present[0] if present else jnp.zeros(()))
     dtype = common_dtype(*(each.dtype for each in (x, *present))) if layer.dtype is None else layer.dtype
 
     def last_axis(rows: Array, scale: Array | None, bias: Array | None, dtype: Any) -> Array:
@@ -67,6 +68,10 @@ def _call(kind: type[rule.Norm], layer: Any, x: Array, mask: Array | None) -> Ar
 class RMSNorm(nnx.RMSNorm):
     """`nnx.RMSNorm` on `jaxops.rms_norm`, with the same parameters and initial values.
 
+    It reads its input and parameters as stored, so `dtype` rounds only the result. It raises on a `mask`, and
+    on `feature_axes` that aren't among the `reduction_axes`. Reducing any axis but the last costs a
+    transpose. All this holds for `LayerNorm` too.
+
     Args:
         num_features: The size of the input's last axis.
         policy: Another way to give `param_dtype` and `dtype`.
@@ -75,6 +80,7 @@ class RMSNorm(nnx.RMSNorm):
 
     Example:
         >>> import jax.numpy as jnp, jaxops.nnx
+        >>> from flax import nnx
         >>> layer = jaxops.nnx.RMSNorm(4, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
         >>> layer.scale.dtype, layer(jnp.ones((2, 4))).dtype
         (dtype('float32'), dtype(bfloat16))
@@ -83,7 +89,7 @@ class RMSNorm(nnx.RMSNorm):
     def __init__(
         self, num_features: int, *, policy: Any = None, implementation: str | None = None, **options: Any
     ) -> None:
-        self.implementation = frameworks.checked_implementation(implementation)
+        self.implementation = layers.checked_implementation(implementation)
         super().__init__(num_features, **_checked(policy, options))
 
     def __call__(self, x: Array, mask: Array | None = None) -> Array:
@@ -102,6 +108,7 @@ class LayerNorm(nnx.LayerNorm):
 
     Example:
         >>> import jax.numpy as jnp, jaxops.nnx
+        >>> from flax import nnx
         >>> jaxops.nnx.LayerNorm(2, policy="c=bf16", rngs=nnx.Rngs(0))(jnp.array([1000.0, 1002.0]))
         Array([-1, 1], dtype=bfloat16)
     """
@@ -109,7 +116,7 @@ class LayerNorm(nnx.LayerNorm):
     def __init__(
         self, num_features: int, *, policy: Any = None, implementation: str | None = None, **options: Any
     ) -> None:
-        self.implementation = frameworks.checked_implementation(implementation)
+        self.implementation = layers.checked_implementation(implementation)
         super().__init__(num_features, **_checked(policy, options))
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:

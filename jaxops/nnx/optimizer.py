@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from jaxops import optim
-from jaxops.nnx_objects import is_variable, without_variables
+from jaxops.base.nnx_objects import is_variable, without_variables
 
 
 def apply_gradients(
@@ -24,6 +24,7 @@ def apply_gradients(
 
     Example:
         >>> import jax.numpy as jnp, jaxops, optax
+        >>> from flax import nnx
         >>> model = nnx.Linear(1, 1, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
         >>> optimizer = nnx.Optimizer(model, jaxops.optim.mixed_precision(optax.sgd(0.25)), wrt=nnx.Param)
         >>> gradients = nnx.grad(lambda model: model(jnp.ones(1)).sum())(model)

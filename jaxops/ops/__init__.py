@@ -1,1 +1,1 @@
-"""A folder for each family of ops, with all that is particular to it. See docs/internals.md."""
+"""A folder for each family of ops, with all that is particular to it. See docs/contributing/internals.md."""

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxops import jaxprs
 from jaxops.amp.loss_scale import LossScale
 from jaxops.amp.trees import all_finite, select_tree
-from jaxops.dtypes import BFLOAT16, FLOAT32
-from jaxops.tracing import trace
+from jaxops.base.dtypes import BFLOAT16, FLOAT32
+from jaxops.ir import jaxprs
+from jaxops.ir.tracing import trace
 
 # Below this many elements in all, a second check takes longer to compile than it saves.
 _LARGE = 2**20

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxops.amp.loss_scale import OVERFLOWED_AT_FLOOR, DynamicLossScale, LossScale
 from jaxops.amp.trees import select_tree
-from jaxops.nnx_objects import without_variables
+from jaxops.base.nnx_objects import without_variables
 from jaxops.optim import streak
 
 Tree = TypeVar("Tree")
@@ -31,6 +31,11 @@ class _Leaves(NamedTuple):
 class MixedPrecisionState(_Leaves):
     """The state of `mixed_precision`, a named tuple. Later releases will load it as it is stored.
 
+    In format 1, `stuck` has no field of its own. A dynamic scale's `counter` is -1 while it is stuck. With
+    any other scale, the bits of the leaf `skipped` above the lowest 26 record the steps that were skipped in
+    a row. The attribute `skipped` leaves them out. So does `flax.serialization`, and a state that it restores
+    counts those steps afresh.
+
     Attributes:
         loss_scale: The scale for the next step.
         skipped: How many calls had gradients that weren't finite.
@@ -44,6 +49,7 @@ class MixedPrecisionState(_Leaves):
 
     @property
     def skipped(self) -> Array:
+        """How many calls had gradients that weren't finite."""
         if isinstance(self.loss_scale, DynamicLossScale):
             return super().skipped
         # A tree of shapes or of shardings is a state too.

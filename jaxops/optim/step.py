@@ -7,27 +7,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.nnx_objects import is_module, is_variable, loaded_nnx, without_variables
+from jaxops.base.nnx_objects import is_module, is_variable, loaded_nnx, without_variables
+from jaxops.base.paths import path_name
+from jaxops.optim.placement import check_placement
 from jaxops.optim.trees import check_optimizer, fast_part, like_params, trained_part
 from jaxops.optim.weights import is_float
 from jaxops.optim.wrapper import MixedPrecision
-from jaxops.paths import path_name
 
 Params = TypeVar("Params")
 State = TypeVar("State")
 # Whether a key is a dictionary's or an attribute doesn't matter, so that an NNX State fits its module.
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 
-def _path(keys: Any) -> Path:
+def _path(keys: Any) -> KeyPath:
     return tuple(path_name([key]) for key in keys)
 
 
-def _by_path(tree: Any) -> dict[Path, Any]:
+def _by_path(tree: Any) -> dict[KeyPath, Any]:
     return {_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(without_variables(tree))}
 
 
-def _filled(tree: Any, value: Callable[[Path, Any], Any]) -> Any:
+def _filled(tree: Any, value: Callable[[KeyPath, Any], Any]) -> Any:
     """Maps over leaves with their paths, which are the same inside an NNX `Variable` as without one."""
 
     def fill(keys: Any, node: Any) -> Any:
@@ -36,7 +37,7 @@ def _filled(tree: Any, value: Callable[[Path, Any], Any]) -> Any:
     return jax.tree.map_with_path(fill, tree, is_leaf=is_variable)
 
 
-def _check_gradients(gradients: dict[Path, Any], params: dict[Path, Any]) -> None:
+def _check_gradients(gradients: dict[KeyPath, Any], params: dict[KeyPath, Any]) -> None:
     for path, gradient in gradients.items():
         name = "/".join(path)
         if path not in params:
@@ -81,6 +82,17 @@ def apply_gradients(
     NNX model, or all of a Linen model's variables. Under `jit` the step works in place, if `params` and
     `state` are donated and are returned in the order in which they were passed.
 
+    If `mixed_precision` is inside one of Optax's wrappers, this checks that the order is sound:
+
+    - After any step of a chain but a mask or a factor, it raises if there is a loss scale. That step would
+      see scaled gradients.
+    - Before another step of a chain, it warns if there are half parameters. That step would change rounded
+      updates, and lose the small ones.
+    - Inside `MultiSteps`, whose accumulator would keep an overflow for good, it raises with a dynamic scale
+      and otherwise warns.
+    - Inside `apply_if_finite`, which would hide overflows, it raises with a dynamic scale.
+    - Inside `lookahead`, which would move weights without their masters, it raises with half parameters.
+
     Args:
         optimizer: From `mixed_precision`, or any other Optax transformation.
         gradients: A tree like `params`, which may lack leaves or have None for them.
@@ -120,7 +132,7 @@ def apply_gradients(
 
 def _step(
     optimizer: Any, gradients: Any, state: Any, params: Any, extra: dict[str, Any]
-) -> tuple[dict[Path, Any], Any]:
+) -> tuple[dict[KeyPath, Any], Any]:
     """The parameters that have moved, and the new state."""
     gradients, old = like_params(gradients, params), _by_path(params)
     given = _by_path(gradients)
@@ -129,7 +141,7 @@ def _step(
     _check_gradients(given, old)
     moving = {path for path, gradient in given.items() if is_float(gradient) and is_float(old[path])}
 
-    def gradient_or_zero(path: Path, param: Any) -> Any:
+    def gradient_or_zero(path: KeyPath, param: Any) -> Any:
         if path in moving:
             return given[path]
         return jnp.zeros_like(param) if is_float(param) else jnp.zeros(np.shape(param), np.int32)
@@ -144,6 +156,7 @@ def _step(
     else:
         import optax  # An optional dependency.
 
+        check_placement(optimizer, gradients, state, part, extra)
         updates, state = optimizer.update(gradients, state, part, **extra)
         new = optax.apply_updates(part, updates)
     return {path: value for path, value in _by_path(new).items() if path in moving}, state

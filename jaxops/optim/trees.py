@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops.nnx_objects import is_variable, without_variables
+from jaxops.base.nnx_objects import is_variable, without_variables
+from jaxops.base.paths import matching, path_name
 from jaxops.optim.weights import is_float
-from jaxops.paths import matching, path_name
 
 
 def check_optimizer(optimizer: Any) -> None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32, rounded_in_float32
+from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, rounded_in_float32
 
 # Adding it changes no value. Adding 0.0 would change -0.0.
 NO_CHANGE = -0.0

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops import validate
 from jaxops.amp.loss_scale import LossScale, adjusted_and_marked, as_loss_scale
 from jaxops.amp.trees import select_tree
-from jaxops.dtypes import FLOAT32, rounded_in_float32
+from jaxops.base import validate
+from jaxops.base.dtypes import FLOAT32, rounded_in_float32
 from jaxops.ops.arithmetic import stochastic_round
 from jaxops.optim import weights
-from jaxops.optim.placement import check_placement
+from jaxops.optim.placement import marked_if_rounded, marked_if_scaled
 from jaxops.optim.skipping import finite_once_unscaled, update_if
 from jaxops.optim.state import MixedPrecisionState, counted
 from jaxops.optim.trees import check_optimizer, fast_part, like_params, trained_part
@@ -71,12 +71,12 @@ class MixedPrecision:
     ) -> tuple[Any, MixedPrecisionState]:
         if params is None and (not self.has_master or jax.tree.leaves(_checked(state).master)):
             raise ValueError("update needs params to round half-precision weights; got params=None")
-        check_placement(gradients, self.first_scale, rounds=any(map(is_half, jax.tree.leaves(params))))
+        gradients = marked_if_scaled(gradients, self.first_scale)
         updates, state = self._step(gradients, state, params, extra, _as_update)
         return jax.tree.map(
             lambda gradient, update: _no_update(gradient) if update is None else update,
             like_params(gradients, params),
-            updates,
+            marked_if_rounded(updates, params),
         ), state
 
     def apply(
@@ -163,8 +163,14 @@ def mixed_precision(
     `skipped`. Take steps with `apply_gradients`, or with `update`, whose updates are float32 so that
     `optax.apply_updates` lands on the rounded weights.
 
+    Only a weight that shrinks more than 4,000-fold in one step can miss that landing, by a float32 rounding
+    of its old value. A master weight follows its parameter: it survives a cast to another dtype, and takes
+    the new value of an element that you change in any other way. Steps work under `vmap`, `scan` and
+    `shard_map`.
+
     Args:
-        optimizer: The whole optimizer, clipping included. `mixed_precision` goes outermost.
+        optimizer: The whole optimizer, clipping included. `mixed_precision` goes outermost, and
+            `apply_gradients` checks that it does.
         loss_scale: A loss scale, a number for a static one, "dynamic", or None for no scaling. Differentiate
             `state.loss_scale.scale(loss)`.
         rounding: For half parameters. "master" keeps float32 copies. "stochastic" keeps none, and rounds each

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from jaxops import validate
+from jaxops.base import validate
 from jaxops.testing.ulps import is_float, ulp_distance, widened
 
 
@@ -129,6 +129,10 @@ def assert_within_ulps(
     actual: Any, expected: Any, ulps: float = 1, *, atol: float = 0, signed_zeros: bool = False
 ) -> None:
     """Asserts that each element is at most `ulps` from the correctly rounded value, as `ulp_distance` counts.
+
+    A NaN equals a NaN, and an infinity equals a value that overflows to it. Subnormals are steps like any
+    others. XLA flushes those of float32 and bfloat16 on a CPU, which `atol=2**-126` allows. Nothing is
+    broadcast.
 
     Args:
         actual: An array, or a pytree of them. Integers, booleans and keys must be equal.

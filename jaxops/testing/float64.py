@@ -71,6 +71,10 @@ def check_against_float64(
 ) -> WorstElement | None:
     """Asserts that `fn(*args)` and its gradients are close to float64 arithmetic on the same stored values.
 
+    The reference must be traceable, and run on a device that has float64. A `jax.custom_jvp` rule is used in
+    both runs, so only its rounding is checked. If a `jax.custom_vjp` rule differs from the true derivative on
+    purpose, pass `reference=fn`. Random floats differ in float64, so pass such noise as an argument.
+
     Args:
         fn: A JAX function that returns an array, or a pytree of them.
         *args: Pytrees. Each floating-point array is differentiated, and all other leaves are passed as they

@@ -12,7 +12,7 @@ from jax import lax
 
 import jaxops
 from jaxops import autocast
-from jaxops.specs.float64 import f64, rounded
+from jaxops.ops.specs.float64 import f64, rounded
 from tests.constants import BF16, F16, F32
 from tests.support import (
     assert_normwise,

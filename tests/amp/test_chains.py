@@ -15,7 +15,7 @@ from jax.experimental import io_callback
 from jax.nn import gelu, log_softmax, relu, sigmoid, silu, softmax
 
 import jaxops
-from jaxops.specs.float64 import f64, rounded
+from jaxops.ops.specs.float64 import f64, rounded
 from tests.constants import BF16, F16, F32
 from tests.support import assert_normwise, assert_tracks_float32, normal, rounding, saved_for_backward
 

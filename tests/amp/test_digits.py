@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jaxops
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.amp.test_requests import CALLS, LEVELS, cast, reasons
 from tests.constants import BF16, F32
 from tests.support import assert_normwise, example, normal, product_dtypes, rounding
@@ -131,7 +131,7 @@ def test_float32_layers_behind_16_bit_activations_get_a_warning(cast):
         )
         jax.eval_shape(cast(model.apply, **options), jax.eval_shape(model.init, jax.random.key(0), X), X)
 
-    with pytest.warns(RuntimeWarning, match="leaves 9 of this function's 10 products in float32"):
+    with pytest.warns(RuntimeWarning, match="leaves 9 of this function's 10 matmuls in float32"):
         trace(10)
     with warnings.catch_warnings(action="error"):
         trace(2)  # A head in float32 is usually meant.

@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 import jaxops
-from jaxops.specs.float64 import f64, rounded
+from jaxops.ops.specs.float64 import f64, rounded
 from tests.constants import BF16, F16, F32
 from tests.support import assert_normwise, normal, product_dtypes, rounding
 
@@ -202,7 +202,7 @@ REQUESTS = {
 @pytest.mark.parametrize("request_", REQUESTS)
 def test_it_warns_if_no_product_is_left_and_low_overrides(cast, request_):
     fn = REQUESTS[request_]
-    with pytest.warns(RuntimeWarning, match="none of this function's products in bfloat16: .*low=") as caught:
+    with pytest.warns(RuntimeWarning, match="none of this function's matmuls in bfloat16: .*low=") as caught:
         jax.eval_shape(cast(fn), X, W)
     assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error"):

@@ -10,7 +10,7 @@ import pytest
 import jaxops
 from bench import contest, limits, options, suites
 from bench.results import Result, Row, summary
-from jaxops.tune.timing import Timing
+from jaxops.tuning.timing import Timing
 from tests.support import run_python
 
 RULES = contest.Rules(seconds=0, rounds=1, calls=2, implementations=(), torch_modes=())

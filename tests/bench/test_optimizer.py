@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bench import optimizer
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 
 
 @pytest.mark.parametrize("form", optimizer.FORMS)

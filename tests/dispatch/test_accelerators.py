@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AbstractDevice
 
 import jaxops
-from jaxops.specs.samples import HUGE, MATRIX
+from jaxops.ops.specs.samples import HUGE, MATRIX
 from tests.backends.pallas import targets
 from tests.backends.pallas.programs import PROGRAMS, dropout, layer, step
 from tests.constants import F16, F32

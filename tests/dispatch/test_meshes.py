@@ -8,7 +8,7 @@ import pytest
 from jax import P
 
 import jaxops
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F32
 from tests.support import assert_normwise, compiled_text, normal
 

@@ -8,7 +8,7 @@ import socket
 import numpy as np
 import pytest
 
-from tests.support import run_python
+from tests.support import ROOT, run_python
 
 
 @functools.cache
@@ -22,14 +22,18 @@ def losses(printed):
     return [float(loss) for loss in re.findall(r"validation loss (\S+)", printed)]
 
 
-def test_it_learns_a_file_through_the_native_kernels(tmp_path):
+def test_it_shows_what_one_line_fuses_and_saves_and_learns_a_file(tmp_path):
     text = tmp_path / "my text.txt"
     text.write_bytes("Ünïcode, and Windows line ends.\r\n".encode() * 40)
     printed = demo("--steps", 12, "--text", text)
     assert losses(printed)[-1] < losses(printed)[0] / 2
-    for kernel in ("linear_backward", "gated_backward", "multiply_backward", "dropout"):
-        assert re.search(rf"{kernel}: \d+ a step on ffi", printed)
-    assert re.search(r"step time: jaxops [\d.]+ ms, plain JAX [\d.]+ ms", printed)
+    assert "fuse=True" in printed and "jaxops" not in (ROOT / "examples/transformer.py").read_text()
+    for op in ("linear", "gated_mlp", "dot_product_attention", "rms_norm", "linear_cross_entropy"):
+        assert re.search(rf"fused into {op}\b.*: \d+ a step", printed)
+    assert "on xla" not in printed
+    memory = dict(re.findall(r"(?m)^(jaxops|plain JAX, \w+) +[\d.]+ ms +[\d.]+x +([\d.]+) MiB", printed))
+    assert list(memory) == ["jaxops", "plain JAX, float32", "plain JAX, bfloat16"]
+    assert min(memory, key=lambda name: float(memory[name])) == "jaxops"
 
 
 @pytest.mark.long
@@ -61,7 +65,7 @@ def test_two_processes_match_one():
     options = ("--steps", 6, "--no-timing")
     printed = demo(*options, "--devices", 4, "--processes", 2)
     assert "4 device(s)" in printed
-    assert "linear_backward: 11 a step on ffi" in printed
+    assert "linear_backward: 12 a step on ffi" in printed
     np.testing.assert_allclose(losses(printed), losses(demo(*options)), rtol=1e-3)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxops
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import F32
 from tests.support import assert_normwise, normal
 

@@ -13,7 +13,7 @@ from jax.extend.core import jaxprs_in_params
 
 import jaxops
 from jaxops.dispatch.op_call import op_p
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F16, F32
 from tests.fusion import attentions
 from tests.fusion.attentions import (

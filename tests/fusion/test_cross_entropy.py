@@ -12,7 +12,7 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import jaxops
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F16, F32
 from tests.fusion import losses
 from tests.fusion.losses import NEAR_MISSES, SUMMED, UNSUMMED, integer

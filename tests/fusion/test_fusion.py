@@ -11,7 +11,7 @@ from jax.nn import relu, silu
 from jax.sharding import AxisType
 
 import jaxops
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F32
 from tests.fusion.support import assert_same_in_float32, differentiated, fused, fusing, inputs_of, listed
 from tests.support import assert_tracks_float32, rounding, saved_for_backward

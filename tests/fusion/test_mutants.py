@@ -9,7 +9,7 @@ import pytest
 
 import jaxops
 from jaxops.fusion.patterns import PATTERNS
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.fusion.mutants.programs import Program
 from tests.fusion.support import fusing
 

@@ -9,7 +9,7 @@ import pytest
 from jax import P, lax
 
 import jaxops
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F16, F32
 from tests.fusion.support import assert_same_in_float32, differentiated, fused, fusing, inputs_of, listed
 from tests.support import assert_normwise, example, normal, rounding, saved_for_backward

@@ -14,7 +14,7 @@ from jax.nn import gelu, relu, sigmoid, silu
 
 import jaxops
 from jaxops.fusion.patterns import PATTERNS
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import F32
 from tests.fusion.losses import NEAR_MISSES, SUMMED, UNSUMMED
 from tests.fusion.norm_steps import NORM_STEPS

@@ -1,4 +1,4 @@
-"""jaxops.nnx.autocast leaves modules as a plain call does."""
+"""jaxops.autocast leaves modules as a plain call does."""
 
 import functools
 
@@ -16,7 +16,7 @@ from tests.support import assert_tracks_float32, normal, product_dtypes
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 X = normal(0, (16, 4), F32) + 1
-half = functools.partial(jaxops.nnx.autocast, policy="c=bf16")
+half = functools.partial(jaxops.autocast, policy="c=bf16")
 
 
 class Model(nnx.Module):
@@ -101,7 +101,7 @@ def test_a_running_mean_keeps_float32_and_parameters_are_untouched(level):
 )
 def test_it_finds_the_module_wherever_it_is_passed(call, policy):
     counter = Counter()
-    call(functools.partial(jaxops.nnx.autocast, policy=policy), counter)
+    call(functools.partial(jaxops.autocast, policy=policy), counter)
     assert counter.total[...] == 1
 
 
@@ -151,10 +151,9 @@ def test_bad_arguments_fail_at_once():
         half(loss, level="O3")
 
 
-@pytest.mark.parametrize("cast", [jaxops.autocast, jaxops.nnx.autocast])
-def test_either_name_carries_statistics_and_keys_as_a_decorator(cast):
+def test_it_carries_statistics_and_keys_as_a_decorator():
     ours, plain = Model(), Model()
-    nnx.jit(nnx.grad(cast("c=bf16")(loss)))(ours, X)
+    nnx.jit(nnx.grad(jaxops.autocast("c=bf16")(loss)))(ours, X)
     loss(plain, X)
     assert_tracks_float32([nnx.state(ours, nnx.BatchStat)], [nnx.state(plain, nnx.BatchStat)])
     assert_within_ulps(nnx.state(ours, nnx.RngState), nnx.state(plain, nnx.RngState), 0)

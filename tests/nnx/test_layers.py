@@ -14,7 +14,7 @@ import jaxops
 from jaxops.nnx import Dropout, GatedMLP, Linear
 from jaxops.ops.dropout import oracle as dropout_oracle
 from jaxops.ops.linear import oracle as linear_oracle
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from jaxops.testing import assert_within_ulps
 from tests.constants import BF16, F16, F32
 from tests.support import assert_normwise, assert_same_tree, custom_calls, normal

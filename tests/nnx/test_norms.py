@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import jaxops
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F32
 from tests.fusion.support import assert_same_in_float32, fusing, listed
 from tests.support import assert_normwise, assert_same_tree, custom_calls, normal

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.ops.specs import SPECS
-from jaxops.specs.float64 import f64
+from jaxops.ops.registry import SPECS
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F32
 from tests.support import assert_normwise
 

@@ -8,7 +8,7 @@ import pytest
 import jaxops
 from jaxops.ops.dropout import oracle as dropout_oracle
 from jaxops.ops.gated import oracle as gated_oracle
-from jaxops.specs.float64 import f64, rounded
+from jaxops.ops.specs.float64 import f64, rounded
 from tests.constants import BF16, F32
 from tests.support import assert_normwise, assert_rounded_once, normal
 

@@ -12,7 +12,7 @@ from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
 
 import jaxops
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F32
 from tests.ops.subjects import assert_matches, differentiated, in_float64
 from tests.support import compiled_text, kernels_in

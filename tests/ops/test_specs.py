@@ -9,7 +9,7 @@ import pytest
 from scipy.special import expit, ndtr
 
 from jaxops.ops.activations.oracle import activate
-from jaxops.specs.float64 import f64, sum_to
+from jaxops.ops.specs.float64 import f64, sum_to
 from tests.backends.pallas import targets
 from tests.ops.subjects import cotangent_like, differentiated, in_float64
 from tests.support import ROOT
@@ -36,7 +36,7 @@ def test_the_default_lowers_for_accelerators(subject, target):
 
 @pytest.mark.parametrize(
     "path",
-    [*ROOT.glob("jaxops/ops/*/oracle.py"), ROOT / "jaxops/specs/float64.py"],
+    [*ROOT.glob("jaxops/ops/*/oracle.py"), ROOT / "jaxops/ops/specs/float64.py"],
     ids=lambda path: path.parent.name,
 )
 def test_oracles_import_only_numpy_and_each_other(path):

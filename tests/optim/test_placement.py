@@ -1,4 +1,4 @@
-"""`mixed_precision` combined with Optax's wrappers is right, or says which order is."""
+"""`mixed_precision` combined with Optax's wrappers is right, or `apply_gradients` says which order is."""
 
 import functools
 import re
@@ -9,8 +9,8 @@ import numpy as np
 import optax
 import pytest
 
-from jaxops.optim import mixed_precision
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
+from jaxops.optim import apply_gradients, mixed_precision
 from tests.constants import BF16, F32
 from tests.optim.support import Run
 
@@ -34,6 +34,10 @@ WRONG = {
     "named": (optax.named_chain(("clip", CLIP), ("ours", dynamic(SGD))), IN_CHAIN),
     "nested": (optax.chain(CLIP, optax.masked(optax.chain(static(SGD)), True)), IN_CHAIN),
     "decay": (optax.chain(optax.add_decayed_weights(0.1), static(SGD)), IN_CHAIN),
+    "clipping in a chain of its own": (
+        optax.chain(optax.chain(optax.scale(2.0), CLIP), static(SGD)),
+        IN_CHAIN,
+    ),
     "momentum": (optax.chain(optax.trace(0.9), dynamic(SGD)), IN_CHAIN),
     "MultiSteps": (optax.MultiSteps(dynamic(SGD), 2), "mixed_precision(optimizer, every=k)"),
     "apply_if_finite": (optax.apply_if_finite(dynamic(SGD), 3), "skips those steps itself"),
@@ -41,23 +45,25 @@ WRONG = {
 
 
 @pytest.mark.parametrize(("optimizer", "remedy"), WRONG.values(), ids=WRONG)
-def test_an_order_that_gives_wrong_steps_raises(form, optimizer, remedy):
+def test_an_order_that_gives_wrong_steps_raises(optimizer, remedy):
     with pytest.raises(ValueError, match="must be outermost.*" + re.escape(remedy)):
-        first_step(form, optimizer)
+        first_step(apply_gradients, optimizer)
 
 
 def test_lookahead_around_it_raises_if_it_would_round(form):
     optimizer, pair = optax.lookahead(static(SGD), 1, 0.5), optax.LookaheadParams.init_synced
     assert first_step(form, optimizer, F32, wrap=pair).slow["a"].item() == 1 - 0.0625
     with pytest.raises(ValueError, match=re.escape("mixed_precision(optax.lookahead(")):
-        first_step(form, optimizer, wrap=pair)
+        first_step(apply_gradients, optimizer, wrap=pair)
 
 
-def test_orders_that_may_go_wrong_warn(form):
+def test_orders_that_may_go_wrong_warn():
     with pytest.warns(RuntimeWarning, match=re.escape(IN_CHAIN)):
-        assert first_step(form, optax.chain(static(SGD), optax.scale(0.5)))["a"].item() == 1 - 0.0625
+        assert (
+            first_step(apply_gradients, optax.chain(static(SGD), optax.scale(0.5)))["a"].item() == 1 - 0.0625
+        )
     with pytest.warns(RuntimeWarning, match="every=k"):
-        assert first_step(form, optax.MultiSteps(static(SGD), 1))["a"].item() == 1 - 0.125
+        assert first_step(apply_gradients, optax.MultiSteps(static(SGD), 1))["a"].item() == 1 - 0.125
 
 
 ONLY_A, ONLY_B = {"a": True, "b": False}, {"a": False, "b": True}
@@ -69,6 +75,7 @@ RIGHT = {
     "before a factor, in float32": (optax.chain(static(SGD), optax.scale(1.0)), {"dtype": F32}),
     "one for each part": (optax.chain(*(optax.masked(static(SGD), mask) for mask in (ONLY_A, ONLY_B))), {}),
     "partition": (optax.partition({True: static(SGD), False: optax.set_to_zero()}, ONLY_A), {}),
+    "in a conditional": (optax.conditionally_transform(static(SGD), lambda step: step >= 0), {"dtype": F32}),
     "hyperparameters": (optax.inject_hyperparams(lambda rate: static(optax.sgd(rate)))(0.25), {}),
 }
 

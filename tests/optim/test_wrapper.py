@@ -12,8 +12,8 @@ import pytest
 from jax import P
 
 from jaxops import DynamicLossScale
+from jaxops.ops.specs.float64 import f64, rounded
 from jaxops.optim import mixed_precision
-from jaxops.specs.float64 import f64, rounded
 from jaxops.testing import assert_within_ulps
 from tests.constants import BF16, F16, F32
 from tests.optim.support import Run, mixed_params

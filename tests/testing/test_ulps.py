@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from jaxops.testing import assert_within_ulps, ulp_distance
 from tests.constants import BF16, DTYPES, F16, F32, HALVES
 

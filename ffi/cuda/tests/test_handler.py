@@ -12,11 +12,11 @@ import pytest
 
 from jaxops.backends.native import cuda
 from jaxops.backends.native.call import call
-from jaxops.device_check import table
 from jaxops.ops.linear import cpu
 from jaxops.ops.linear.cuda import KERNELS, TARGET
 from jaxops.ops.linear.stages import LinearBackward
-from jaxops.specs.samples import Shapes
+from jaxops.ops.specs.samples import SampleSizes
+from jaxops.tuning.device_check import table
 
 pytestmark = pytest.mark.usefixtures("double")
 X, W, OUT = (np.ones(shape, "f2") for shape in [(2, 3), (3, 4), (2, 4)])
@@ -122,6 +122,6 @@ def test_threads_share_one_handle_and_its_plans_on_each_device(double):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_the_public_ops_pass_their_check_on_it(monkeypatch, double, dtype):
     monkeypatch.setitem(cpu.KERNELS, LinearBackward, KERNELS[LinearBackward])
-    monkeypatch.setattr(table, "LARGE", Shapes((32, 64), (67, 16), (9, 35), 32, 7))
+    monkeypatch.setattr(table, "LARGE", SampleSizes((32, 64), (67, 16), (9, 35), 32, 7))
     assert table.report(["ffi"], ["linear", "linear_grad"], [dtype])
     assert double.double_calls(b"cublasLtMatmul") > 0

@@ -15,7 +15,7 @@ from jaxops.ops.linear import oracle as linear_oracle
 from jaxops.ops.linear.cuda import KERNELS
 from jaxops.ops.linear.layer import Layer
 from jaxops.ops.linear.stages import LinearBackward
-from jaxops.specs.float64 import f64, rounded, ulp
+from jaxops.ops.specs.float64 import f64, rounded, ulp
 from tests.constants import ACTIVATIONS, BF16, DTYPES, F16, F32, HALVES
 from tests.support import (
     all_values,

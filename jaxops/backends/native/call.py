@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxops.backends.native import cpu
 from jaxops.backends.stage import Arrays, Avals, Stage
-from jaxops.dtypes import FLOAT64
+from jaxops.base.dtypes import FLOAT64
 
 # From `python -m bench --sweep`.
 _SMALLEST_ARRAY = 2048

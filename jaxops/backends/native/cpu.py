@@ -5,8 +5,8 @@ import ctypes
 import functools
 import os
 
-from jaxops import validate
 from jaxops.backends.native.loader import Loader
+from jaxops.base import validate
 
 _LOADER = Loader(
     "cpu",

@@ -1,4 +1,4 @@
-"""Makes a `Kernel` of a stage's recipe, and a kind of device that runs sweeps and products."""
+"""Makes a `Kernel` of a stage's body, and a kind of device that runs sweeps and products."""
 
 import contextlib
 import dataclasses
@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jaxops.backends.pallas.product import Product
 from jaxops.backends.pallas.sweep import LONGEST_AXIS, Sweep, matrix
 from jaxops.backends.stage import Arrays, Avals, Kernel, Reason, Stage, no_reason
-from jaxops.dtypes import FLOAT32
+from jaxops.base.dtypes import FLOAT32
 
-Run = Callable[[Sweep], Arrays]
+RunSweep = Callable[[Sweep], Arrays]
 Multiply = Callable[[Product], Arrays]
 # A stage, computed with its first argument for one sweep or product, and with XLA for the rest.
-Recipe = Callable[[Any, Any, Arrays], Arrays]
+KernelBody = Callable[[Any, Any, Arrays], Arrays]
 
 # Reasoned, not measured. A smaller array stays in cache, where XLA's fusion loses little.
 _SMALLEST_ARRAY = 2**20
@@ -28,7 +28,7 @@ _SMALLEST_ARRAY = 2**20
 class Device:
     name: str
     missing_dtypes: tuple[str, ...]
-    sweep: Run
+    sweep: RunSweep
     why_sweep_is_slower: Callable[[Sweep], str | None]
     multiply: Multiply
     why_product_is_unsupported: Callable[[Product], str | None]
@@ -46,9 +46,9 @@ class Device:
 
 @dataclasses.dataclass(frozen=True)
 class Swept:
-    """A kernel whose recipe takes a `Run`."""
+    """A kernel whose body takes a `RunSweep`."""
 
-    recipe: Recipe
+    body: KernelBody
     why_slower: Reason = no_reason
 
     def on(self, device: Device) -> Kernel:
@@ -57,18 +57,18 @@ class Swept:
 
         def why_slower(stage: Stage, operands: Avals) -> str | None:
             return self.why_slower(stage, operands) or _judged(
-                self.recipe, judge, Sweep.of_nothing, stage, operands
+                self.body, judge, Sweep.of_nothing, stage, operands
             )
 
-        run = functools.partial(_in_32_bits, self.recipe, functools.partial(_sweep, device))
+        run = functools.partial(_in_32_bits, self.body, functools.partial(_sweep, device))
         return Kernel(run, device.why_unsupported, why_slower)
 
 
 @dataclasses.dataclass(frozen=True)
 class Multiplied:
-    """A kernel whose recipe takes a `Multiply`."""
+    """A kernel whose body takes a `Multiply`."""
 
-    recipe: Recipe
+    body: KernelBody
     why_slower: Reason = no_reason
 
     def on(self, device: Device) -> Kernel:
@@ -81,11 +81,11 @@ class Multiplied:
 
         def why_unsupported(stage: Stage, operands: Avals) -> str | None:
             return device.why_unsupported(stage, operands) or _judged(
-                self.recipe, judge, _zeros, stage, operands
+                self.body, judge, _zeros, stage, operands
             )
 
         return Kernel(
-            functools.partial(_in_32_bits, self.recipe, device.multiply), why_unsupported, self.why_slower
+            functools.partial(_in_32_bits, self.body, device.multiply), why_unsupported, self.why_slower
         )
 
 
@@ -101,16 +101,16 @@ def _zeros(product: Product) -> Arrays:
     return {name: jnp.zeros(product.sizes[::2], dtype) for name, dtype in product.results.items()}
 
 
-def _in_32_bits(recipe: Recipe, run: Any, stage: Stage, operands: Arrays) -> Arrays:
+def _in_32_bits(body: KernelBody, run: Any, stage: Stage, operands: Arrays) -> Arrays:
     """Mosaic takes no 64-bit indices or constants."""
     with jax.enable_x64(False):
-        return recipe(run, stage, operands)
+        return body(run, stage, operands)
 
 
 def _judged(
-    recipe: Recipe, judge: Callable[[Any], str | None], stand_in: Any, stage: Stage, operands: Avals
+    body: KernelBody, judge: Callable[[Any], str | None], stand_in: Any, stage: Stage, operands: Avals
 ) -> str | None:
-    """What `judge` says of the recipe's sweep or product, which isn't run."""
+    """What `judge` says of the body's sweep or product, which isn't run."""
     reasons = []
 
     def record(job: Any) -> Arrays:
@@ -118,7 +118,7 @@ def _judged(
         return stand_in(job)
 
     shapes = {name: jax.ShapeDtypeStruct(aval.shape, aval.dtype) for name, aval in operands.items()}
-    jax.eval_shape(lambda arrays: recipe(record, stage, arrays), shapes)
+    jax.eval_shape(lambda arrays: body(record, stage, arrays), shapes)
     return reasons[0]
 
 

@@ -14,7 +14,7 @@ from jaxops.backends.stage import Arrays
 ROWS, COLS = 1, 2
 LANES = 128
 LONGEST_AXIS = 2**31 - 2**20  # Indices have 32 bits, and a block may hang over the end.
-Shape = tuple[int, int, int]
+SweepShape = tuple[int, int, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Sweep:
     """
 
     name: str
-    shape: Shape
+    shape: SweepShape
     operands: Arrays  # Each axis has its full size, or 1.
     formula: Callable[[dict[str, Any]], Mapping[str, Any]]
     results: Mapping[str, np.dtype] = dataclasses.field(default_factory=dict)

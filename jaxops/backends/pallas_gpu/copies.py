@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.backends.pallas_gpu.grid import VECTOR
-from jaxops.backends.pallas_gpu.tiles import TILE, Place
+from jaxops.backends.pallas_gpu.tiles import TILE, TilePosition
 
 _SIZE = math.prod(TILE)
 _LONGEST_CLIPPED_COPY = 256
@@ -24,7 +24,7 @@ def arrivals(folded: bool) -> int:
     return 2 if folded else 1
 
 
-def _window(place: Place, name: str, gmem: Any, half: int, rows: Any, cols: Any) -> Any:
+def _window(place: TilePosition, name: str, gmem: Any, half: int, rows: Any, cols: Any) -> Any:
     if gmem.ndim == 1:
         return gmem.at[cols]
     index = [place.batch_of(gmem), rows, cols]
@@ -33,7 +33,7 @@ def _window(place: Place, name: str, gmem: Any, half: int, rows: Any, cols: Any)
     return gmem.at[tuple(index)]
 
 
-def _folded(place: Place, gmem: Any, move: Callable[[Any, int], None]) -> None:
+def _folded(place: TilePosition, gmem: Any, move: Callable[[Any, int], None]) -> None:
     """Calls `move(start, length)` with a static length."""
     start, (whole, left) = place.row * TILE[1], divmod(gmem.shape[-1], _SIZE)
     if whole:
@@ -42,7 +42,7 @@ def _folded(place: Place, gmem: Any, move: Callable[[Any, int], None]) -> None:
         pl.when(start == whole * _SIZE)(lambda: move(start, left))
 
 
-def fetch(place: Place, name: str, gmem: Any, half: int, tile: Any, barrier: Any) -> None:
+def fetch(place: TilePosition, name: str, gmem: Any, half: int, tile: Any, barrier: Any) -> None:
     window = functools.partial(_window, place, name, gmem, half)
     copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=barrier)
 
@@ -61,7 +61,7 @@ def fetch(place: Place, name: str, gmem: Any, half: int, tile: Any, barrier: Any
         copy(window(place.rows, place.cols), tile)
 
 
-def send(place: Place, name: str, gmem: Any, half: int, tile: Any) -> None:
+def send(place: TilePosition, name: str, gmem: Any, half: int, tile: Any) -> None:
     """The caller commits the group of copies."""
     window = functools.partial(_window, place, name, gmem, half)
     copy = functools.partial(plgpu.copy_smem_to_gmem, commit_group=False)

@@ -7,11 +7,9 @@ from typing import Any
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxops import compat
 from jaxops.backends.pallas_gpu.card import INTERPRETED, Card, interpreted
-from jaxops.backends.stage import Arrays
-
-Refs = dict[str, Any]
+from jaxops.backends.stage import Arrays, Refs
+from jaxops.base import compat
 
 
 def launch(name: str, body: Callable[..., None], operands: Arrays, results: Refs, **options: Any) -> Arrays:

@@ -13,9 +13,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.backends.pallas.product import Product
 from jaxops.backends.pallas_gpu.card import card
-from jaxops.backends.pallas_gpu.launch import Refs, launch, store
-from jaxops.backends.stage import Arrays
-from jaxops.dtypes import FLOAT32
+from jaxops.backends.pallas_gpu.launch import launch, store
+from jaxops.backends.stage import Arrays, Refs
+from jaxops.base.dtypes import FLOAT32
 
 # Two such blocks fit on a multiprocessor, so one's epilogue overlaps the other's products.
 _TILE, _DEPTH, _STAGES = 128, 64, 3
@@ -121,11 +121,11 @@ def why_unsupported(product: Product) -> str | None:
     m, k, n = product.sizes
     if (capability := card().capability)[0] != 9:
         found = ".".join(map(str, capability))
-        return f"the product goes to XLA, since wgmma needs compute capability 9.0, and this is {found}"
+        return f"the matmul goes to XLA, since wgmma needs compute capability 9.0, and this is {found}"
     if product.x.dtype.itemsize != 2:
-        return f"the product goes to XLA, since ours takes 16-bit operands, not {product.x.dtype}"
+        return f"the matmul goes to XLA, since ours takes 16-bit operands, not {product.x.dtype}"
     widths = {"K": k, "N": n} | ({"transposed x's rows": m} if product.transpose_x else {})
     for name, width in widths.items():
         if width % _DEPTH:
-            return f"the product goes to XLA, since ours needs {name} in multiples of {_DEPTH}, not {width}"
+            return f"the matmul goes to XLA, since ours needs {name} in multiples of {_DEPTH}, not {width}"
     return None

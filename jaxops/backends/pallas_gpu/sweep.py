@@ -15,9 +15,9 @@ from jaxops.backends.pallas.sweep import LANES, ROWS, Sweep
 from jaxops.backends.pallas_gpu import copies
 from jaxops.backends.pallas_gpu.card import card
 from jaxops.backends.pallas_gpu.grid import Grid, flattened, grid_of
-from jaxops.backends.pallas_gpu.launch import Refs, launch, load, store
-from jaxops.backends.pallas_gpu.tiles import LAYOUT, TILE, Place, column_sums, splat
-from jaxops.backends.stage import Arrays
+from jaxops.backends.pallas_gpu.launch import launch, load, store
+from jaxops.backends.pallas_gpu.tiles import LAYOUT, TILE, TilePosition, column_sums, splat
+from jaxops.backends.stage import Arrays, Refs
 
 _BARRIER_BYTES = 1024
 
@@ -37,8 +37,10 @@ def _body(sweep: Sweep, grid: Grid, refs: Refs, *, inputs: Refs, outputs: Refs, 
     batch, chunk = lax.div(rest, grid.chunks), lax.rem(rest, grid.chunks)
     steps = jnp.minimum(grid.steps, grid.row_tiles - chunk * grid.steps)
 
-    def place_of(step: Any) -> Place:
-        return Place(sweep, grid.folded, batch, (chunk * grid.steps + step) * TILE[0], col_tile * TILE[1])
+    def place_of(step: Any) -> TilePosition:
+        return TilePosition(
+            sweep, grid.folded, batch, (chunk * grid.steps + step) * TILE[0], col_tile * TILE[1]
+        )
 
     def fetch(step: Any, slot: Any) -> None:
         @pl.when(step < steps)

@@ -38,7 +38,7 @@ def splat(value: Any) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class TilePosition:
     """A folded sweep has one long row, which is cut into rows of LANES."""
 
     sweep: Sweep

@@ -8,9 +8,8 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxops.backends.stage import Arrays
+from jaxops.backends.stage import Arrays, Refs
 
-Refs = dict[str, Any]
 # For the double-buffered blocks. A v5e gives a kernel 16 MiB, and the compiler needs some for its own values.
 VMEM_BUDGET = 10 * 2**20
 

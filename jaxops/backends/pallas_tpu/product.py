@@ -13,9 +13,9 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxops.backends.pallas.product import Product
 from jaxops.backends.pallas.sweep import LANES
 from jaxops.backends.pallas_tpu.blocks import STRIP, even_block
-from jaxops.backends.pallas_tpu.launch import Refs, launch
-from jaxops.backends.stage import Arrays
-from jaxops.dtypes import FLOAT32
+from jaxops.backends.pallas_tpu.launch import launch
+from jaxops.backends.stage import Arrays, Refs
+from jaxops.base.dtypes import FLOAT32
 
 _PRECISIONS = (lax.Precision.DEFAULT, (lax.Precision.DEFAULT,) * 2, (lax.Precision.HIGHEST,) * 2)
 
@@ -91,5 +91,5 @@ def run(product: Product) -> Arrays:
 
 def why_unsupported(product: Product) -> str | None:
     if product.precision not in _PRECISIONS:
-        return f"the product goes to XLA, since Mosaic has no precision={product.precision}"
+        return f"the matmul goes to XLA, since Mosaic has no precision={product.precision}"
     return None

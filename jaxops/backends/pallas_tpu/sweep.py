@@ -14,9 +14,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jaxops.backends.pallas.sweep import COLS, LANES, ROWS, Sweep
 from jaxops.backends.pallas_tpu.blocks import STRIP, Blocks, blocks_of, row_sums, spec
-from jaxops.backends.pallas_tpu.launch import Refs, launch
+from jaxops.backends.pallas_tpu.launch import launch
 from jaxops.backends.pallas_tpu.strips import Strip
-from jaxops.backends.stage import Arrays
+from jaxops.backends.stage import Arrays, Refs
 
 
 def _body(sweep: Sweep, blocks: Blocks, refs: Refs, *scratch: Any) -> None:

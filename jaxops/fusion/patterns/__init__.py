@@ -1,12 +1,10 @@
 """What `fuse=True` looks for. Where two patterns want the same step, the earlier one gets it."""
 
-from jaxops.fusion.patterns import attention, cross_entropy, gated, gated_mlp, linear, norm
+from jaxops.fusion.patterns.attention.pattern import PATTERN as ATTENTION
+from jaxops.fusion.patterns.cross_entropy.pattern import PATTERN as CROSS_ENTROPY
+from jaxops.fusion.patterns.gated.mlp import PATTERN as GATED_MLP
+from jaxops.fusion.patterns.gated.pattern import PATTERN as GATED
+from jaxops.fusion.patterns.linear.pattern import PATTERN as LINEAR
+from jaxops.fusion.patterns.norm.pattern import PATTERNS as NORMS
 
-PATTERNS = [
-    attention.PATTERN,
-    cross_entropy.PATTERN,
-    *norm.PATTERNS,
-    gated_mlp.PATTERN,
-    gated.PATTERN,
-    linear.PATTERN,
-]
+PATTERNS = [ATTENTION, CROSS_ENTROPY, *NORMS, GATED_MLP, GATED, LINEAR]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 _SLOPE_ROOTS = {"silu": -1.2785, "gelu": -0.7518, "gelu_tanh": -0.7525}

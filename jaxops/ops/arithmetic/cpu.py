@@ -5,16 +5,16 @@ import math
 
 from jaxops.backends.native.call import call, why_not_dtypes, why_too_small
 from jaxops.backends.stage import Arrays, Avals, Kernel
-from jaxops.dtypes import FLOAT32
+from jaxops.base.dtypes import FLOAT32
 from jaxops.ops.arithmetic.stages import ArithmeticBackward, why_nothing_to_fuse
 
-Shapes = dict[str, tuple[int, ...]]
+FoldedShapes = dict[str, tuple[int, ...]]
 # From `python -m bench --sweep`. XLA's float32 sums are slow on rows shorter than a vector.
 _XLA_VECTOR, _LONG_ROW = 8, 512
 _SMALLEST_ARRAY = 8192  # There is less to save for each element than in the other ops.
 
 
-def _merged(shapes: Shapes) -> Shapes:
+def _merged(shapes: FoldedShapes) -> FoldedShapes:
     """Merges neighbouring axes that broadcast alike, which makes the rows as long as they can be."""
     axes = [axis for axis, size in enumerate(shapes["dout"]) if size != 1]
     runs = itertools.groupby(axes, lambda axis: [shape[axis] == 1 for shape in shapes.values()])

@@ -3,11 +3,11 @@
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops import validate
+from jaxops.base import validate
+from jaxops.base.dtypes import result_dtype, working_dtype
+from jaxops.base.settings import current_settings
 from jaxops.dispatch import apply
-from jaxops.dtypes import result_dtype, working_dtype
 from jaxops.ops.arithmetic.rule import Arithmetic
-from jaxops.settings import current_settings
 
 
 def _arithmetic(

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops import validate
 from jaxops.backends.stage import Arrays
-from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted, apply, labels_except
-from jaxops.dtypes import result_dtype
-from jaxops.settings import current_settings
+from jaxops.base import validate
+from jaxops.base.dtypes import result_dtype
+from jaxops.base.settings import current_settings
+from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, apply, labels_except
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,7 @@ class Concatenate(Op):
             for name, like in wanted.items()
         }
 
-    def labels(self, shapes: Shapes) -> Labels:
+    def labels(self, shapes: Shapes) -> AxisLabels:
         return dict.fromkeys((*shapes, "out"), labels_except(self.axis, len(shapes["0"])))
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 
 
 @np.errstate(all="ignore")

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops.backends.pallas.device import Run, Swept
+from jaxops.backends.pallas.device import RunSweep, Swept
 from jaxops.backends.pallas.sweep import COLS, ROWS, Sweep
 from jaxops.backends.stage import Arrays
 from jaxops.ops.arithmetic.stages import ArithmeticBackward, terms, why_nothing_to_fuse
@@ -23,7 +23,7 @@ def _first_row_axis(full: tuple[int, ...], shapes: list[tuple[int, ...]]) -> int
     return first
 
 
-def _backward(run: Run, stage: ArithmeticBackward, operands: Arrays) -> Arrays:
+def _backward(run: RunSweep, stage: ArithmeticBackward, operands: Arrays) -> Arrays:
     wanted = stage.shapes(operands)
     shapes = {name: shape or (1,) for name, shape in wanted.items()}
     full = shapes["dout"]

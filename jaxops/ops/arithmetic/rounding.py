@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops import validate
-from jaxops.dtypes import FLOAT16
-from jaxops.settings import FULL_PRECISION_SCOPE, current_settings
+from jaxops.base import validate
+from jaxops.base.dtypes import FLOAT16
+from jaxops.base.settings import FULL_PRECISION_SCOPE, current_settings
 
 
 def _round(dtype: np.dtype, x: Array, noise: Array) -> Array:

@@ -3,7 +3,7 @@
 import dataclasses
 
 from jaxops.backends.stage import Arrays
-from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
+from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
 from jaxops.ops.arithmetic.stages import ArithmeticBackward, ArithmeticForward, gradient_reads
 
 
@@ -51,7 +51,7 @@ class Arithmetic(Op):
         )
         return unchanged | by_operand(run(stage, {"dout": dout, **saved}))
 
-    def labels(self, shapes: Shapes) -> Labels:
+    def labels(self, shapes: Shapes) -> AxisLabels:
         labels = {
             name: tuple(None if size == 1 else axis for axis, size in enumerate(shapes[name]))
             for name in "xy"

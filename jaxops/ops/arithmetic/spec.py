@@ -9,24 +9,24 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.dtypes import BFLOAT16, FLOAT32
+from jaxops.base.dtypes import BFLOAT16, FLOAT32
 from jaxops.ops import arithmetic
 from jaxops.ops.arithmetic import oracle
-from jaxops.specs.bounds import Bound, require
-from jaxops.specs.float64 import f64, rounded
-from jaxops.specs.samples import (
+from jaxops.ops.specs.bounds import Bound, require
+from jaxops.ops.specs.float64 import f64, rounded
+from jaxops.ops.specs.samples import (
     DTYPES,
     MATRIX,
     ROWS,
     Operand,
     Sample,
+    SampleSizes,
     Shape,
-    Shapes,
     sample,
     special,
     turn_of,
 )
-from jaxops.specs.spec import Benchmark, Expected, Spec, Subject, rounded_once
+from jaxops.ops.specs.spec import Benchmark, Expected, Spec, Subject, rounded_once
 from jaxops.testing import assert_within_ulps
 
 _OPERATORS = {
@@ -43,7 +43,7 @@ def _wide(*shape: int) -> Operand:
     return Operand(shape, FLOAT32)
 
 
-def _checked(name: str, dtype: np.dtype, shapes: Shapes) -> Iterator[Sample]:
+def _checked(name: str, dtype: np.dtype, shapes: SampleSizes) -> Iterator[Sample]:
     first = turn_of(dtype) + list(_OPERATORS).index(name)
     for turn in (first, first + 2):
         rows, cols = shape = shapes[turn]
@@ -96,7 +96,7 @@ def _joined(sample: Sample, x: np.ndarray, y: np.ndarray, dout: np.ndarray) -> d
     return {"out": np.concatenate([x, y], sample.options["axis"]), "dx": dx, "dy": dy}
 
 
-def _checked_joins(dtype: np.dtype, shapes: Shapes) -> Iterator[Sample]:
+def _checked_joins(dtype: np.dtype, shapes: SampleSizes) -> Iterator[Sample]:
     shape = shapes[turn_of(dtype)]
     yield sample(special(shape, dtype), special(shape, FLOAT32), axis=0, out_dtype=dtype)
 

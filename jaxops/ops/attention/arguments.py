@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops import validate
 from jaxops.backends.stage import Arrays
+from jaxops.base import validate
 from jaxops.ops.attention.scores import Band
 from jaxops.ops.dropout.arguments import Rate, checked_mask_shape, key_words
 

@@ -8,8 +8,14 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 from jax.interpreters import partial_eval
 
-from jaxops import compat, jaxprs
 from jaxops.backends.stage import Arrays, Avals
+from jaxops.base import compat
+from jaxops.ir import jaxprs
+from jaxops.ir.calls import (
+    Call,
+    body_of,
+    is_call,
+)
 from jaxops.ops.attention.layout import STATISTICS
 from jaxops.ops.attention.stages import AttentionStage
 
@@ -52,8 +58,8 @@ def on_one_batch_axis(function: Callable[[Arrays], Arrays], operands: Arrays) ->
 
 
 def _step(eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
-    if eqn.primitive.name == "custom_vjp_call":
-        return jaxprs.evaluate(eqn.params["call_jaxpr"], inputs, _step)
+    if is_call(eqn, Call.CUSTOM_VJP):
+        return jaxprs.evaluate(body_of(eqn), inputs, _step)
     if compat.is_partitioned_cudnn_call(eqn):
         return eqn.primitive.impl(*inputs, **eqn.params)
     return jaxprs.bind(eqn, inputs)

@@ -9,7 +9,7 @@ from jax import Array
 from jaxops.backends.native.call import call, why_not_dtypes
 from jaxops.backends.stage import Arrays, Avals, Kernel
 from jaxops.backends.xla import rounded
-from jaxops.dtypes import FLOAT32
+from jaxops.base.dtypes import FLOAT32
 from jaxops.ops.attention.layout import summed_to
 from jaxops.ops.attention.scores import PLANES
 from jaxops.ops.attention.stages import AttentionBackward, AttentionForward, AttentionStage

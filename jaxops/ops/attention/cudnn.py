@@ -8,9 +8,9 @@ import functools
 
 from jax import Array
 
-from jaxops import compat
 from jaxops.backends.stage import Arrays, Avals, Kernel
-from jaxops.dtypes import BFLOAT16, FLOAT16
+from jaxops.base import compat
+from jaxops.base.dtypes import BFLOAT16, FLOAT16
 from jaxops.ops.attention.borrowed import (
     on_one_batch_axis,
     resumed_gradients,

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops.backends.stage import Arrays
-from jaxops.dtypes import FLOAT16, rounded_in_float32
+from jaxops.base.dtypes import FLOAT16, rounded_in_float32
 from jaxops.ops.attention.layout import summed_to
 from jaxops.ops.attention.pivot import NO_PIVOT, along_dout, rows_at, with_remainder, without_leak
 from jaxops.ops.attention.scores import Scores

@@ -6,16 +6,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops import validate
+from jaxops.base import validate
+from jaxops.base.dtypes import result_dtype, working_dtype
+from jaxops.base.settings import current_settings
 from jaxops.dispatch import apply
-from jaxops.dtypes import result_dtype, working_dtype
 from jaxops.ops.attention import arguments
 from jaxops.ops.attention.call import completed
 from jaxops.ops.attention.scores import Scores
 from jaxops.ops.linear.arguments import make_layer
 from jaxops.ops.linear.xla import rounded_to
 from jaxops.policy import compute_dtype
-from jaxops.settings import current_settings
 
 
 def dot_product_attention(
@@ -44,13 +44,35 @@ def dot_product_attention(
     It drops in for `jax.nn.dot_product_attention`. Scores and sums are float32, and blocks that are wholly
     masked cost no work. A query that sees no key gets the mean of the values, or zeros if there are none.
 
+    The usual backward loses the gradients of the query and the key when one key has most of the weight, as an
+    attention sink does, or when the keys or the values share a large offset. This one meets its bounds for
+    any weights, and whatever finite values the masked keys hold. It saves the three inputs in the compute
+    dtype, the output and its rounding error in 16 bits each, and four numbers for each row. Where the
+    hardware multiplies 16-bit matrices, the weights and their gradients are rounded as a matmul's operands.
+
+    A bias of -2**29 or less counts as a mask, which is exact for scores up to about 1e8. A NaN in a masked
+    value may or may not spread. Forward mode and second derivatives hold all the scores.
+
+    cuDNN and splash attention keep only a rounded output. Around them, a sink at the first key is handled
+    unless there is a window or segments, and a sink elsewhere is not. An offset of the keys is taken away
+    unless there is a soft cap, and an offset of the values only if every query sees every key.
+
+    The default doesn't use either of them with a `mask`, a `bias`, lengths, dropout, a sharded sequence, or a
+    result or gradient in float32. The other conditions are:
+
+    - cuDNN needs an Ampere GPU or newer, 16 bits, and a release other than 9.10.0 and 9.10.1. Head sizes are
+      multiples of 8 up to 128, or 256 on Hopper. Blackwell also takes keys of 192 with values of 128. It
+      takes no soft cap, no segments, and no window that isn't causal.
+    - Splash attention needs a TPU v5 or newer, bfloat16, lengths that are multiples of 128, and head sizes up
+      to 256.
+
     Args:
         query: `[..., T, N, H]`: T queries, each with N heads of size H.
         key: `[..., S, K, H]`. N is a multiple of K, and each group of N / K query heads shares one.
         value: `[..., S, K, Hv]`.
         bias: Added to the scores, unrounded. It broadcasts to `[..., N, T, S]`.
         mask: Booleans that broadcast likewise. A query sees the keys where it is true.
-        scale: By default, `H ** -0.5`. If it is traced, the products are in float32.
+        scale: By default, `H ** -0.5`. If it is traced, the matmuls are in float32.
         is_causal: Whether query i sees only the keys up to i.
         query_seq_lengths: `[...]`, integers. The queries from there on get zeros.
         key_value_seq_lengths: `[...]`, integers. The keys from there on are masked.
@@ -60,11 +82,11 @@ def dot_product_attention(
         segment_ids: `[..., T]`, integers, for packed sequences. A query sees the keys of its own id. If the
             keys have other ids, pass a tuple: the queries', and the keys'.
         soft_cap: Replaces each scaled product z with `soft_cap * tanh(z / soft_cap)`, before the bias.
-        dropout_rate: The share of the weights to drop. The rest are scaled up.
+        dropout_rate: The share of the weights to drop, which is static. The rest are scaled up.
         dropout_key: A JAX key. The mask is that of `dropout_mask(dropout_key, (..., N, T, S), dropout_rate)`.
         policy: A `Policy`, its string or a `jmp.Policy`. The query, key and value are rounded to its compute
             dtype. Without one, they promote as in `jax.numpy`.
-        precision: For float32 products, as in `jnp.matmul`.
+        precision: For float32 matmuls, as in `jnp.matmul`.
         implementation: "xla", "ffi", "cudnn", "pallas_tpu", or None for the best. A named one raises if it
             can't run.
 

@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops.backends.stage import Arrays
-from jaxops.dtypes import FLOAT16, rounded_in_float32
+from jaxops.base.dtypes import FLOAT16, rounded_in_float32
 
 NO_PIVOT = np.int32(-1)
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxops.backends.stage import Arrays
-from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
+from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
 from jaxops.ops.attention.pivot import NO_PIVOT, remainder_dtype
 from jaxops.ops.attention.scores import PLANES, Scores
 from jaxops.ops.attention.stages import AttentionBackward, AttentionForward
@@ -75,7 +75,7 @@ class Attention(Op):
     def broadcasts(self, operand: str) -> bool:
         return operand in PLANES
 
-    def labels(self, shapes: Shapes) -> Labels:
+    def labels(self, shapes: Shapes) -> AxisLabels:
         batch = tuple(range(-len(shapes["query"]) + 3, 0))
         labels = {name: (*batch, *_AXES.get(name, ())) for name in ("query", *shapes, *self.results)}
         # What is broadcast, such as a single head of keys, is whole on every device.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxops.dtypes import working_dtype
+from jaxops.base.dtypes import working_dtype
 from jaxops.ops.linear.layer import Layer
 
 # That of `jax.nn.dot_product_attention`.

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxops.backends.stage import Arrays
 from jaxops.backends.xla import rounded
-from jaxops.dtypes import FLOAT32, rounded_in_float32
+from jaxops.base.dtypes import FLOAT32, rounded_in_float32
 from jaxops.ops.attention.formulas import capped
 from jaxops.ops.attention.pivot import NO_PIVOT, with_remainder
 from jaxops.ops.attention.stages import AttentionForward, AttentionStage

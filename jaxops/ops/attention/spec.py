@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops.dtypes import BFLOAT16, FLOAT64
+from jaxops.backends.stage import Shape
+from jaxops.base.dtypes import BFLOAT16, FLOAT64
 from jaxops.ops.attention import dot_product_attention, oracle
-from jaxops.specs.bounds import Bound, product
-from jaxops.specs.float64 import sum_to
-from jaxops.specs.samples import Operand, Sample, Shape, Shapes, sample, turn_of
-from jaxops.specs.spec import Benchmark, Expected, Spec, Subject
+from jaxops.ops.specs.bounds import Bound, product
+from jaxops.ops.specs.float64 import sum_to
+from jaxops.ops.specs.samples import Operand, Sample, SampleSizes, sample, turn_of
+from jaxops.ops.specs.spec import Benchmark, Expected, Spec, Subject
 
 
 def _plain(query: Array, key: Array, value: Array, is_causal: bool = False) -> Array:
@@ -49,7 +50,7 @@ def _sample(dtype: np.dtype, query: Shape, key: Shape, *others: Shape, **options
     return sample(*(Operand(shape, dtype) for shape in (query, key, *(others or [key]))), **options)
 
 
-def _checked(dtype: np.dtype, shapes: Shapes) -> Iterator[Sample]:
+def _checked(dtype: np.dtype, shapes: SampleSizes) -> Iterator[Sample]:
     """cuDNN and splash attention take the first, and each has options of its own in the next two."""
     length, (queries, keys) = 2 * max(shapes.depth // 2, 128), shapes.ragged
     query, key, exactly = (2, length, 4, 64), (2, length, 2, 64), {"precision": "highest"}

@@ -11,7 +11,7 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from jaxops.backends.stage import Arrays, Avals, Kernel
-from jaxops.dtypes import BFLOAT16, FLOAT32
+from jaxops.base.dtypes import BFLOAT16, FLOAT32
 from jaxops.ops.attention.borrowed import (
     on_one_batch_axis,
     resumed_gradients,

@@ -7,14 +7,14 @@ import numpy as np
 from jaxops.backends.native import cpu
 from jaxops.backends.native.call import call, why_not_dtypes
 from jaxops.backends.stage import Arrays, Avals, Kernel
-from jaxops.dtypes import BFLOAT16, FLOAT32
+from jaxops.base.dtypes import BFLOAT16, FLOAT32
 from jaxops.ops.cross_entropy.formulas import GRADIENTS, PARAMETERS
 from jaxops.ops.cross_entropy.stages import CrossEntropyBackward, CrossEntropyForward, CrossEntropyStage
 from jaxops.ops.linear.cpu import why_not_precision
 
 # The twins of kMaxChunkRows and kMaxBlockWidth in ffi/cpu/cross_entropy/cross_entropy.h.
 _MOST_ROWS, _BLOCK_WIDTH = 512, 512
-_WORDS = np.dtype(np.uint32)
+_UINT32 = np.dtype(np.uint32)
 
 
 def _chunk_rows(tokens: int, dtype: np.dtype) -> int:
@@ -31,7 +31,7 @@ def _slices(k: int, n: int) -> int:
 
 def _kernel(stage: CrossEntropyStage, operands: Arrays) -> Arrays:
     head, tokens, w = stage.head, operands["labels"].shape, operands["w"]
-    m, k, n = math.prod(tokens), operands["x"].shape[-1], head.words(w)
+    m, k, n = math.prod(tokens), operands["x"].shape[-1], head.vocab_size(w)
     rows, slices = _chunk_rows(m, stage.compute_dtype), _slices(k, n)
 
     def shape(name: str, tokens: tuple[int, ...]) -> tuple[int, ...]:
@@ -40,8 +40,8 @@ def _kernel(stage: CrossEntropyStage, operands: Arrays) -> Arrays:
         return (*tokens, k) if name in ("x", "dx") else tokens
 
     inputs = {name: operand.reshape(shape(name, (m,))) for name, operand in operands.items()}
-    inputs |= {name: inputs[name].astype(_WORDS) for name in ("labels", "is_wanted") if name in inputs}
-    outputs = {name: (shape(name, (m,)), _WORDS if name == "argmax" else FLOAT32) for name in stage.results}
+    inputs |= {name: inputs[name].astype(_UINT32) for name in ("labels", "is_wanted") if name in inputs}
+    outputs = {name: (shape(name, (m,)), _UINT32 if name == "argmax" else FLOAT32) for name in stage.results}
     if any(name in GRADIENTS for name in outputs):
         outputs["logits"] = (rows, _BLOCK_WIDTH * math.ceil(n / _BLOCK_WIDTH)), FLOAT32
     if "dx" in outputs:
@@ -71,7 +71,7 @@ def _why_unsupported(stage: CrossEntropyStage, operands: Avals) -> str | None:
 
 
 def _why_slower(stage: CrossEntropyStage, operands: Avals) -> str | None:
-    if stage.head.words(operands["w"]) < 32:
+    if stage.head.vocab_size(operands["w"]) < 32:
         return "under 32 classes leave most of each vector empty"
     if stage.compute_dtype == BFLOAT16 and cpu.xla_multiplies_bfloat16_faster():
         return "XLA has this CPU's bfloat16 matrix instructions"

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops.backends.stage import Arrays
-from jaxops.dtypes import FLOAT16, working_dtype
+from jaxops.base.dtypes import FLOAT16, working_dtype
 from jaxops.ops.linear.layer import Layer
 from jaxops.ops.linear.xla import contract, forward_product, plus
 
@@ -39,7 +39,7 @@ class Head:
     def dtype(self) -> np.dtype:
         return working_dtype(self.layer.compute_dtype)
 
-    def words(self, w: Array) -> int:
+    def vocab_size(self, w: Array) -> int:
         return w.shape[not self.layer.transpose_w]
 
 
@@ -136,7 +136,7 @@ def on_whole_arrays(head: Head, operands: Arrays, results: Collection[str]) -> A
     if "per_square" in coefficients:
         softmax += 2 * square * (largest + statistics["log_sum"])
     dz = exponentials * (softmax / jnp.where(total == 0, 1, total))[..., None]
-    dz += jnp.where(is_label, picked[..., None], 0) + mean[..., None] / head.words(w)
+    dz += jnp.where(is_label, picked[..., None], 0) + mean[..., None] / head.vocab_size(w)
     sizes = peak([softmax, picked, mean], of_each=True)
     is_live = (softmax != 0) | (picked != 0) | (mean != 0)
     sizes = jnp.where(is_live, sizes, peak([softmax, picked, mean]))

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops import compat, validate
+from jaxops.base import compat, validate
+from jaxops.base.settings import current_settings
 from jaxops.dispatch import apply
 from jaxops.ops.cross_entropy.formulas import Head
 from jaxops.ops.cross_entropy.loss import CrossEntropy
 from jaxops.ops.linear.arguments import checked_layer
-from jaxops.settings import current_settings
 
 
 def _for_each_token(argument: str, value: Any, x: Array) -> Array:
@@ -50,6 +50,20 @@ def linear_cross_entropy(
     The logits are float32, and exist only for a block of tokens at a time. Each gradient has its input's
     dtype, is summed in float32, and is rounded once.
 
+    A mean's divisor and a loss scale are applied in float32 after the matmuls, so small gradients survive
+    float16. A block has 256 tokens on a CPU, or 512 if it multiplies bfloat16 natively. On a GPU or TPU it
+    has K tokens, from 1,024 to 4,096. Forward mode and second derivatives hold all the logits.
+
+    A scalar loss takes three matmuls, or fewer if a gradient isn't wanted. The backward computes the logits
+    again, which makes four, in these cases:
+
+    - with `reduction="none"`, or under `vmap` or `jax.checkpoint`;
+    - in a `scan` that is differentiated from outside, where each step would otherwise save a gradient of `w`;
+    - with a sharded vocabulary;
+    - with fewer than K / 4 tokens, whose logits are smaller than the gradient of `w`.
+
+    On an Auto mesh, ignored tokens do cost work, since skipping them would move tokens between devices.
+
     Args:
         x: `[..., K]`.
         w: `[K, V]`, or `[V, K]` with `transpose_w`.
@@ -65,7 +79,7 @@ def linear_cross_entropy(
             aren't ignored, and is 0 if that is.
         policy: A `Policy`, its string or a `jmp.Policy`. `x` and `w` are rounded to its compute dtype.
             Without one, they promote as in `jax.numpy`.
-        precision: For float32 products, as in `jnp.matmul`.
+        precision: For float32 matmuls, as in `jnp.matmul`.
         axis_name: The `shard_map` axis, or axes, over which V is sharded. Labels count from the first shard.
         implementation: "xla", "ffi", or None for the best. A named one raises if it can't run.
 

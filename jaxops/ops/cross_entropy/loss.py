@@ -13,11 +13,11 @@ from jaxops.dispatch import Op
 from jaxops.ops.cross_entropy.rule import LogitSums
 
 
-def is_class(labels: Array, words: int) -> Array:
-    """Labels may be of any integer dtype, even one that can't hold `words`."""
-    if isinstance(words, int) and words > np.iinfo(labels.dtype).max:
+def is_class(labels: Array, vocab_size: int) -> Array:
+    """Labels may be of any integer dtype, even one that can't hold `vocab_size`."""
+    if isinstance(vocab_size, int) and vocab_size > np.iinfo(labels.dtype).max:
         return labels >= 0
-    return (labels >= 0) & (labels < words)
+    return (labels >= 0) & (labels < vocab_size)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,10 +44,10 @@ class CrossEntropy(LogitSums):
     ) -> Arrays:
         if self.axis_name is not None:
             named = self.axis_name if isinstance(self.axis_name, tuple) else (self.axis_name,)
-            mesh_axes = {**mesh_axes, "words": (*named, *mesh_axes.get("words", ()))}
-        words = self.head.words(operands["w"]) * lax.axis_size(mesh_axes.get("words", ()))
+            mesh_axes = {**mesh_axes, "vocab": (*named, *mesh_axes.get("vocab", ()))}
+        vocab_size = self.head.vocab_size(operands["w"]) * lax.axis_size(mesh_axes.get("vocab", ()))
         labels, dtype, axes = operands["labels"], self.head.dtype, tuple(range(-self.summed_axes, 0))
-        is_wanted, is_valid = self._is_wanted(labels), is_class(labels, words)
+        is_wanted, is_valid = self._is_wanted(labels), is_class(labels, vocab_size)
         weights = jnp.where(is_wanted, operands.get("weights", np.ones((), dtype)).astype(dtype), 0)
 
         terms = {

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops.backends.stage import Arrays
-from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted
+from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted
 from jaxops.ops.cross_entropy.formulas import (
     COEFFICIENTS,
     PARAMETERS,
@@ -118,12 +118,12 @@ class LogitSums(Op):
     def batch_axis(self, name: str) -> int | None:
         return None if name in PARAMETERS else 0
 
-    def labels(self, shapes: Shapes) -> Labels:
+    def labels(self, shapes: Shapes) -> AxisLabels:
         tokens = tuple(range(-len(shapes["labels"]), 0))
         special = {
             "x": (*tokens, None),
-            "w": ("words", None) if self.head.layer.transpose_w else (None, "words"),
-            "bias": ("words",),
+            "w": ("vocab", None) if self.head.layer.transpose_w else (None, "vocab"),
+            "bias": ("vocab",),
             "out": tokens[: len(tokens) - self.summed_axes],
         }
         return {name: special.get(name, tokens) for name in ("x", *shapes, *self.results)}
@@ -135,8 +135,8 @@ class LogitSums(Op):
     def on_shards(
         self, call: Callable[[Op, Arrays], Arrays], operands: Arrays, mesh_axes: Mapping[Hashable, Any]
     ) -> Arrays:
-        if "words" in mesh_axes:
-            results = self._on_parts_of_the_vocabulary(call, operands, mesh_axes["words"])
+        if "vocab" in mesh_axes:
+            results = self._on_parts_of_the_vocabulary(call, operands, mesh_axes["vocab"])
         else:
             results = dict(call(self, operands))
         if "out" in results:
@@ -149,7 +149,7 @@ class LogitSums(Op):
         """Devices share a few numbers for each token. The softmax needs them, so this takes four products."""
         coefficients = _coefficients(operands)
         names = statistics_for(coefficients) | set(self.results) - {"out"}
-        first = lax.axis_index(axis) * self.head.words(operands["w"])
+        first = lax.axis_index(axis) * self.head.vocab_size(operands["w"])
         inputs = {name: operand for name, operand in operands.items() if name not in coefficients}
         op = dataclasses.replace(self, results=tuple(sorted(names)))
         part = call(op, inputs | {"labels": operands["labels"] - first})

@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.dtypes import BFLOAT16, FLOAT32, working_dtype
+from jaxops.backends.stage import Shape
+from jaxops.base.dtypes import BFLOAT16, FLOAT32, working_dtype
 from jaxops.ops.cross_entropy import linear_cross_entropy, oracle
-from jaxops.specs.bounds import Bound, product
-from jaxops.specs.samples import Operand, Sample, Shape, Shapes, sample, turn_of
-from jaxops.specs.spec import Benchmark, Expected, Spec, Subject
+from jaxops.ops.specs.bounds import Bound, product
+from jaxops.ops.specs.samples import Operand, Sample, SampleSizes, sample, turn_of
+from jaxops.ops.specs.spec import Benchmark, Expected, Spec, Subject
 
 _STRIDE = 7919  # A prime, so that the labels reach every class.
 
 
-def _labels(arrays: Any, tokens: Shape, words: int) -> Any:
-    return (arrays.arange(math.prod(tokens)).reshape(tokens) * _STRIDE + (words - 1)) % words
+def _labels(arrays: Any, tokens: Shape, vocab_size: int) -> Any:
+    return (arrays.arange(math.prod(tokens)).reshape(tokens) * _STRIDE + (vocab_size - 1)) % vocab_size
 
 
 def _words(w: Any, transpose_w: bool = False, axis_name: Any = None, **_: Any) -> int:
@@ -80,15 +81,15 @@ def _sample(dtype: np.dtype, tokens: Shape, k: int, n: int, bias: bool = False, 
     return dataclasses.replace(call, result_dtypes=(FLOAT32,))
 
 
-def _checked(dtype: np.dtype, shapes: Shapes) -> Iterator[Sample]:
-    (m, n), (rows, words) = shapes[turn_of(dtype)], shapes[turn_of(dtype) + 1]
-    every_option = {"label_smoothing": 0.1, "z_loss": 0.01, "soft_cap": 3.0, "ignore_index": words - 1}
+def _checked(dtype: np.dtype, shapes: SampleSizes) -> Iterator[Sample]:
+    (m, n), (rows, vocab_size) = shapes[turn_of(dtype)], shapes[turn_of(dtype) + 1]
+    every_option = {"label_smoothing": 0.1, "z_loss": 0.01, "soft_cap": 3.0, "ignore_index": vocab_size - 1}
     yield _sample(dtype, (m,), shapes.depth, n, reduction="sum", transpose_w=True, precision="highest")
     yield _sample(
         dtype,
         (rows,),
         shapes.ragged_depth,
-        words,
+        vocab_size,
         True,
         reduction="none",
         precision="highest",

@@ -28,8 +28,8 @@ def _split(head: Head, operands: Arrays, results: Collection[str]) -> tuple[Arra
 
 
 def _rows(head: Head, w: Array, least: int) -> int:
-    words = head.words(w)
-    return max(least, _FEWEST_LOGITS // words) if isinstance(words, int) else least
+    vocab_size = head.vocab_size(w)
+    return max(least, _FEWEST_LOGITS // vocab_size) if isinstance(vocab_size, int) else least
 
 
 def _zeros(head: Head, operands: Arrays, results: Collection[str]) -> Arrays:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops import validate
+from jaxops.base import validate
 from jaxops.ops.dropout import mask
 
 

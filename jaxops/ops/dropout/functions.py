@@ -11,14 +11,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops import validate
+from jaxops.base import validate
+from jaxops.base.dtypes import working_dtype
+from jaxops.base.settings import current_settings
 from jaxops.dispatch import apply
-from jaxops.dtypes import working_dtype
 from jaxops.ops.arithmetic import multiply
 from jaxops.ops.dropout import mask
 from jaxops.ops.dropout.arguments import checked_mask_shape, checked_rate, key_words
 from jaxops.ops.dropout.rule import Dropout
-from jaxops.settings import current_settings
 
 _MODES = ("upscale_in_train", "downscale_in_infer")
 
@@ -37,10 +37,12 @@ def dropout(
     """Sets each element to 0 with probability `rate`. Scaling is done in float32, and rounded once.
 
     The mask depends only on the key, the rate and each element's position. The backward regenerates it.
+    A dropped element is 0 even if it was inf or NaN.
 
     Args:
         x: The array.
-        rate: In [0, 1], resolved to 2**-16. It may be traced, and then gives NaN if it is out of range.
+        rate: In [0, 1], resolved to 2**-16. It may be traced and differentiated. A traced rate that is out
+            of range gives NaN.
         key: A typed or legacy JAX key. Not needed when `deterministic`, or for a rate of 0 that isn't traced.
         deterministic: Inference: nothing is dropped.
         mode: "upscale_in_train" is `x * mask / (1 - rate)`, and `x` at inference. "downscale_in_infer" is

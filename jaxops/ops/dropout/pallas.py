@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops.backends.pallas.device import Run, Swept
+from jaxops.backends.pallas.device import RunSweep, Swept
 from jaxops.backends.pallas.sweep import LANES, Mask, Sweep
 from jaxops.backends.stage import Arrays
 from jaxops.ops.dropout import mask
@@ -29,7 +29,7 @@ def _even_rows(mask_shape: tuple[int, ...], block: tuple[int, ...]) -> tuple[int
     return first, step
 
 
-def _dropout(run: Run, stage: Drop, operands: Arrays) -> Arrays:
+def _dropout(run: RunSweep, stage: Drop, operands: Arrays) -> Arrays:
     x, key, rank = operands["x"], operands["key"], len(stage.mask_shape)
     examples, block = x.shape[:-rank], x.shape[-rank:]
     first, row_step = _even_rows(stage.mask_shape, block)

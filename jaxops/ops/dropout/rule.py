@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops.backends.stage import Arrays
-from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted
+from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted
 from jaxops.ops.dropout.stages import Drop
 
 
@@ -42,7 +42,7 @@ class Dropout(Op):
             gradients["scale"] = (kept * dout.astype(dtype)).sum(range(-len(self.mask_shape), 0))
         return gradients
 
-    def labels(self, shapes: Shapes) -> Labels:
+    def labels(self, shapes: Shapes) -> AxisLabels:
         axes = tuple(range(-len(shapes["x"]), 0))
         examples = axes[: -len(self.mask_shape)]
         vectors = dict.fromkeys(("key", "origin"), (*examples, None))

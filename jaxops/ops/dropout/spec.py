@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops.dtypes import FLOAT32
+from jaxops.base.dtypes import FLOAT32
 from jaxops.ops.dropout import dropout, oracle
-from jaxops.specs.bounds import require
-from jaxops.specs.samples import HUGE, MATRIX, Operand, Sample, Shapes, sample, special, turn_of
-from jaxops.specs.spec import Benchmark, Spec, Subject
+from jaxops.ops.specs.bounds import require
+from jaxops.ops.specs.samples import HUGE, MATRIX, Operand, Sample, SampleSizes, sample, special, turn_of
+from jaxops.ops.specs.spec import Benchmark, Spec, Subject
 
 _KEY = np.array([0x243F6A88, 0x85A308D3], np.uint32)
 _RATE = 0.1
@@ -28,7 +28,7 @@ def _oracle(sample: Sample, x: np.ndarray, dout: np.ndarray) -> dict[str, np.nda
     return {"out": np.where(kept, x / (1 - rate), 0), "dx": np.where(kept, dout / (1 - rate), 0)}
 
 
-def _checked(dtype: np.dtype, shapes: Shapes) -> Iterator[Sample]:
+def _checked(dtype: np.dtype, shapes: SampleSizes) -> Iterator[Sample]:
     for turn in (turn_of(dtype), turn_of(dtype) + 1):
         yield Sample((special(shapes[turn], dtype),), {"rate": float(np.float32(_RATE))}, cotangent=special)
 

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 
 from jaxops.backends.stage import Arrays, Stage
-from jaxops.dtypes import working_dtype
+from jaxops.base.dtypes import working_dtype
 from jaxops.ops.dropout import mask
 
 

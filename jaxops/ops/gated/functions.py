@@ -4,12 +4,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops import validate
+from jaxops.base import validate
+from jaxops.base.dtypes import result_dtype, working_dtype
+from jaxops.base.settings import current_settings
 from jaxops.dispatch import apply
-from jaxops.dtypes import result_dtype, working_dtype
 from jaxops.ops.activations import ACTIVATIONS
 from jaxops.ops.gated.rule import Gated, Glu
-from jaxops.settings import current_settings
 
 
 def gated(

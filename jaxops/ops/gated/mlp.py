@@ -7,15 +7,15 @@ from typing import Any
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops import validate
+from jaxops.base import validate
+from jaxops.base.dtypes import result_dtype
+from jaxops.base.settings import current_settings
 from jaxops.dispatch import apply
 from jaxops.dispatch.sharding import resharded
-from jaxops.dtypes import result_dtype
 from jaxops.ops.activations import ACTIVATIONS
 from jaxops.ops.gated.mlp_rule import GatedMlp
 from jaxops.ops.linear.arguments import make_layer
 from jaxops.policy import compute_dtype
-from jaxops.settings import current_settings
 
 
 def _check_shapes(x: Array, w_gate: Array, w_up: Array, w_down: Array, *, transposed: bool) -> None:
@@ -48,6 +48,8 @@ def gated_mlp(
     The backward saves only `x` and the two projections, and recomputes their product. Those `[..., H]`
     arrays and their gradients are held in the compute dtype, but a gate with a bias in float32. The result
     and each input's gradient are summed in float32 and rounded once.
+
+    On an Explicit mesh any of K, H and N may be sharded, and partial sums are added in float32.
 
     Args:
         x: `[..., K]`.

@@ -7,9 +7,9 @@ from typing import Any
 from jax import Array, lax
 
 from jaxops.backends.stage import Arrays
-from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted
+from jaxops.base.dtypes import working_dtype
+from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted
 from jaxops.dispatch.sharding import summed_over, varying_axes
-from jaxops.dtypes import working_dtype
 from jaxops.ops.gated.stages import GatedBackward, GatedForward
 from jaxops.ops.linear.layer import Layer
 from jaxops.ops.linear.stages import LinearBackward, LinearForward
@@ -124,7 +124,7 @@ class GatedMlp(Op):
     def rounds(self, operand: str) -> bool:
         return not operand.startswith("bias")
 
-    def labels(self, shapes: Shapes) -> Labels:
+    def labels(self, shapes: Shapes) -> AxisLabels:
         rows = tuple(range(len(shapes["x"]) - 1))
         labels: dict[str, tuple[Hashable, ...]] = {"x": (*rows, "k"), "out": (*rows, "n")}
         for name, axes in zip(PROJECTIONS, [("k", "h"), ("k", "h"), ("h", "n")], strict=True):

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxops.ops.activations.oracle import activate
 from jaxops.ops.linear.oracle import linear
-from jaxops.specs.float64 import f64, rounded
+from jaxops.ops.specs.float64 import f64, rounded
 
 
 @np.errstate(all="ignore")

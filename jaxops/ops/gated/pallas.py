@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jaxops.backends.pallas.device import Run, Swept
+from jaxops.backends.pallas.device import RunSweep, Swept
 from jaxops.backends.pallas.sweep import COLS, ROWS, Sweep, matrix
 from jaxops.backends.stage import Arrays
 from jaxops.ops.activations import ACTIVATIONS
@@ -17,7 +17,7 @@ def _formula(activation: str, gate: Any, up: Any = None, dout: Any = None) -> Ar
     return {"dup": dout * value} | ({} if up is None else {"dgate": dout * up * slope})
 
 
-def _gated(run: Run, stage: GatedForward | GatedBackward, operands: Arrays) -> Arrays:
+def _gated(run: RunSweep, stage: GatedForward | GatedBackward, operands: Arrays) -> Arrays:
     full = operands["gate"].shape
     shape = (1, *matrix(full))
     sweep = Sweep(
@@ -30,7 +30,7 @@ def _gated(run: Run, stage: GatedForward | GatedBackward, operands: Arrays) -> A
     return {name: result.reshape(full) for name, result in run(sweep).items()}
 
 
-def _glu(run: Run, stage: GluForward | GluBackward, operands: Arrays) -> Arrays:
+def _glu(run: RunSweep, stage: GluForward | GluBackward, operands: Arrays) -> Arrays:
     full = operands["x"].shape
     half = list(full)
     half[stage.axis] //= 2

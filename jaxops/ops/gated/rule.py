@@ -3,7 +3,7 @@
 import dataclasses
 
 from jaxops.backends.stage import Arrays
-from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes, labels_except
+from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes, labels_except
 from jaxops.ops.gated.stages import GatedBackward, GatedForward, GluBackward, GluForward
 
 
@@ -22,7 +22,7 @@ class Gated(Op):
         )
         return by_operand(run(stage, {"dout": cotangents["out"], **saved}))
 
-    def labels(self, shapes: Shapes) -> Labels:
+    def labels(self, shapes: Shapes) -> AxisLabels:
         return dict.fromkeys(("gate", "up", "out"), tuple(range(len(shapes["gate"]))))
 
 
@@ -44,5 +44,5 @@ class Glu(Op):
         )
         return by_operand(run(stage, {"dout": cotangents["out"], **saved}))
 
-    def labels(self, shapes: Shapes) -> Labels:
+    def labels(self, shapes: Shapes) -> AxisLabels:
         return dict.fromkeys(("x", "out"), labels_except(self.axis, len(shapes["x"])))

@@ -10,15 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from jaxops.ops.activations import ACTIVATIONS
 from jaxops.ops.activations.oracle import root_slack
 from jaxops.ops.activations.plain import PLAIN_ACTIVATIONS
 from jaxops.ops.gated import gated, gated_mlp, glu, oracle
 from jaxops.ops.linear.spec import product_bound
-from jaxops.specs.bounds import Bound, elementwise
-from jaxops.specs.samples import HUGE, MATRIX, ROWS, Operand, Sample, Shape, Shapes, sample, special, turn_of
-from jaxops.specs.spec import Benchmark, Expected, Spec, Subject
+from jaxops.ops.specs.bounds import Bound, elementwise
+from jaxops.ops.specs.samples import (
+    HUGE,
+    MATRIX,
+    ROWS,
+    Operand,
+    Sample,
+    SampleSizes,
+    Shape,
+    sample,
+    special,
+    turn_of,
+)
+from jaxops.ops.specs.spec import Benchmark, Expected, Spec, Subject
 
 _SMALL = (8, 6, 64)
 
@@ -33,7 +44,7 @@ def _bound(expected: Expected) -> Bound:
     return elementwise(expected.exact, expected.dtype, slack if expected.name == "dgate" else 0)
 
 
-def _checked(dtype: np.dtype, shapes: Shapes) -> Iterator[Sample]:
+def _checked(dtype: np.dtype, shapes: SampleSizes) -> Iterator[Sample]:
     choices = [shapes.tidy, shapes.ragged_rows, shapes.ragged, (math.prod(shapes.ragged),)]
     for turn, activation in enumerate(ACTIVATIONS, turn_of(dtype)):
         yield sample(
@@ -79,7 +90,7 @@ def _glu_oracle(sample: Sample, x: np.ndarray, dout: np.ndarray) -> dict[str, np
     return {"out": out, "dx": np.concatenate([dup, dgate], axis)}
 
 
-def _checked_glus(dtype: np.dtype, shapes: Shapes) -> Iterator[Sample]:
+def _checked_glus(dtype: np.dtype, shapes: SampleSizes) -> Iterator[Sample]:
     rows, cols = shapes[turn_of(dtype)]
     yield sample(special((2 * rows, cols), dtype, at=rows * cols), axis=0)  # They go in the gate.
     rows, cols = shapes[turn_of(dtype) + 1]
@@ -127,7 +138,7 @@ def _mlp_oracle(sample: Sample, *inputs: Any) -> dict[str, np.ndarray]:
     return dict(zip(("out", "dx", "dw_gate", "dw_up", "dw_down"), results, strict=True))
 
 
-def _checked_mlps(dtype: np.dtype, shapes: Shapes) -> Iterator[Sample]:
+def _checked_mlps(dtype: np.dtype, shapes: SampleSizes) -> Iterator[Sample]:
     m, h = shapes[turn_of(dtype)]
     yield _mlp(dtype, m, shapes.depth, h, precision="highest")
 

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxops import validate
-from jaxops.dtypes import result_dtype
+from jaxops.base import validate
+from jaxops.base.dtypes import result_dtype
 from jaxops.ops.activations import ACTIVATIONS
 from jaxops.ops.linear.layer import Layer
 from jaxops.policy import compute_dtype

@@ -7,7 +7,7 @@ from jax import lax
 from jaxops.backends.native import cpu
 from jaxops.backends.native.call import why_not_dtypes
 from jaxops.backends.stage import Arrays, Avals, Kernel
-from jaxops.dtypes import BFLOAT16, FLOAT32
+from jaxops.base.dtypes import BFLOAT16, FLOAT32
 from jaxops.ops.linear import xla
 from jaxops.ops.linear.layer import Layer, matrix_sizes
 from jaxops.ops.linear.matrices import call_on_matrices
@@ -77,7 +77,7 @@ def _why_fused_is_slower(stage: LinearForward | LinearBackward, operands: Avals)
     if why := _why_shape_is_slower(stage.layer, operands):
         return why
     if stage.layer.compute_dtype == BFLOAT16 and cpu.xla_multiplies_bfloat16_faster():
-        return "the products go to XLA, which has this CPU's bfloat16 matrix instructions"
+        return "the matmuls go to XLA, which has this CPU's bfloat16 matrix instructions"
     return None
 
 

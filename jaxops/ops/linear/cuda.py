@@ -10,7 +10,7 @@ from jax import lax
 from jaxops.backends.native import cuda
 from jaxops.backends.native.call import call, why_not_dtypes
 from jaxops.backends.stage import Arrays, Avals, Kernel
-from jaxops.dtypes import FLOAT32
+from jaxops.base.dtypes import FLOAT32
 from jaxops.ops.linear.layer import matrix_sizes
 from jaxops.ops.linear.matrices import call_on_matrices
 from jaxops.ops.linear.stages import LinearBackward, why_no_epilogue

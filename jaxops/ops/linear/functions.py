@@ -7,13 +7,13 @@ from typing import Any
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops import validate
+from jaxops.base import validate
+from jaxops.base.dtypes import result_dtype
+from jaxops.base.settings import current_settings
 from jaxops.dispatch import apply
 from jaxops.dispatch.sharding import resharded
-from jaxops.dtypes import result_dtype
 from jaxops.ops.linear.arguments import checked_layer
 from jaxops.ops.linear.rule import Linear
-from jaxops.settings import current_settings
 
 
 def linear(
@@ -37,6 +37,14 @@ def linear(
     Each gradient has its input's dtype and is rounded once too, so a float32 weight used in bfloat16 gets a
     gradient that never passed through bfloat16.
 
+    The backward saves `x` and `w` only if the other's gradient is wanted. An activation also saves its slope,
+    or for a squared ReLU the pre-activation, in the compute dtype, or in float32 if the output has another
+    dtype. A ReLU uses its output instead, unless that is float16 and the compute dtype isn't. Where XLA or
+    AVX-512 BF16 multiplies, the activation's gradient is rounded to the compute dtype too.
+
+    Under `vmap`, examples that share `w` fold into one kernel call. Ensembles and per-example gradients of
+    `w` take a call for each example, or XLA if they are small.
+
     Args:
         x: `[..., K]`, or `[K, ...]` with `transpose_x`.
         w: `[K, N]`, or `[N, K]` with `transpose_w`.
@@ -46,7 +54,7 @@ def linear(
         transpose_w: Whether the last axis of `w` is the contracted one.
         policy: A `Policy`, its string or a `jmp.Policy`. `x` and `w` are rounded to its compute dtype, which
             is also the result's. Without one, the arrays promote as in `jax.numpy`.
-        precision: For float32 products, as in `jnp.matmul`.
+        precision: For float32 matmuls, as in `jnp.matmul`.
         out_dtype: Overrides the result's dtype, for instance to get float32 logits.
         out_sharding: The result's sharding on an Explicit mesh.
         axis_name: The `shard_map` axis, or axes, over which K is sharded. The parts are summed in float32

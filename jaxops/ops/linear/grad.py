@@ -8,15 +8,15 @@ import jax
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops import validate
 from jaxops.backends.stage import Arrays
-from jaxops.dispatch import Labels, Op, Run, Shapes, apply
+from jaxops.base import validate
+from jaxops.base.dtypes import working_dtype
+from jaxops.base.settings import current_settings
+from jaxops.dispatch import AxisLabels, Op, Run, Shapes, apply
 from jaxops.dispatch.sharding import explicit_mesh, resharded, summed_over, varying_axes
-from jaxops.dtypes import working_dtype
 from jaxops.ops.linear.arguments import checked_layer
 from jaxops.ops.linear.layer import Layer, layer_labels
 from jaxops.ops.linear.stages import LinearBackward
-from jaxops.settings import current_settings
 
 _ACCUMULATORS = {"dw": "w_sum", "dbias": "bias_sum"}
 
@@ -67,7 +67,7 @@ class LinearGrad(Op):
     def asks_for_precision(self) -> bool:
         return self.layer.asks_for_precision
 
-    def labels(self, shapes: Shapes) -> Labels:
+    def labels(self, shapes: Shapes) -> AxisLabels:
         labels = layer_labels(self.layer, len(shapes["x"]))
         twins = {"dx": "x", "dw": "w", "w_sum": "w", "dbias": "bias", "bias_sum": "bias"}
         return labels | {name: labels[twin] for name, twin in twins.items()}
@@ -115,6 +115,10 @@ def linear_grad(
 ) -> LinearGrads:
     """Computes the gradients of `linear`: with `dz = dout * activation'(preactivation)`, they are
     `dz @ w.T`, `x.T @ dz` and the sum of the rows of `dz`. Each is rounded once.
+
+    Inside `shard_map`, each gradient is summed until it varies like its accumulator, or else like `x` or `w`.
+    To put off the sum over the data axis, pass accumulators that vary over it. With `check_vma=False` nothing
+    is summed.
 
     Args:
         dout: The gradient of the layer's output, `[..., N]`.

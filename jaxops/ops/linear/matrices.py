@@ -5,10 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxops.backends.native.call import call
-from jaxops.backends.stage import Arrays
+from jaxops.backends.stage import Arrays, Shape
 from jaxops.ops.linear.layer import Layer
-
-Shape = tuple[int, ...]
 
 _ACCUMULATORS = {"w_sum": "dw", "bias_sum": "dbias"}
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxops.ops.activations.oracle import activate
-from jaxops.specs.float64 import f64, rounded
+from jaxops.ops.specs.float64 import f64, rounded
 
 
 def linear(

@@ -5,7 +5,7 @@ import math
 
 from jax import Array
 
-from jaxops.backends.pallas.device import Multiplied, Multiply, Run, Swept
+from jaxops.backends.pallas.device import Multiplied, Multiply, RunSweep, Swept
 from jaxops.backends.pallas.product import Product
 from jaxops.backends.pallas.sweep import ROWS, Sweep, matrix
 from jaxops.backends.stage import Arrays, Avals
@@ -42,7 +42,7 @@ def _forward(multiply: Multiply, stage: LinearForward, operands: Arrays) -> Arra
     return {name: result.reshape(*rows, n) for name, result in multiply(product).items()}
 
 
-def _forward_around_xla(run: Run, stage: LinearForward, operands: Arrays) -> Arrays:
+def _forward_around_xla(run: RunSweep, stage: LinearForward, operands: Arrays) -> Arrays:
     product = xla.forward_product(stage.layer, operands["x"], operands["w"])
     shape = (1, *matrix(product.shape))
     inputs = {"product": product.reshape(shape)}
@@ -58,7 +58,7 @@ def _forward_around_xla(run: Run, stage: LinearForward, operands: Arrays) -> Arr
     return {name: result.reshape(product.shape) for name, result in run(sweep).items()}
 
 
-def _backward(run: Run, stage: LinearBackward, operands: Arrays) -> Arrays:
+def _backward(run: RunSweep, stage: LinearBackward, operands: Arrays) -> Arrays:
     """One pass gives dz in the compute dtype, and dbias from its unrounded terms."""
     layer, dout = stage.layer, operands["dout"]
     if why_no_epilogue(stage, operands):
@@ -89,7 +89,7 @@ def _backward(run: Run, stage: LinearBackward, operands: Arrays) -> Arrays:
 
 
 def _why_forward_is_slower(stage: LinearForward, operands: Avals) -> str | None:
-    return None if stage.layer.activation else "without an activation, XLA's product needs no second pass"
+    return None if stage.layer.activation else "without an activation, XLA's matmul needs no second pass"
 
 
 KERNELS = {

@@ -8,8 +8,8 @@ from typing import Any
 from jax import Array, lax
 
 from jaxops.backends.stage import Arrays
-from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
-from jaxops.dtypes import FLOAT16, common_dtype, working_dtype
+from jaxops.base.dtypes import FLOAT16, common_dtype, working_dtype
+from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
 from jaxops.ops import activations
 from jaxops.ops.linear.layer import Layer, layer_labels
 from jaxops.ops.linear.stages import LinearBackward, LinearForward
@@ -76,7 +76,7 @@ class Linear(Op):
     def rounds(self, operand: str) -> bool:
         return operand != "bias"
 
-    def labels(self, shapes: Shapes) -> Labels:
+    def labels(self, shapes: Shapes) -> AxisLabels:
         return layer_labels(self.layer, len(shapes["x"]))
 
     def batch_axis(self, name: str) -> int | None:

@@ -11,15 +11,16 @@ import ml_dtypes
 import numpy as np
 from jax import Array, lax
 
+from jaxops.backends.stage import Shape
+from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from jaxops.dispatch.sharding import varying_axes
-from jaxops.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from jaxops.ops.activations import ACTIVATIONS
 from jaxops.ops.activations.oracle import activate
 from jaxops.ops.activations.plain import PLAIN_ACTIVATIONS
 from jaxops.ops.linear import LinearGrads, linear, linear_grad, oracle
-from jaxops.specs.bounds import Bound, product
-from jaxops.specs.samples import HUGE, ROWS, Operand, Sample, Shape, Shapes, placing, sample, turn_of
-from jaxops.specs.spec import Benchmark, Expected, Spec, Subject, rounded_once
+from jaxops.ops.specs.bounds import Bound, product
+from jaxops.ops.specs.samples import HUGE, ROWS, Operand, Sample, SampleSizes, placing, sample, turn_of
+from jaxops.ops.specs.spec import Benchmark, Expected, Spec, Subject, rounded_once
 
 # ReLU is left to linear_grad: a pre-activation that is nearly 0 may take either sign, and either slope.
 _SMOOTH = ("gelu", "silu", "gelu_tanh", "sigmoid", "squared_relu")
@@ -33,7 +34,7 @@ def _layer(
     return sample(x, w, Operand((n,), dtype, 0.1), **options)
 
 
-def _exact_layer(turn: int, shape: Shape, shapes: Shapes, dtype: np.dtype, **options: Any) -> Sample:
+def _exact_layer(turn: int, shape: Shape, shapes: SampleSizes, dtype: np.dtype, **options: Any) -> Sample:
     k = shapes.ragged_depth if shape == shapes.ragged else shapes.depth
     options |= {"transpose_x": turn % 4 >= 2, "transpose_w": turn % 2 == 1}
     return _layer(dtype, shape[0], k, shape[1], **options, policy=f"c={dtype}", precision="highest")
@@ -63,7 +64,7 @@ def _plain(
     return PLAIN_ACTIVATIONS[activation]((lax.psum(part, axis_name) if axis_name else part) + bias)
 
 
-def _checked(dtype: np.dtype, shapes: Shapes) -> Iterator[Sample]:
+def _checked(dtype: np.dtype, shapes: SampleSizes) -> Iterator[Sample]:
     for index, shape in enumerate([shapes.tidy, shapes.ragged_rows, shapes.ragged]):
         options = {
             "w_dtype": FLOAT32 if index == 1 else dtype,
@@ -156,7 +157,7 @@ def _grad_oracle(sample: Sample, dout: Any, x: Any, w: Any, *saved: Any) -> dict
     return {"dx": exact["dx"], "dw": exact["dw"] + w_sum, "dbias": np.vstack([dz, bias_sum])}
 
 
-def _checked_grads(dtype: np.dtype, shapes: Shapes) -> Iterator[Sample]:
+def _checked_grads(dtype: np.dtype, shapes: SampleSizes) -> Iterator[Sample]:
     for index, shape in enumerate([shapes[turn_of(dtype)], shapes[turn_of(dtype) + 1], (0, shapes.tidy[1])]):
         turn = 2 * turn_of(dtype) + index
         layer = _exact_layer(

@@ -10,10 +10,10 @@ from jax import Array
 
 from jaxops.backends.stage import Arrays, Avals, Stage
 from jaxops.backends.xla import rounded
-from jaxops.dtypes import working_dtype
+from jaxops.base.dtypes import working_dtype
 from jaxops.ops import activations
 from jaxops.ops.linear.layer import SAVED, Layer, forward_as_product, matrix_sizes
-from jaxops.ops.linear.xla import Axes, contract, forward_product, plus, stored_product
+from jaxops.ops.linear.xla import ContractedAxes, contract, forward_product, plus, stored_product
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,13 +100,13 @@ class LinearBackward(_LinearStage):
         """Whichever of dx and dw the stage asks for. Those named in `stored` are rounded by their product."""
         layer, results = self.layer, {}
 
-        def product(name: str, a: Array, b: Array, axes: Axes, transposed: bool) -> Array:
+        def product(name: str, a: Array, b: Array, axes: ContractedAxes, transposed: bool) -> Array:
             multiply = stored_product if name in stored else contract
             return multiply(layer, axes[::-1], b, a) if transposed else multiply(layer, axes, a, b)
 
         rows = tuple(range(dz.ndim - 1))
         if "dx" in self.results:
-            axes: Axes = (dz.ndim - 1,), (int(not layer.transpose_w),)
+            axes: ContractedAxes = (dz.ndim - 1,), (int(not layer.transpose_w),)
             results["dx"] = product("dx", dz, operands["w"], axes, layer.transpose_x).astype(
                 self.dtypes["dx"]
             )

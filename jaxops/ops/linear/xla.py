@@ -9,15 +9,15 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops import compat
-from jaxops.dtypes import working_dtype
+from jaxops.base import compat
+from jaxops.base.dtypes import working_dtype
 from jaxops.ops.linear.layer import Layer
 
-Axes = tuple[Sequence[int], Sequence[int]]
+ContractedAxes = tuple[Sequence[int], Sequence[int]]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def contract(layer: Layer, axes: Axes, a: Array, b: Array) -> Array:
+def contract(layer: Layer, axes: ContractedAxes, a: Array, b: Array) -> Array:
     """The unrounded product of `a` and `b`, each first rounded to the compute dtype."""
     compute = layer.compute_dtype
     a, b = a.astype(compute), b.astype(compute)
@@ -27,7 +27,7 @@ def contract(layer: Layer, axes: Axes, a: Array, b: Array) -> Array:
 
 
 def _contract_jvp(
-    layer: Layer, axes: Axes, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+    layer: Layer, axes: ContractedAxes, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     # Autodiff would round tangents and gradients to the compute dtype along with the operands.
     working = working_dtype(layer.compute_dtype)
@@ -52,7 +52,7 @@ def rounded_to(x: Array, dtype: np.dtype) -> Array:
 rounded_to.defjvp(lambda dtype, xs, dxs: (rounded_to(xs[0], dtype), dxs[0].astype(working_dtype(dtype))))
 
 
-def stored_product(layer: Layer, axes: Axes, a: Array, b: Array) -> Array:
+def stored_product(layer: Layer, axes: ContractedAxes, a: Array, b: Array) -> Array:
     """`contract`, rounded to the compute dtype as it is written. A cast would be another pass over memory."""
     a, b = a.astype(layer.compute_dtype), b.astype(layer.compute_dtype)
     return lax.dot_general(a, b, (axes, ((), ())), layer.precision, layer.compute_dtype)

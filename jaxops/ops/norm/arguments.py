@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from jaxops import validate
+from jaxops.base import validate
+from jaxops.base.dtypes import result_dtype
+from jaxops.base.settings import current_settings
 from jaxops.dispatch import apply
-from jaxops.dtypes import result_dtype
 from jaxops.ops.norm.rule import Norm
-from jaxops.settings import current_settings
 
 
 def checked_epsilon(value: Any, argument: str = "epsilon") -> float:

@@ -22,6 +22,12 @@ def rms_norm(
 
     The mean is over the last axis. The backward saves the input and one number for each row.
 
+    With a residual, the saved input is the sum if that is float32, and otherwise its two terms. Squares must
+    fit in float32, which holds for values up to about 1e17. Where terms cancel, as when a bias takes a result
+    to nearly zero, the error bound grows by 1e-6 of the terms' sizes. On an Explicit mesh, an `x` that is
+    sharded along its last axis is gathered first. In `shard_map`, each device normalises the columns that it
+    has. All this holds for `layer_norm` too.
+
     Args:
         x: An array of shape `[..., N]`.
         scale: Of shape `[N]` and any float dtype, which its gradient has too. With None, nothing is scaled.

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any, ClassVar
 
 from jaxops.backends.stage import Arrays
-from jaxops.dispatch import Labels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes, labels_except
-from jaxops.dtypes import working_dtype
+from jaxops.base.dtypes import working_dtype
+from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes, labels_except
 from jaxops.ops.norm.stages import PARAMETERS, NormBackward, NormForward
 
 _INPUTS = ("x", "residual")
@@ -58,7 +58,7 @@ class Norm(Op):
         gradients = by_operand(run(stage, {f"d{name}": each for name, each in cotangents.items()} | saved))
         return gradients | ({"residual": gradients["x"]} if are_alike else {})
 
-    def labels(self, shapes: Shapes) -> Labels:
+    def labels(self, shapes: Shapes) -> AxisLabels:
         rows = labels_except(-1, len(shapes["x"]))
         return {name: (None,) if name in PARAMETERS else rows for name in (*shapes, *self.results)}
 

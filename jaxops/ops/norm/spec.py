@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.dtypes import BFLOAT16, FLOAT32, common_dtype
+from jaxops.base.dtypes import BFLOAT16, FLOAT32, common_dtype
 from jaxops.ops.norm import layer_norm, oracle, rms_norm
-from jaxops.specs.bounds import Bound, elementwise, require
-from jaxops.specs.float64 import f64, sum_to, ulp
-from jaxops.specs.samples import Operand, Sample, Shapes, placing, sample, turn_of
-from jaxops.specs.spec import Benchmark, Expected, Spec, Subject
+from jaxops.ops.specs.bounds import Bound, elementwise, require
+from jaxops.ops.specs.float64 import f64, sum_to, ulp
+from jaxops.ops.specs.samples import Operand, Sample, SampleSizes, placing, sample, turn_of
+from jaxops.ops.specs.spec import Benchmark, Expected, Spec, Subject
 
 # What float32 may lose of the terms that make a result.
 _CANCELLATION = 1e-6
@@ -84,7 +84,7 @@ def _shift(values: np.ndarray) -> None:
     values += 300
 
 
-def _checked(parameters: Sequence[str], dtype: np.dtype, shapes: Shapes) -> Iterator[Sample]:
+def _checked(parameters: Sequence[str], dtype: np.dtype, shapes: SampleSizes) -> Iterator[Sample]:
     turn = turn_of(dtype)
     yield _sample(Operand(shapes[turn], dtype, 4, edit=_shift), dict.fromkeys(parameters, FLOAT32))
     x = Operand(shapes[turn + 1], dtype, edit=placing(60000, -0.0, 2.0**-20))

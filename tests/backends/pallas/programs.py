@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import jaxops
-from jaxops.ops.specs import SPECS
+from jaxops.ops.registry import SPECS
 from tests.constants import BF16
 from tests.support import with_gradients
 

@@ -11,8 +11,8 @@ from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, make_single_device_sharding, use_abstract_mesh
 
 import jaxops
-from jaxops import compat
 from jaxops.backends import table
+from jaxops.base import compat
 from tests.support import ROOT
 
 H100 = "cuda", AbstractDevice("NVIDIA H100", 132, "gpu")

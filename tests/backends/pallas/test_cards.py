@@ -6,10 +6,10 @@ import jax
 import pytest
 
 import jaxops
-from jaxops import compat
+from jaxops.base import compat
 from jaxops.ops.arithmetic import oracle as arithmetic_oracle
 from jaxops.ops.gated import oracle as gated_oracle
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F32
 from tests.support import assert_normwise, assert_rounded_once, assert_summed_once, layer_inputs, normal
 
@@ -24,7 +24,7 @@ def interpreted_on(fn, *arguments, **card):
     from jaxops.backends.pallas_gpu import DEVICE, launch
     from jaxops.backends.pallas_gpu.card import Card
     from jaxops.backends.table import _table
-    from jaxops.tune.trial import kernel_calls
+    from jaxops.tuning.trial import kernel_calls
 
     *_, eqn = kernel_calls(jax.make_jaxpr(fn)(*arguments).jaxpr)
     stage = eqn.params["call"].stage

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import jaxops
-from jaxops import compat
+from jaxops.base import compat
 from tests.backends.pallas import targets
 from tests.backends.pallas.programs import PROGRAMS, dropout, step
 

@@ -10,7 +10,7 @@ import pytest
 import jaxops
 from jaxops.ops.arithmetic import oracle as arithmetic_oracle
 from jaxops.ops.gated import oracle as gated_oracle
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F32
 from tests.support import (
     assert_normwise,

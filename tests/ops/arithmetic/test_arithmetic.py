@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import jaxops
 from jaxops.ops.arithmetic import oracle
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, DTYPES, F16, F32
 from tests.support import (
     assert_rounded_once,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.specs.float64 import f64, rounded
+from jaxops.ops.specs.float64 import f64, rounded
 from tests.constants import BF16, DTYPES, F16, F32
 from tests.support import normal, with_gradients
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.specs.float64 import f64, ulp
+from jaxops.ops.specs.float64 import f64, ulp
 from tests.constants import BF16, F16, F32, HALVES
 from tests.support import all_values
 

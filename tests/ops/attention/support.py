@@ -12,7 +12,7 @@ import numpy as np
 import jaxops
 from jaxops.ops.attention import oracle
 from jaxops.ops.attention.formulas import Formulas
-from jaxops.specs.float64 import f64, sum_to
+from jaxops.ops.specs.float64 import f64, sum_to
 from tests.constants import BF16, F32
 from tests.support import assert_normwise, normal, rounding, with_gradients
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops import compat
+from jaxops.base import compat
 from tests.backends.pallas import targets
 from tests.constants import BF16, F16, F32
 from tests.ops.attention.support import Case, booleans, dropping, packed

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F16, F32
 from tests.ops.attention.support import KEY, Case, booleans, check_with_matrix_units, dropping, packed
 from tests.support import assert_normwise, assert_same_tree, normal, rounding, with_gradients

@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxops
 from jaxops.ops.cross_entropy import oracle
-from jaxops.specs.float64 import rounded
+from jaxops.ops.specs.float64 import rounded
 from tests.constants import F32
 from tests.support import assert_normwise, normal
 

@@ -11,7 +11,7 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import jaxops
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16
 from tests.ops.cross_entropy.support import assert_right, cotangent, differentiated, inputs, loss
 from tests.support import assert_normwise

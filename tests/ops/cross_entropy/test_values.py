@@ -8,7 +8,7 @@ import pytest
 
 import jaxops
 from jaxops.ops.cross_entropy import oracle
-from jaxops.specs.float64 import f64, rounded
+from jaxops.ops.specs.float64 import f64, rounded
 from tests.constants import BF16, F16, F32
 from tests.ops.cross_entropy.support import assert_right, check, cotangent, inputs, loss, step
 from tests.support import assert_normwise

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops.base.settings import current_settings
 from jaxops.dispatch import kernel_call
 from jaxops.ops.dropout import mask, oracle
 from jaxops.ops.dropout.stages import Drop
-from jaxops.settings import current_settings
 
 KEY = jax.random.key(7)
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import jaxops
 from jaxops.ops.activations.oracle import root_slack
 from jaxops.ops.gated import oracle
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import ACTIVATIONS, BF16, DTYPES, F16, F32, HALVES
 from tests.support import (
     all_values,

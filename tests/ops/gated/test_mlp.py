@@ -11,7 +11,7 @@ from jax import P
 
 import jaxops
 from jaxops.ops.gated import oracle
-from jaxops.specs.float64 import f64, rounded
+from jaxops.ops.specs.float64 import f64, rounded
 from tests.constants import ACTIVATIONS, BF16, F16, F32
 from tests.support import assert_normwise, jitted_with_gradients, normal, with_gradients
 

@@ -10,7 +10,7 @@ import pytest
 import jaxops
 from jaxops import LinearGrads
 from jaxops.ops.linear import oracle
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import ACTIVATIONS, BF16, DTYPES, F32
 from tests.support import assert_normwise, assert_rounded_once, layer_inputs, normal
 

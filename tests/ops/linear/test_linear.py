@@ -14,7 +14,7 @@ import jaxops
 from jaxops.ops.activations import oracle as activations_oracle
 from jaxops.ops.activations.oracle import root_slack
 from jaxops.ops.linear import oracle as linear_oracle
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import ACTIVATIONS, BF16, DTYPES, F16, F32, HALVES
 from tests.support import (
     NORMWISE,

@@ -8,7 +8,7 @@ import pytest
 import jaxops
 from jaxops.ops.activations import SAVE_THEIR_SLOPE
 from jaxops.ops.linear import oracle
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F32, HALVES
 from tests.support import assert_normwise, layer_inputs, rounding
 

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 import jaxops
 from jaxops.ops.activations import oracle as activations_oracle
 from jaxops.ops.linear import oracle as linear_oracle
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F32
 from tests.support import assert_normwise, custom_calls, layer_inputs, normal, with_gradients
 

@@ -10,7 +10,7 @@ import jaxops
 from jaxops import LinearGrads
 from jaxops.backends.native import cpu
 from jaxops.ops.linear import oracle
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F16, F32
 from tests.support import assert_normwise, custom_calls, layer_inputs, normal, with_gradients
 
@@ -53,7 +53,7 @@ def test_explain_says_so_and_other_calls_stay_fused():
         return jaxops.linear(x, w, activation="gelu", **options)
 
     x, w, _, _ = layer_inputs((200,), 100, 100, BF16)
-    assert "products go to XLA" in jaxops.explain(layer)(x, w).kernels[0].why
+    assert "matmuls go to XLA" in jaxops.explain(layer)(x, w).kernels[0].why
     assert custom_calls(functools.partial(layer, implementation="ffi"), x, w) == ["linear_forward"]
     assert custom_calls(layer, x.astype(F16), w.astype(F16)) == ["linear_forward"]
 

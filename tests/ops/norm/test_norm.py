@@ -12,7 +12,7 @@ import jaxops
 from jaxops.backends.native.call import call
 from jaxops.ops.norm import oracle
 from jaxops.ops.norm.spec import bound_of
-from jaxops.specs.float64 import f64
+from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F16, F32
 from tests.support import assert_normwise, compiled_text, normal, rounding, saved_for_backward
 

@@ -1,0 +1,116 @@
+"""`explain`: what a function computes in which dtype, and which implementation runs each of our ops."""
+
+import collections
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+from jax.interpreters import partial_eval
+
+from jaxops.amp import lists
+from jaxops.amp.verdicts import reason_in
+from jaxops.base import validate
+from jaxops.dispatch.kernel_call import kernel_p
+from jaxops.dispatch.site import Site
+from jaxops.explain.flops import flops_of
+from jaxops.explain.fusions import fusions, near_misses
+from jaxops.explain.report import Report, Row
+from jaxops.ir.calls import (
+    Call,
+    body_of,
+    inner_jaxprs,
+    is_call,
+)
+from jaxops.ir.tracing import trace
+from jaxops.ir.walk import Visit, walk
+
+_DTYPES = ("float16", "bfloat16", "float32")
+_PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda", "rocm": "rocm", "tpu": "tpu"}
+
+
+def _shards(visit: Visit, devices: int) -> int:
+    """How many devices XLA may split its arrays over."""
+    maps = [call for call in visit.callers if is_call(call, Call.SHARD_MAP) and body_of(call).outvars]
+    if not maps:
+        return devices
+    mesh = body_of(maps[-1]).outvars[0].aval.sharding.mesh
+    return math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+
+
+def _devices(eqn: JaxprEqn) -> int:
+    values = [
+        value for param in eqn.params.values() for value in (param if type(param) is tuple else [param])
+    ]
+    values += [getattr(var.aval, "sharding", None) for var in eqn.invars]
+    return max([1, *(value.mesh.size for value in values if isinstance(value, jax.sharding.NamedSharding))])
+
+
+def _dtype(eqn: JaxprEqn) -> str:
+    if eqn.primitive is kernel_p:
+        return eqn.params["call"].stage.compute_dtype.name
+    dtypes = [var.aval.dtype for var in (*eqn.invars, *eqn.outvars) if hasattr(var.aval, "dtype")]
+    return next((dtype.name for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)), "other")
+
+
+def _rows(visits: Sequence[Visit], platform: str) -> tuple[Row, ...]:
+    devices = max((_devices(visit.eqn) for visit in visits), default=1)
+    counts: dict[tuple[str, str, str], collections.Counter[str]] = collections.defaultdict(
+        collections.Counter
+    )
+    for visit in visits:
+        if inner_jaxprs(eqn := visit.eqn):
+            continue
+        key = (
+            eqn.primitive.name,
+            "",
+            reason_in(visit.scopes) if eqn.primitive.name in lists.PRODUCTS else "",
+        )
+        if eqn.primitive is kernel_p:
+            call, shards = eqn.params["call"], _shards(visit, devices)
+            choice = call.choose([var.aval for var in eqn.invars], Site(platform, shards))
+            request = reason_in(visit.scopes) if call.stage.listed_as else ""
+            whys = filter(None, [request, choice.why, call.stage.remark(shards)])
+            key = (call.stage.name, choice.implementation, "; ".join(whys))
+        dtype = _dtype(eqn)
+        counts[key][dtype if dtype in _DTYPES else "other"] += visit.repeats
+    rows = [Row(op, **count, implementation=name, why=why) for (op, name, why), count in counts.items()]
+    return tuple(sorted(rows, key=lambda row: not row.implementation))
+
+
+def explain(fn: Callable[..., Any], *, platform: str | None = None) -> Callable[..., Report]:
+    """Returns a function that traces `fn` on its arguments, without running it, and reports on its ops.
+
+    A scan's body counts once for each step. A while loop's body, and each branch of a cond, counts once.
+    The report's `fused` lists what `autocast(..., fuse=True)` replaced. Its `near_misses` lists what nearly
+    matched, each with your line and the reason.
+
+    Args:
+        fn: Any JAX function. Arguments that aren't arrays or `jax.ShapeDtypeStruct`s stay static.
+        platform: "cpu", "gpu" (or "cuda"), "rocm" or "tpu". By default, JAX's default back end.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxops
+        >>> x = jnp.ones((8, 8), jnp.bfloat16)
+        >>> jaxops.explain(jaxops.linear, platform="rocm")(x, x)
+        op              float16  bfloat16  float32  other  implementation  why
+        linear_forward  0        1         0        0      xla             there are no kernels for rocm
+        <BLANKLINE>
+        1,024 FLOPs
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function; got {fn!r}")
+    if platform is not None:
+        platform = validate.one_of("platform", platform, _PLATFORMS)
+
+    def report(*args: Any, **kwargs: Any) -> Report:
+        jaxpr = trace(fn, args, kwargs).jaxpr.jaxpr
+        live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        visits = list(walk(live))
+        flops = sum(each.repeats * flops_of(each.eqn) for each in visits if not inner_jaxprs(each.eqn))
+        platform_here = _PLATFORMS[platform or jax.default_backend()]
+        return Report(platform_here, _rows(visits, platform_here), fusions(visits), near_misses(jaxpr), flops)
+
+    return report

@@ -1,0 +1,73 @@
+"""What `explain` returns, and how it prints."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jaxops.fusion.scopes import Fusion, NearMiss
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """The calls of one op, by the dtype that they compute in. Only our ops have an implementation.
+
+    `why` gives the reason for a fallback to XLA, or for a matmul that autocast treats specially.
+    """
+
+    op: str
+    float16: int = 0
+    bfloat16: int = 0
+    float32: int = 0
+    other: int = 0
+    implementation: str = ""
+    why: str = ""
+
+    @property
+    def calls(self) -> int:
+        """In any dtype."""
+        return self.float16 + self.bfloat16 + self.float32 + self.other
+
+
+def aligned(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [header, *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Prints as a table, with our ops first. Above it are what autocast fused and nearly fused, if any.
+
+    Attributes:
+        platform: The one that the implementations were chosen for.
+        rows: A `Row` for each kind of op.
+        fused: A `Fusion` for each kind of layer that `fuse=True` replaced.
+        near_misses: A `NearMiss` for each line and reason that kept something from fusing.
+        flops: Two for each multiply-add of a matmul, and one for each element of any other arithmetic.
+            Unlike XLA's `cost_analysis`, it counts our kernels. Inside `shard_map`, it counts one device's
+            share.
+    """
+
+    platform: str
+    rows: tuple[Row, ...]
+    fused: tuple[Fusion, ...] = ()
+    near_misses: tuple[NearMiss, ...] = ()
+    flops: int = 0
+
+    @property
+    def kernels(self) -> tuple[Row, ...]:
+        """The rows of our own ops."""
+        return tuple(row for row in self.rows if row.implementation)
+
+    def __repr__(self) -> str:
+        ops = aligned([field.name for field in dataclasses.fields(Row)], map(dataclasses.astuple, self.rows))
+        fused = [(f.op, f.activation or "-", "yes" if f.bias else "no", f.calls) for f in self.fused]
+        missed = [(miss.op, os.path.basename(miss.source), miss.why) for miss in self.near_misses]
+        above: list[tuple[list[str], list[Any]]] = [
+            (["fused", "activation", "bias", "calls"], fused),
+            (["near miss", "source", "why"], missed),
+        ]
+        return "\n\n".join(
+            [*(aligned(header, rows) for header, rows in above if rows), ops, f"{self.flops:,} FLOPs"]
+        )

@@ -1,1 +1,0 @@
-"""Recognisers that several patterns share."""

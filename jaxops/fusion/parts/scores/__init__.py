@@ -1,1 +1,0 @@
-"""Reads the steps from attention's scores to its output."""

@@ -1,0 +1,1 @@
+"""Finds attention: two matmuls with a softmax between them."""

@@ -1,0 +1,1 @@
+"""Finds gated activations, and the MLPs around them."""

@@ -1,0 +1,1 @@
+"""Tracing, and reading, walking and evaluating jaxprs. It knows no op."""

@@ -1,1 +1,0 @@
-"""What an op's spec is made of. Each spec is in its op's folder, and `jaxops.ops.specs` lists them."""
