@@ -1,9 +1,8 @@
-import collections
 import contextlib
 import functools
 import gc
 import os
-import zlib
+import tempfile
 
 import hypothesis
 import jax
@@ -12,6 +11,7 @@ import pytest
 import jaxops
 from jaxops.backends.native import cpu, cuda
 from jaxops.base import compat
+from tests.covering import left_out
 
 jax.config.update("jax_num_cpu_devices", 4)
 # The default choice of kernel depends on the CPU. ops/linear/test_xla_products.py covers the other one.
@@ -66,17 +66,38 @@ def implementation(request):
     cpu.use_instruction_set(before)
 
 
-@pytest.fixture
-def quick_compilation():
-    """Skips LLVM's optimisations, which take much of the time of tests that compile many tiny programs."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+@pytest.fixture(autouse=True)
+def optimisation_level(request):
+    """LLVM's optimisations would take much of the time of tests that compile many tiny programs."""
+    is_wanted = any(map(request.node.get_closest_marker, ("optimised", "slow", "pretrained")))
+    jax.config.update("jax_disable_most_optimizations", IS_ON_CPU and not is_wanted)
+
+
+STRENGTHS = {"values": 1, "pairs": 2, "all": None}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--cases", type=int, help="run at most this many of each test's parametrised cases")
+    parser.addoption(
+        "--cover",
+        choices=STRENGTHS,
+        default="all",
+        help="run cases until each of a test's values, or pairs of values, has occurred (default: all cases)",
+    )
     parser.addoption("--programs", type=int, default=120, help="how many generated programs to fuse")
+
+
+def pytest_configure(config):
+    """Workers and the scripts that tests start share compiled programs, for the length of one run."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="jaxops-tests-")
+        config.add_cleanup(folder.cleanup)
+        for name, value in {
+            "jax_compilation_cache_dir": folder.name,
+            "jax_persistent_cache_min_compile_time_secs": 0,
+        }.items():
+            os.environ[name.upper()] = str(value)
+            jax.config.update(name, value)
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin on the other worker's core.
 
 
 @pytest.hookimpl(wrapper=True)
@@ -84,15 +105,13 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("many_tiles") and "pallas_gpu" in item.name and IS_ON_CPU:
             item.add_marker("slow")
+        if isinstance(item, pytest.DoctestItem):  # An example must run alone, without its module's imports.
+            item.dtest.globs = {"__name__": "__main__"}
     yield  # Markers and -k have their say first.
-    if most := config.getoption("cases"):
-        cases = collections.defaultdict(list)
-        # By a hash, since the first cases would all be of one implementation and dtype.
-        for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
-            cases[item.nodeid.partition("[")[0]].append(item)
-        left_out = {item for each in cases.values() for item in each[most:]}
-        config.hook.pytest_deselected(items=list(left_out))
-        items[:] = [item for item in items if item not in left_out]
+    if strength := STRENGTHS[config.getoption("cover")]:
+        dropped = left_out(items, strength)
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_collection_finish():

@@ -19,8 +19,6 @@ from jaxops.testing import assert_within_ulps
 from tests.constants import BF16, F16, F32
 from tests.support import assert_normwise, assert_same_tree, custom_calls, normal, run_python
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY, OTHER_KEY = jax.random.key(0), jax.random.key(1)
 X = normal(0, (2, 4), F32)
 

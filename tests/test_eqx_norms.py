@@ -12,7 +12,6 @@ from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F32
 from tests.support import assert_normwise, assert_same_tree, compiled_text, kernels_in, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 both = pytest.mark.parametrize("name", ["RMSNorm", "LayerNorm"])
 
 

@@ -34,7 +34,6 @@ from tests.fusion.support import assert_same_in_float32, fusing, listed
 from tests.ops import subjects, test_sharding, test_specs, test_transformations
 from tests.support import normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 BLOCK = 4
 
 

@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxops.amp.loss_scale import DynamicLossScale, LossScale
 from jaxops.base.sources import warn_user
 from jaxops.ir import jaxprs
-from jaxops.ir.jaxprs import Program, Var, live_equations, variables
+from jaxops.ir.jaxprs import Equation, Program, Var, live_equations, variables
 from jaxops.ir.tracing import is_array, trace
 from jaxops.optim.state import MixedPrecisionState, states_in
 from jaxops.optim.weights import is_float, is_half
@@ -41,15 +41,14 @@ def _rounds(params: Any) -> bool:
     return any(map(is_half, jax.tree.leaves(params)))
 
 
-def _marked(program: Program, name: str) -> list[Var]:
-    marks = (eqn for eqn in program.eqns if eqn.primitive.name == "name" and eqn.params["name"] == name)
-    return [eqn.outvars[0] for eqn in marks]
+def _marks(program: Program, name: str) -> list[Equation]:
+    return [eqn for eqn in program.eqns if eqn.primitive.name == "name" and eqn.params["name"] == name]
 
 
 def _commutes_with_scaling(program: Program, gradients: list[Var], results: list[Var]) -> bool:
     """Whether the results are linear in the gradients and read nothing else, as under a mask or a factor."""
     steps = live_equations(program.eqns, results)
-    read = {var for eqn in steps for var in variables(eqn.invars)}
+    read = {var for eqn in steps for var in variables(eqn.invars)}.union(results)
     if not read.isdisjoint(set(program.invars) - set(gradients)):
         return False
     part = Program(
@@ -70,12 +69,13 @@ def _check_neighbours(optimizer: Any, gradients: Any, state: Any, params: Any, e
     traced = trace(lambda *trees: optimizer.update(*trees, **extra)[0], (gradients, state, params), {})
     program = Program.of(traced.jaxpr)
     given = program.invars[: sum(map(is_array, jax.tree.leaves(gradients)))]
-    if (scaled := _marked(program, _SCALED)) and not _commutes_with_scaling(program, list(given), scaled):
+    scaled = variables(eqn.invars[0] for eqn in _marks(program, _SCALED))
+    if scaled and not _commutes_with_scaling(program, list(given), scaled):
         raise ValueError(
             "mixed_precision must be outermost: the steps before it in this optax.chain, such as clipping, "
             f"get gradients that are still multiplied by the loss scale. {_CHAIN}"
         )
-    rounded = set(_marked(program, _ROUNDED))
+    rounded = {eqn.outvars[0] for eqn in _marks(program, _ROUNDED)}
     if any(not rounded.isdisjoint(variables(eqn.invars)) for eqn in program.eqns):
         warn_user(
             "mixed_precision should be outermost: the steps after it in this optax.chain change updates "

@@ -99,7 +99,7 @@ def paddles_model(x, kernel, kernel_bias, w, bias):
 @pytest.mark.parametrize(
     ("options", "halves"),
     [
-        # conv, bias adds, relu, matmul, softmax. docs/autocast.md has the cells that differ from Paddle's.
+        # conv, bias adds, relu, matmul, softmax. docs/from-paddle.md says where Paddle differs.
         ({"level": "OD"}, [1, 0, 0, 1, 0]),
         ({"level": "O1"}, [1, 0, 0, 1, 0]),
         ({"level": "O2"}, [1, 2, 1, 1, 1]),

@@ -19,7 +19,6 @@ from jaxops.ops.specs.float64 import f64, rounded
 from tests.constants import BF16, F16, F32
 from tests.support import assert_normwise, assert_tracks_float32, normal, rounding, saved_for_backward
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 X, W = normal(0, (48, 8), F32), normal(1, (8, 8), F32, 0.4)
 autocast = functools.partial(jaxops.autocast, policy="c=bf16")
 both_ways = pytest.mark.parametrize("fuse", [False, True], ids=["unfused", "fused"])

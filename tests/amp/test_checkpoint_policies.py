@@ -11,7 +11,6 @@ import jaxops
 from tests.constants import F32
 from tests.support import assert_same_tree, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 X, W = normal(0, (48, 64), F32), normal(1, (64, 64), F32, 0.1)
 
 

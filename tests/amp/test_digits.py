@@ -17,10 +17,7 @@ from tests.constants import BF16, F32
 from tests.support import assert_normwise, example, normal, product_dtypes, rounding
 
 __all__ = ["cast"]
-pytestmark = [
-    pytest.mark.usefixtures("quick_compilation"),
-    pytest.mark.filterwarnings("ignore:autocast runs none"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:autocast runs none")
 # Near one another, and far from 0.
 X, W = normal(0, (16, 8), F32) + 9, normal(1, (8, 12), F32) + 9
 INDEX, PHASE, DISTANCE = "an index or a count", "a periodic function", "a squared distance"

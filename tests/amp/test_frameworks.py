@@ -10,8 +10,6 @@ import jaxops
 from tests.framework_support import CAUSAL, IMAGES, TOKENS, assert_products_run_in_half, cross_entropy
 from tests.support import assert_tracks_float32
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 
 

@@ -16,10 +16,7 @@ from jaxops.ops.specs.float64 import f64, rounded
 from tests.constants import BF16, F16, F32
 from tests.support import assert_normwise, normal, product_dtypes, rounding
 
-pytestmark = [
-    pytest.mark.usefixtures("quick_compilation"),
-    pytest.mark.filterwarnings("ignore:autocast runs none"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:autocast runs none")
 X, W = normal(0, (64, 64), F32), normal(1, (64, 64), F32)
 LEVELS = ["OD", "O1", "O2"]
 

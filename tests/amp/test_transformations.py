@@ -13,8 +13,6 @@ from jaxops import autocast
 from tests.constants import BF16, F32
 from tests.support import assert_tracks_float32, compiled_text, normal, product_dtypes, run_python
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 X, W = normal(0, (4, 8), F32), normal(1, (8, 8), F32, 0.3)
 MESH = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
 levels = pytest.mark.parametrize("level", ["OD", "O1", "O2"])

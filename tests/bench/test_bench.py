@@ -17,7 +17,6 @@ RULES = contest.Rules(seconds=0, rounds=1, calls=2, implementations=(), torch_mo
 LIMITS = limits.Limits({"bfloat16": 1e9}, 1e9)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_a_contender_without_its_gradient_is_reported_and_not_timed():
     case = suites.case("multiply-row", "bfloat16", (64, 128))
     lazy = dataclasses.replace(case, ours=lambda x, y: jaxops.multiply(x, jax.lax.stop_gradient(y)))
@@ -26,7 +25,6 @@ def test_a_contender_without_its_gradient_is_reported_and_not_timed():
     assert "FAILED: jaxops: WrongResultError: gradient 2 is off by 1.0e+00" in str(row)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_named_implementations_are_entered_or_explained():
     rules = dataclasses.replace(RULES, implementations=("xla", "ffi", "pallas_tpu"))
     row = contest.hold(suites.case("swiglu", "bfloat16", (64, 128)), rules, LIMITS)

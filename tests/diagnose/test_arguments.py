@@ -11,8 +11,6 @@ import pytest
 import jaxops
 from tests.diagnose.support import V, W, X, blamed, inputs, line_of, two_layers
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def test_argnums_aux_keywords_and_static_values():
     def loss(tokens, w, rest, *, mode, key):

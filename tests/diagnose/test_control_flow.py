@@ -9,8 +9,6 @@ from jax import lax
 import jaxops
 from tests.diagnose.support import V, W, X, blamed, line_of
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def layer(w, x, gain=1e5):
     z = (x * gain) @ w  # planted

@@ -12,8 +12,6 @@ import jaxops
 from tests.diagnose.support import V, W, X, blamed, inputs, line_of, two_layers
 from tests.diagnose.survey import Call, Draw
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 @pytest.mark.parametrize("policy", ["c=f16", "c=bf16"])
 def test_a_healthy_model_has_no_finding(policy):

@@ -10,8 +10,6 @@ from tests.diagnose.frameworks import drawn, eqx, nn
 from tests.diagnose.support import X, line_of
 from tests.diagnose.survey import Draw, Trial
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 class Linen(nn.Module):
     @nn.compact

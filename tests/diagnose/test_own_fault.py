@@ -11,8 +11,6 @@ from jax import lax
 import jaxops
 from tests.diagnose.support import W, X, line_of
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def negative_logarithm(w, x):
     scores = jnp.where(jnp.tri(16, 8, dtype=bool), x @ w, -jnp.inf)

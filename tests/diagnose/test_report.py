@@ -19,8 +19,6 @@ from jaxops.diagnose import Parameter
 from tests.diagnose.support import W, X, inputs, relative_error, two_layers
 from tests.support import ROOT
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 @pytest.fixture(scope="module")
 def report():

@@ -5,8 +5,6 @@ import pytest
 from tests.diagnose import models, planted, subtle
 from tests.diagnose.survey import Trial
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [*planted.CASES, *models.CASES], ids=str)

@@ -12,7 +12,6 @@ from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F32
 from tests.support import assert_normwise, compiled_text, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 X, W = normal(0, (8, 16), BF16).astype(F32), normal(1, (16, 64), BF16, 0.3).astype(F32)
 
 

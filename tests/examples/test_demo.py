@@ -22,6 +22,7 @@ def losses(printed):
     return [float(loss) for loss in re.findall(r"validation loss (\S+)", printed)]
 
 
+@pytest.mark.long
 def test_it_shows_what_one_line_fuses_and_saves_and_learns_a_file(tmp_path):
     text = tmp_path / "my text.txt"
     text.write_bytes("Ünïcode, and Windows line ends.\r\n".encode() * 40)
@@ -69,6 +70,7 @@ def test_two_processes_match_one():
     np.testing.assert_allclose(losses(printed), losses(demo(*options)), rtol=1e-3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

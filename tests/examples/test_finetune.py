@@ -15,8 +15,6 @@ from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F32
 from tests.support import example
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 TEXT = "un café,\ndeux cafés.\n" * 10
 VOCABULARY = {character: index for index, character in enumerate(["?", *sorted(set(TEXT))])}
 CONFIG = {
@@ -108,7 +106,7 @@ def test_it_learns_through_the_fused_kernels_and_saves(finetune, model):
     assert succeeded, printed
     assert re.search(r"4x8 tokens takes \d+ MiB.*\n[\d,]+ tokens a second", printed, re.DOTALL)
     assert "189 tokens to train on, 21 held out" in printed
-    assert "fused into gated_mlp: 1 a step" in printed
+    assert "fused into gated_mlp + silu: 1 a step" in printed
     assert re.search(r"linear_backward: \d+ a step on ffi", printed)
     assert losses(printed)[-1] < losses(printed)[0] / 2
 

@@ -33,7 +33,6 @@ from tests.fusion.attentions import (
 from tests.fusion.support import assert_same_in_float32, differentiated, fusing
 from tests.support import assert_normwise, normal, rounding
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 OP = "dot_product_attention"
 
 
@@ -108,6 +107,7 @@ def test_a_row_of_minus_infinity_is_nan(implementation, after):
     np.testing.assert_allclose(got, jax.jit(fn)(*inputs()), atol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("implementation", ["xla", "ffi"])
 @pytest.mark.parametrize("name", ["a weak fill", "padding", "two penalties", "cleared rows", "dropout"])
 def test_skipped_blocks_keep_the_meaning(implementation, name):
@@ -121,6 +121,7 @@ def test_float16_scores_do_not_overflow():
     np.testing.assert_array_equal(out, q)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["jax.nn", "linen", "keys: repeat", "grouped, with a cap"])
 @pytest.mark.parametrize(("policy", "dtype"), [("c=bf16", F32), ("c=f16", F32), ("c=bf16", BF16)], ids=str)
 def test_in_16_bits_it_is_no_less_accurate(name, policy, dtype):
@@ -172,6 +173,7 @@ def test_other_levels(options):
     )
 
 
+@pytest.mark.long
 def test_layers_of_linen_and_equinox():
     x = normal(0, (B, T, 12), F32)
     linen = nn.MultiHeadDotProductAttention(3, dropout_rate=0.2, deterministic=False)
@@ -209,6 +211,7 @@ def test_inside_calls(wrap):
     assert_same_in_float32(wrap(FUSED["tri"]), *inputs())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["tri", "padding", "jax.nn"])
 @pytest.mark.parametrize("engine", ["explicit", "shard_map"])
 def test_on_a_mesh(name, engine):

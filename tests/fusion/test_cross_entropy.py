@@ -19,7 +19,6 @@ from tests.fusion.losses import NEAR_MISSES, SUMMED, UNSUMMED, integer
 from tests.fusion.support import assert_same_in_float32, differentiated, fusing, listed
 from tests.support import example, normal, product_dtypes, rounding, saved_for_backward
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 OP, K, V = "linear_cross_entropy", 6, 37
 LABELS = jnp.array([[0, 36, 5, 2, 9], [1, 1, 20, 0, 7]])
 OUT_OF_RANGE = jnp.array([[0, -1, -100, 2, V], [-V, 1, -V - 1, 1000, 7]])
@@ -168,6 +167,7 @@ def test_equinox(maps_outside):
     assert_same_in_float32(fn, *inputs())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["optax", "log_softmax", "one sum", "metrics"])
 @pytest.mark.parametrize("widened", [False, True])
 def test_a_model_in_16_bits(name, widened):

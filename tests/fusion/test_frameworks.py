@@ -11,8 +11,6 @@ import pytest
 from tests.constants import BF16, F32
 from tests.framework_support import assert_block_is_fused, assert_fusion_keeps_results, from_layers
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 class LinenBlock(nn.Module):
     dtype: np.dtype | None = None

@@ -16,7 +16,6 @@ from tests.constants import BF16, F32
 from tests.fusion.support import assert_same_in_float32, differentiated, fused, fusing, inputs_of, listed
 from tests.support import assert_tracks_float32, rounding, saved_for_backward
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 MLP = ["gated_mlp silu"]
 
 

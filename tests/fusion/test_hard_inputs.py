@@ -15,7 +15,6 @@ from tests.constants import BF16, F32
 from tests.fusion.support import assert_same_in_float32, fusing, listed
 from tests.support import assert_normwise, normal, rounding, with_gradients
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 X, W, LABELS = normal(0, (16, 8), F32), normal(1, (8, 40), F32), jnp.arange(16)
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 in_float32 = functools.partial(fusing, policy="c=f32")

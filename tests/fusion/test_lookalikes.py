@@ -12,8 +12,6 @@ from tests.constants import F32
 from tests.fusion.support import assert_same_in_float32, fused, fusing, listed
 from tests.support import normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def with_rule(function, tangent, by_argument):
     wrapped = jax.custom_jvp(function)

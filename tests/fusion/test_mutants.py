@@ -13,7 +13,6 @@ from jaxops.ops.specs.float64 import f64
 from tests.fusion.mutants.programs import Program
 from tests.fusion.support import fusing
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 # A float32 policy changes no dtype, so any difference is the fusion's.
 in_float32 = functools.partial(fusing, policy="c=f32")
 

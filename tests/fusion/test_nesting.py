@@ -17,7 +17,6 @@ from tests.constants import F32
 from tests.fusion.support import assert_same_in_float32, fused, fusing, inputs_of, listed
 from tests.support import normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 jit = jax.jit
 CLOSED_OVER = np.linspace(-1, 1, 24, dtype=F32).reshape(4, 6)
 ONE_DEVICE = jax.NamedSharding(jax.make_mesh((1,), ("one",), (jax.sharding.AxisType.Auto,)), P())
@@ -164,6 +163,7 @@ def randomly_nested(rng, steps, wrap):
     return wrap(fn) if rng.random() < 0.5 else fn
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(12))
 def test_jit_anywhere_keeps_the_meaning(seed):
     rng = np.random.default_rng(seed)

@@ -14,7 +14,6 @@ from tests.constants import BF16, F16, F32
 from tests.fusion.support import assert_same_in_float32, differentiated, fused, fusing, inputs_of, listed
 from tests.support import assert_normwise, example, normal, rounding, saved_for_backward
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 EPS = 1e-2
 RMS, LAYER, BIASED = ["rms_norm"], ["layer_norm"], ["layer_norm bias"]
 

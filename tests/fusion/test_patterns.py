@@ -13,10 +13,7 @@ import jaxops
 from tests.constants import BF16, F16, F32
 from tests.fusion.support import assert_same_in_float32, fused
 
-pytestmark = [
-    pytest.mark.usefixtures("quick_compilation"),
-    pytest.mark.filterwarnings("ignore:autocast runs none"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:autocast runs none")
 
 
 def tanh_gelu(z, half=0.5, cubic=0.044715):

@@ -22,7 +22,6 @@ from tests.fusion.support import assert_same_in_float32, differentiated, fusing
 from tests.fusion.test_lookalikes import TANGENTS, with_rule
 from tests.support import normal, rounding
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 SIDE = 4  # Of every axis, so that a wrong one still fits, and gives wrong values.
 SEEDS = range(60)
 
@@ -194,6 +193,7 @@ def inputs():
     return normal(5, (SIDE,) * 3, F32), {"w": weights, "cube": cubes, "b": normal(6, (SIDE,), F32, 0.5)}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", SEEDS)
 def test_values_and_gradients_are_kept(seed):
     assert_same_in_float32(program(seed), *inputs())

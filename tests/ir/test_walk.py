@@ -16,6 +16,12 @@ def scanned(fn, length):
     return lambda x: lax.scan(lambda carry, _: (fn(carry), None), x, length=length)[0]
 
 
+def with_jvp(fn):
+    ruled = jax.custom_jvp(fn)
+    ruled.defjvps(lambda tangent, *_: tangent)
+    return ruled
+
+
 def with_vjp(fn):
     ruled = jax.custom_vjp(fn)
     ruled.defvjp(lambda x: (fn(x), None), lambda _, cotangent: (cotangent,))
@@ -29,7 +35,7 @@ def sine(x):
 WRAPPED = {
     Call.JIT: jax.jit(sine),
     Call.CHECKPOINT: jax.checkpoint(sine),
-    Call.CUSTOM_JVP: jax.custom_jvp(sine),
+    Call.CUSTOM_JVP: with_jvp(sine),
     Call.CUSTOM_VJP: with_vjp(sine),
     Call.SHARD_MAP: jax.shard_map(
         sine, mesh=jax.sharding.AbstractMesh((1,), ("x",)), in_specs=jax.P(), out_specs=jax.P()

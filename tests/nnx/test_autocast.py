@@ -13,8 +13,6 @@ from jaxops.testing import assert_within_ulps
 from tests.constants import F32
 from tests.support import assert_tracks_float32, normal, product_dtypes
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 X = normal(0, (16, 4), F32) + 1
 half = functools.partial(jaxops.autocast, policy="c=bf16")
 

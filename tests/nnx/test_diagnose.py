@@ -11,8 +11,6 @@ from tests.diagnose.survey import Trial
 from tests.nnx import planted
 from tests.support import assert_same_tree
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 class Model(nnx.Module):
     def __init__(self, rngs):

@@ -19,8 +19,6 @@ from jaxops.testing import assert_within_ulps
 from tests.constants import BF16, F16, F32
 from tests.support import assert_normwise, assert_same_tree, custom_calls, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 X = normal(0, (2, 4), F32)
 
 

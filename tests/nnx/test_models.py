@@ -18,8 +18,6 @@ from tests.framework_support import (
 )
 from tests.support import normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 class Transformer(nnx.Module):
     def __init__(self, rngs):

@@ -11,7 +11,6 @@ from tests.constants import BF16, F32
 from tests.fusion.support import assert_same_in_float32, fusing, listed
 from tests.support import assert_normwise, assert_same_tree, custom_calls, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 both = pytest.mark.parametrize("name", ["RMSNorm", "LayerNorm"])
 X = normal(0, (3, 5, 8), F32)
 

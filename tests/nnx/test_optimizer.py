@@ -12,7 +12,6 @@ from jaxops.optim import apply_gradients, mixed_precision
 from tests.constants import BF16, F32
 from tests.support import assert_same_tree, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 X, MOMENTUM = normal(0, (8, 2), F32), optax.sgd(0.25, momentum=0.5)
 
 

@@ -17,8 +17,6 @@ from tests.constants import BF16, F32
 from tests.ops.subjects import assert_matches, differentiated, in_float64
 from tests.support import compiled_text, kernels_in
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 DATA = P("data")
 # The mesh axes of each letter in a subject's axes. "fsdp" also shards each parameter's first axis.
 LAYOUTS = {

@@ -12,7 +12,7 @@ from tests.constants import BF16, F32
 from tests.ops.subjects import SUBJECTS, assert_matches, differentiated, in_float64
 from tests.support import normal
 
-pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.long]
+pytestmark = pytest.mark.long
 X = normal(0, (2, 6, 1, 8), F32)
 IDS = jnp.array([[0, 1, 1, 2, 2, 2], [3, 3, 0, 0, 1, 1]])
 

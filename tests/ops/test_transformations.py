@@ -15,8 +15,6 @@ from tests.constants import BF16, F32
 from tests.ops.subjects import SUBJECTS, assert_matches, differentiated, in_float64
 from tests.support import kernels_in, run_python
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def stacked(subject, axes, dtype=None):
     """Inputs with batch axes of 2 and 3, outermost first, where `axes` puts them."""
@@ -158,6 +156,7 @@ def test_eager_calls_compile_once(subject, caplog):
     assert_matches(results, in_float64(differentiated(subject.plain), second))
 
 
+@pytest.mark.long
 def test_donation_and_disabled_jit(subject):
     step, inputs = differentiated(subject.ours), subject.inputs()
     expected = in_float64(differentiated(subject.plain), inputs)
@@ -214,5 +213,6 @@ def assert_exports_with_a_symbolic_batch(subjects, folder):
         assert_matches(pickle.loads((folder / f"{name}.out").read_bytes()), expected[name])
 
 
+@pytest.mark.long
 def test_export_with_a_symbolic_batch_runs_without_jaxops(tmp_path):
     assert_exports_with_a_symbolic_batch(SUBJECTS.values(), tmp_path)

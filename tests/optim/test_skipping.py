@@ -66,7 +66,6 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_any_optimizer_runs_as_if_it_never_saw_the_skipped_gradients(optimizer):
     w = normal(0, (3, 4), F32)
@@ -97,6 +96,7 @@ def summed_over_devices(gradients, state, params):
     return gradients / lax.psum(jnp.abs(gradients).sum(), "data"), state
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("size", [2, LARGE])
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_sharded_weights_in_a_shard_map_skip_together(form, size, check_vma):

@@ -16,7 +16,6 @@ from tests.constants import BF16, F32
 from tests.optim.support import Run, mixed_params, update_then_apply
 from tests.support import assert_same_tree, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 MOMENTUM = optax.sgd(0.25, momentum=0.5)
 each_optimizer = pytest.mark.parametrize(
     "optimizer", [mixed_precision(MOMENTUM), MOMENTUM], ids=["ours", "plain"]

@@ -13,8 +13,6 @@ from jaxops.testing import check_against_float64
 from tests.constants import BF16, F32
 from tests.support import normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 X = jnp.array([1, 3], BF16)
 
 

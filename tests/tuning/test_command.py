@@ -22,7 +22,7 @@ X = jnp.ones((64, 128), BF16)
 
 
 @pytest.fixture(autouse=True)
-def small(monkeypatch, quick_compilation):
+def small(monkeypatch):
     monkeypatch.setattr(plan, "_CPU_SHAPES", {2: [X.shape], 3: [(32, 64, 128)], 4: [(1, 32, 2, 16)]})
     monkeypatch.setattr(run, "LARGE", SampleSizes((32, 128), (19, 128), (5, 77), 32, 7))
     monkeypatch.setattr(trial, "_SECONDS", 0)
@@ -56,6 +56,7 @@ def test_every_stage_with_a_kernel_is_timed_beside_xla(tmp_path, capsys, op):
     jaxops.config(tuning=path)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("first", "second", "ffi", "winner"),
     [

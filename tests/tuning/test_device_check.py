@@ -19,8 +19,6 @@ from jaxops.ops.specs.samples import SampleSizes
 from jaxops.tuning.device_check import table
 from tests.support import run_python
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 @pytest.fixture
 def check(monkeypatch, capsys):

@@ -8,7 +8,8 @@ from typing import Literal
 import jax
 import numpy as np
 
-import jaxops
+from jaxops.base.settings import config
+from jaxops.explain import explain
 from jaxops.ops.specs.bounds import Bound
 from jaxops.tuning.device_check.case import CheckCase
 
@@ -21,7 +22,7 @@ class CheckResult:
 
 def _why_skipped(case: CheckCase, implementation: str) -> str | None:
     try:
-        kernels = jaxops.explain(case.fn)(*case.arguments).kernels
+        kernels = explain(case.fn)(*case.arguments).kernels
     except ValueError as error:
         if refusal := re.match(r"implementation='\w+' can't run \w+: (.*)", str(error)):
             return refusal[1]
@@ -40,7 +41,7 @@ def _violations(bounds: dict[str, Bound], results: Sequence[np.ndarray]) -> Iter
 
 
 def _outcome(case: CheckCase, implementation: str, interpret: bool) -> CheckResult:
-    with jaxops.config(implementation=implementation, interpret=interpret):
+    with config(implementation=implementation, interpret=interpret):
         if why := _why_skipped(case, implementation):
             return CheckResult("skip", why)
         run = jax.jit(case.fn)

@@ -21,6 +21,7 @@ def test_importing_starts_no_back_end():
     assert output("-c", code, JAX_PLATFORMS="absent") == "p=full,c=bf16,o=bf16\n"
 
 
+@pytest.mark.long
 def test_an_instruction_set_can_be_forced():
     code = "from jaxops.backends.native import cpu; print(cpu.instruction_set())"
     assert output("-c", code, JAXOPS_CPU_ISA="") == cpu.instruction_sets()[0] + "\n"
@@ -44,6 +45,7 @@ else:
 """
 
 
+@pytest.mark.long
 def test_a_stored_executable_runs_in_a_new_process(tmp_path):
     assert [output("-c", STORE, tmp_path / "stored", step) for step in ("store", "load")] == ["", "400.0\n"]
 
@@ -57,6 +59,7 @@ print(jaxops.swiglu(jnp.full(8, 20.0), jnp.full(8, 20.0), implementation="ffi")[
 """
 
 
+@pytest.mark.long
 def test_a_library_may_be_named_after_the_import(tmp_path):
     assert output("-c", NAMED_LATE, tmp_path / "copy.so", tmp_path / "copy.so") == "400.0\n"
     assert "missing.so" in run_python("-c", NAMED_LATE, tmp_path / "copy.so", tmp_path / "missing.so").stderr
@@ -80,6 +83,7 @@ except ValueError as error:
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("setup", "cause"),
     [
@@ -124,6 +128,7 @@ with concurrent.futures.ThreadPoolExecutor(6) as pool:
 """
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to restrict a process to one core")
 def test_concurrent_calls_finish_with_the_same_bits_at_any_thread_count():
     digests = [output("-c", CONCURRENT_CALLS, threads).split() for threads in ("one", "default", "many")]

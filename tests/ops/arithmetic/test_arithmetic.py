@@ -44,6 +44,7 @@ def check(op, inputs, results):
         (assert_rounded_once if got.shape == terms.shape else assert_summed_once)(got, terms)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("op", OPS)
 def test_every_order_of_three_dtypes(implementation, op):
     cases = [

@@ -99,6 +99,7 @@ def test_the_bounds_hold(implementation, name):
     CASES[name].check(implementation)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.dtype != F32])
 def test_the_bounds_hold_with_matrix_units(name):
     check_with_matrix_units(CASES[name])

@@ -77,7 +77,7 @@ HEADS, SEQUENCE = P("data", None, "model"), P("data", "model")
 SHARDED = Case(600, 600, {"is_causal": True, **dropping(0.2)}, heads=(4, 2))
 
 
-@pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.long
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=str)
 @pytest.mark.parametrize("options", [{}, {"mask": booleans((2, 1, 600, 1), 0.9)}], ids=["", "masked"])
 def test_batch_and_heads_shard_with_no_communication(axis_type, options):
@@ -85,7 +85,7 @@ def test_batch_and_heads_shard_with_no_communication(axis_type, options):
     assert on_a_mesh(case, [HEADS] * 4, axis_type)[0] == set()
 
 
-@pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.long
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=str)
 def test_a_sharded_sequence(axis_type):
     options = SHARDED.options | {"segment_ids": packed(2, 600, 3), "query_seq_lengths": np.array([450, 100])}
@@ -94,7 +94,6 @@ def test_a_sharded_sequence(axis_type):
     assert axis_type == AxisType.Auto or "gathers all its keys and values, 76,800 bytes" in whys[0]
 
 
-@pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize("key_heads", [1, 3])
 def test_fewer_key_heads_than_shards_can_share(key_heads):
     case = Case(20, 30, heads=(6, key_heads), dtype=BF16)

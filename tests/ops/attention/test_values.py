@@ -13,8 +13,6 @@ from tests.constants import BF16, F16, F32
 from tests.ops.attention.support import KEY, Case, booleans, check_with_matrix_units, dropping, packed
 from tests.support import assert_normwise, assert_same_tree, normal, rounding, with_gradients
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 CAUSAL = {"is_causal": True}
 AHEAD = np.arange(601) - np.arange(530)[:, None]
 # Most have several blocks each way, of which the last is partial.

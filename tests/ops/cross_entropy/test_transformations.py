@@ -16,7 +16,6 @@ from tests.constants import BF16
 from tests.ops.cross_entropy.support import assert_right, cotangent, differentiated, inputs, loss
 from tests.support import assert_normwise
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "soft_cap": 4.0}
 
 

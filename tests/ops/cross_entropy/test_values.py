@@ -13,8 +13,6 @@ from tests.constants import BF16, F16, F32
 from tests.ops.cross_entropy.support import assert_right, check, cotangent, inputs, loss, step
 from tests.support import assert_normwise
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 EVERY_OPTION = {"label_smoothing": 0.2, "z_loss": 0.01, "soft_cap": 2.5}
 # Tokens, K, V, the dtype and the options. Those with 300 tokens or more take several blocks.
 CASES = {

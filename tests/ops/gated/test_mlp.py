@@ -15,8 +15,6 @@ from jaxops.ops.specs.float64 import f64, rounded
 from tests.constants import ACTIVATIONS, BF16, F16, F32
 from tests.support import assert_normwise, jitted_with_gradients, normal, with_gradients
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def mlp_inputs(rows=(5, 7), k=24, h=40, n=17, dtype=F32, w_dtype=None, out_dtype=None):
     """x, w_gate, w_up, w_down and dout"""

@@ -16,7 +16,6 @@ from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F16, F32
 from tests.support import assert_normwise, compiled_text, normal, rounding, saved_for_backward
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 NORMS = {"rms": jaxops.rms_norm, "layer": jaxops.layer_norm}
 both = pytest.mark.parametrize("kind", NORMS)
 

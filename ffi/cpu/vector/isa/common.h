@@ -17,8 +17,13 @@
 
 #include "cpu/kernels.h"
 
-#define JAXOPS_INLINE inline __attribute__((always_inline))
+// A sanitizer would take minutes to instrument every inlined copy.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define JAXOPS_LAMBDA
+#else
 #define JAXOPS_LAMBDA __attribute__((always_inline))
+#endif
+#define JAXOPS_INLINE inline JAXOPS_LAMBDA
 #define JAXOPS_UNROLL _Pragma("GCC unroll 16")
 
 namespace jaxops::JAXOPS_ISA {
