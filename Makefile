@@ -13,23 +13,35 @@ ifeq ($(NNX),no)
 endif
 CXX_SOURCES := $(shell find ffi -name '*.cc' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: api demo test test-quick test-long test-nnx test-slow test-pretrained test-accelerators compile-accelerators compile-tpu bench \
-	lint format test-native test-install clean
+# What JAX's versions differ in: the form of jaxprs, transformations and sharding, private names, and XLA's faults.
+VERSION_TESTS := README.md tests/ir tests/amp tests/dispatch tests/testing tests/backends/native \
+	tests/backends/pallas/test_lower_steps.py tests/diagnose/test_control_flow.py tests/tuning/test_device_check.py \
+	$(addprefix tests/fusion/test_,custom_rules.py fusion.py mutants.py near_misses.py nesting.py) \
+	$(addprefix tests/ops/,test_sharding.py test_transformations.py attention/test_borrowed.py linear/test_xla_products.py) \
+	tests/optim/test_placement.py tests/optim/test_skipping.py
+IN_PARALLEL := $(PYTEST) -q -n 2 --dist worksteal
+ON_THE_CPU := -m 'not (slow or pretrained or accelerator)'
+
+.PHONY: api demo test test-long test-full test-versions test-nnx test-slow test-pretrained test-accelerators \
+	compile-accelerators compile-tpu bench lint format test-native test-install clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/train_lm.py $(ARGS)
 
 test: $(VENV)/installed
-	$(PYTEST) -q -n 2 --dist worksteal $(ARGS)
-
-test-quick: $(VENV)/installed
-	$(PYTEST) -q -n 2 --dist worksteal --cases=2 --hypothesis-profile=few $(ARGS)
+	$(IN_PARALLEL) --cover=pairs $(ARGS)
 
 test-long: $(VENV)/installed
-	$(PYTEST) -q -n 2 --dist worksteal -m long $(ARGS)
+	$(IN_PARALLEL) --cover=pairs -m 'long and not accelerator' $(ARGS)
+
+test-full: $(VENV)/installed
+	$(IN_PARALLEL) -m 'not (slow or pretrained)' $(ARGS)
+
+test-versions: $(VENV)/installed
+	$(IN_PARALLEL) --cover=values $(ON_THE_CPU) --programs=24 $(VERSION_TESTS) $(ARGS)
 
 test-nnx: $(VENV)/installed
-	$(PYTEST) -q -n 2 --dist worksteal -m 'not accelerator' $(NNX_TESTS) $(ARGS)
+	$(IN_PARALLEL) --cover=pairs $(ON_THE_CPU) $(NNX_TESTS) $(ARGS)
 
 test-slow: $(VENV)/installed
 	$(PYTEST) -m slow $(ARGS)
@@ -39,7 +51,7 @@ test-pretrained: $(VENV)/installed
 	$(PYTEST) -m pretrained $(ARGS)
 
 test-accelerators: $(VENV)/installed
-	$(PYTEST) -q -n 2 --dist worksteal -m 'accelerator and not slow' --hypothesis-profile=few $(ARGS)
+	$(IN_PARALLEL) --cover=values -m 'accelerator and not slow' --hypothesis-profile=few $(ARGS)
 
 compile-accelerators: $(VENV)/installed
 	bash .ci/accelerators $(BIN)/python

@@ -44,7 +44,7 @@ export JAXOPS_LIBRARY=$build/cpu/libjaxops_cpu.so JAXOPS_CUDA_LIBRARY=$build/cud
 
 step check 190 "$python" -m jaxops check &
 # The shared numerics tests, the shapes of many tiles, and the CUDA call.
-step tests 190 "$python" -m pytest -v -n 10 --dist worksteal -m "not long" -k "pallas_gpu or ffi-cuda" --cases=4 \
+step tests 190 "$python" -m pytest -v -n 10 --dist worksteal -m "not long" -k "pallas_gpu or ffi-cuda" --cover=values \
   --hypothesis-profile=few tests/backends/pallas/test_tiles.py tests/ops &
 wait
 

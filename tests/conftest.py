@@ -105,6 +105,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("many_tiles") and "pallas_gpu" in item.name and IS_ON_CPU:
             item.add_marker("slow")
+        if item.path.name == "loops.md":
+            item.add_marker("long")
         if isinstance(item, pytest.DoctestItem):  # An example must run alone, without its module's imports.
             item.dtest.globs = {"__name__": "__main__"}
     yield  # Markers and -k have their say first.

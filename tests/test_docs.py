@@ -30,15 +30,19 @@ def test_names_resolve_as_the_api_page_writes_them(module):
         assert functools.reduce(getattr, name.split("."), jaxops).__name__ == name.partition(".")[2]
 
 
+def prose(path):
+    return re.sub(r"(?ms)^```.*?^```", "", read(path))
+
+
 def anchors(path):
-    headings = re.findall(r"^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", read(path)), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_every_link_leads_somewhere():
     broken = []
     for page in PAGES:
-        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", read(page)):
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose(page)):
             target = page.parent / file if file else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append((page.name, file, anchor))

@@ -122,6 +122,18 @@ def test_grad_inside_does_not_round_a_weights_gradient():
     assert autocast(jax.grad(lambda w: (COLUMN @ w).sum()), "c=bf16")(jnp.ones((2, 1)))[0].item() == 259
 
 
+def test_grad_inside_of_a_scan_under_a_checkpoint():
+    """JAX 0.10 moves what doesn't change in the loop into a `closed_call`."""
+
+    @jax.grad
+    @jax.checkpoint
+    def gradient(w, x):
+        return lax.scan(lambda carry, _: (jnp.tanh(carry @ (w @ w)), None), x, length=3)[0].sum()
+
+    assert set(product_dtypes(autocast(gradient, "c=bf16"), W, X, platform="tpu")) == {"bf16"}
+    assert_tracks_float32([jax.jit(autocast(gradient, "c=bf16"))(W, X)], [jax.jit(gradient)(W, X)])
+
+
 def test_vmap_outside_makes_no_gradient_per_example():
     loss = lambda w, x: jax.vmap(autocast(layer, "c=bf16"), (None, 0))(w, x).sum()  # noqa: E731
     assert "[4,8,8]" not in compiled_text(jax.grad(loss), W, X)

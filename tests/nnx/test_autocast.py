@@ -172,7 +172,7 @@ def test_state_of_an_outer_trace_may_change_if_the_function_returns_it():
 
 def test_changing_a_module_that_is_closed_over_says_what_to_do():
     counter = Counter()
-    with pytest.raises(Exception, match=r"jaxops\.nnx\.autocast can change a module that is an argument"):
+    with pytest.raises(Exception, match=r"jaxops\.autocast can change a module that is an argument"):
         jaxops.autocast(lambda: counter(), "c=bf16")()
 
 

@@ -158,6 +158,7 @@ def test_updates_are_float32():
     assert {update.dtype for update in jax.tree.leaves(updates)} == {F32}
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_updates_land_on_the_rounded_master_at_every_size(form, dtype):
     """Subnormals and ties of float16 included."""
@@ -224,6 +225,7 @@ def bits(array):
     return np.asarray(array).tobytes()
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
 @pytest.mark.parametrize("rounding", ["master", "stochastic"])
 def test_infinities_that_the_optimizer_leaves_alone_stay(form, dtype, rounding):

@@ -81,6 +81,7 @@ def test_a_kernel_that_does_not_repeat_fails(check, monkeypatch):
     assert "a second run gives other bits" in check("dropout", "ffi")[1]
 
 
+@pytest.mark.optimised
 @pytest.mark.long
 def test_every_op_passes():
     result = run_python("-m", "jaxops", "check", "--dtypes", "float16", "--implementations", "ffi")

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.accelerator
 TARGET = getattr(targets, os.environ.get("COMPILE_FOR", "H100"))
 IS_HOPPER = TARGET == targets.H100
 # Each way to tile, and the programs that need the most shared memory.
-ON_BLACKWELL = [
+ONE_OF_EACH_KIND = [
     "gated float32",
     "gated 1-D",
     "glu",
@@ -46,10 +46,7 @@ def build(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(name, marks=[] if IS_HOPPER or name in ON_BLACKWELL else pytest.mark.slow)
-        for name in PROGRAMS
-    ],
+    [pytest.param(name, marks=[] if name in ONE_OF_EACH_KIND else pytest.mark.long) for name in PROGRAMS],
 )
 def test_no_spills_and_wide_accesses(build, name):
     read, (major, shared_bytes) = build(PROGRAMS[name]), targets.GPUS[TARGET]

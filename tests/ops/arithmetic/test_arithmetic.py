@@ -122,6 +122,7 @@ def test_the_terms_of_a_sum_are_not_rounded(implementation):
     assert run("multiply", x, jnp.ones((), BF16), dout, implementation=implementation)[2].item() == 2**-14
 
 
+@pytest.mark.optimised
 @pytest.mark.many_tiles
 def test_a_long_sum_keeps_small_terms(implementation):
     # Added one by one in float32, each term after the first would be lost.

@@ -41,6 +41,7 @@ def check_gated(results, gate, up, dout, activation):
         assert_rounded_once(got, exact, slack)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_half_value(implementation, activation, dtype):

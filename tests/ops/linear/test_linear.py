@@ -113,6 +113,7 @@ def test_paddles_case_for_each_subset_of_gradients(implementation, wrt, dtype):
         np.testing.assert_array_equal(f64(alone[i]), f64(gradient))
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_half_value_through_each_activation(implementation, activation, dtype):
@@ -124,6 +125,7 @@ def test_every_half_value_through_each_activation(implementation, activation, dt
     assert_rounded_once(dbias, slope, root_slack(activation, z))
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_float32_activations_keep_their_tails(implementation, activation):
     z = np.concatenate(

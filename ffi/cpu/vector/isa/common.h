@@ -17,8 +17,8 @@
 
 #include "cpu/kernels.h"
 
-// A sanitizer would take minutes to instrument every inlined copy.
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+// A sanitized or unoptimised build would take minutes over all the inlined copies.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || !defined(__OPTIMIZE__)
 #define JAXOPS_LAMBDA
 #else
 #define JAXOPS_LAMBDA __attribute__((always_inline))
