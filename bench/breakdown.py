@@ -17,7 +17,7 @@ _INSTRUCTION = re.compile(
 )
 # XLA names an instruction for what it does. It gives products and some reductions to its YNNPACK library.
 _XLA_KINDS = {
-    "XLA: products and large sums": r"ynn|dot|convolution",
+    "XLA: matmuls and large sums": r"ynn|dot|convolution",
     "XLA: gathers and scatters": r"gather|scatter",
     "XLA: copies and transposes": r"copy|transpose|concatenate",
     "XLA: elementwise": r"",

@@ -41,7 +41,7 @@ def survey(sets: list[str], pattern: str, seed: int) -> None:
         print(f"{check.replace('_', ' ')}: {sum(getattr(each, check) for each in trials)} of {len(trials)}")
     ratios = [each.error_after / each.twin.error for each in trials]
     print(
-        f"error when mended, over the twin's: median {statistics.median(ratios):.2f}, most {max(ratios):.2f}"
+        f"error when fixed, over the twin's: median {statistics.median(ratios):.2f}, most {max(ratios):.2f}"
     )
 
 

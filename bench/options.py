@@ -51,7 +51,7 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
         "--shapes",
         nargs="+",
         type=_shape,
-        help="MxKxN for products, batch x tokens x heads x size for attention, and else MxN",
+        help="MxKxN for matmuls, batch x tokens x heads x size for attention, and else MxN",
     )
     add("--dtypes", nargs="+", type=str.lower, choices=_DTYPES)
     add(

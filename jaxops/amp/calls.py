@@ -13,13 +13,7 @@ from jaxops.amp.rules import Rules
 from jaxops.amp.values import Role, Value
 from jaxops.ir import jaxprs
 from jaxops.ir.cache import JaxprCache
-from jaxops.ir.calls import (
-    Call,
-    body_of,
-    is_call,
-    with_alternatives,
-    with_body,
-)
+from jaxops.ir.calls import Call, body_of, is_call, with_alternatives, with_body
 from jaxops.ir.jaxprs import Equation, is_castable, opened
 from jaxops.ir.walk import contains
 

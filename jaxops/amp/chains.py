@@ -21,11 +21,7 @@ from jaxops.base.sources import user_line
 from jaxops.fusion.custom_rules import Unary, own_function
 from jaxops.fusion.order import with_replacements
 from jaxops.ir.cache import JaxprCache
-from jaxops.ir.calls import (
-    Call,
-    body_of,
-    is_call,
-)
+from jaxops.ir.calls import Call, body_of, is_call
 from jaxops.ir.jaxprs import Equation, Program, Var, live_equations, opened, variables
 
 # Only the interpreter sees it. Its parameter is the chain.

@@ -21,9 +21,7 @@ from jaxops.amp.rules import Rules
 from jaxops.amp.values import Role, Value
 from jaxops.base import compat
 from jaxops.ir import jaxprs
-from jaxops.ir.calls import (
-    body_of,
-)
+from jaxops.ir.calls import body_of
 from jaxops.ir.jaxprs import Equation
 
 

@@ -18,14 +18,7 @@ from jaxops.dispatch.batching import depth
 from jaxops.dispatch.op_call import op_p
 from jaxops.ir import jaxprs
 from jaxops.ir.cache import JaxprCache
-from jaxops.ir.calls import (
-    Call,
-    call_kind,
-    carry_of,
-    first_body_operand,
-    inner_jaxprs,
-    is_call,
-)
+from jaxops.ir.calls import Call, call_kind, carry_of, first_body_operand, inner_jaxprs, is_call
 from jaxops.ir.jaxprs import Equation, Var, opened
 
 _SCOPE = "jaxops_cross_term"

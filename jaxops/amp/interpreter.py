@@ -21,10 +21,7 @@ from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.op_call import op_p
 from jaxops.fusion.rewrite import fused_p
 from jaxops.ir import jaxprs
-from jaxops.ir.calls import (
-    Call,
-    call_kind,
-)
+from jaxops.ir.calls import Call, call_kind
 
 _THROUGH = {
     Call.JIT: calls.call,

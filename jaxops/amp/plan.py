@@ -23,15 +23,7 @@ from jaxops.base.dtypes import FLOAT32
 from jaxops.dispatch.op_call import op_p
 from jaxops.ir import jaxprs
 from jaxops.ir.cache import JaxprCache
-from jaxops.ir.calls import (
-    Call,
-    alternatives,
-    body_of,
-    carry_of,
-    first_body_operand,
-    is_call,
-    with_body,
-)
+from jaxops.ir.calls import Call, alternatives, body_of, carry_of, first_body_operand, is_call, with_body
 from jaxops.ir.jaxprs import Equation, Var, is_castable, opened
 
 ARGUMENT = Origin(is_stored=True)

@@ -17,11 +17,7 @@ from jaxops.amp.values import Role, Value
 from jaxops.base import compat
 from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, rounded_in_float32
 from jaxops.ir import jaxprs
-from jaxops.ir.calls import (
-    Call,
-    body_of,
-    is_call,
-)
+from jaxops.ir.calls import Call, body_of, is_call
 from jaxops.ir.jaxprs import Equation, Program, Var, live_equations, variables
 from jaxops.ir.walk import contains
 

@@ -18,7 +18,7 @@ _TAKE_INDICES = lists.LOOKUPS | {"dynamic_slice", "dynamic_update_slice"}
 _OF_INTEGERS_OR_COMPLEX = ("and", "complex", "conj", "or", "shift_left", "shift_right_arithmetic", "xor")
 
 
-class Whole(enum.IntEnum):
+class IntegerUse(enum.IntEnum):
     """What a value would serve as, if it were a whole number."""
 
     QUANTISED = 0  # Only scaled or multiplied, like the levels of a quantised activation.
@@ -31,7 +31,7 @@ class Use(NamedTuple):
     products: int = 0  # How many take a 16-bit copy of it, at most moved on the way. 2 stands for more too.
     # The others look through elementwise steps.
     selected_along: float = math.inf  # The shortest axis along which a maximum or a sort reads it.
-    whole: Whole = Whole.QUANTISED
+    whole: IntegerUse = IntegerUse.QUANTISED
     needs_digits: Request | None = None
 
     @property
@@ -44,7 +44,7 @@ class Use(NamedTuple):
         return self._replace(is_exact=True, products=0)
 
 
-EXACT, ROUNDED = Use(is_exact=True, whole=Whole.COUNT), Use(products=1)
+EXACT, ROUNDED = Use(is_exact=True, whole=IntegerUse.COUNT), Use(products=1)
 
 
 def joined(uses: Sequence[Use]) -> Use:
@@ -77,7 +77,7 @@ def reads_of(eqn: Equation, use: Use) -> list[Use]:
     name, count = eqn.primitive.name, len(eqn.invars)
     if name in lists.ELEMENTWISE or name in ("convert_element_type", *_OF_INTEGERS_OR_COMPLEX):
         read = use.exactly._replace(needs_digits=_need(eqn, use) or use.needs_digits)
-        scaled = read._replace(whole=Whole.QUANTISED) if use.whole is Whole.COUNT else read
+        scaled = read._replace(whole=IntegerUse.QUANTISED) if use.whole is IntegerUse.COUNT else read
         return [scaled, scaled] if name == "mul" else [scaled, read] if name == "div" else [read] * count
     if name in lists.SELECTIONS:
         params = eqn.params
@@ -87,7 +87,7 @@ def reads_of(eqn: Equation, use: Use) -> list[Use]:
         return [
             EXACT._replace(selected_along=static_size([eqn.invars[0].aval.shape[axis] for axis in axes]))
         ] * count
-    index = EXACT._replace(whole=Whole.INDEX)
+    index = EXACT._replace(whole=IntegerUse.INDEX)
     if name in lists.COMPARISONS:
         return [index] * count
     moved = use if name in lists.MOVES or name in JOINS else EXACT

@@ -11,9 +11,7 @@ from jaxops.amp.regions import INNER_AUTOCAST_SCOPE, NAMED_REGION_SCOPE, region_
 from jaxops.amp.requests import REQUEST_SCOPE, Request, contracted_size, static_size
 from jaxops.amp.rules import Rules
 from jaxops.dispatch.op_call import op_p
-from jaxops.ir.calls import (
-    trips,
-)
+from jaxops.ir.calls import trips
 from jaxops.ir.jaxprs import Equation, is_castable
 from jaxops.ir.walk import fold
 

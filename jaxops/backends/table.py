@@ -58,7 +58,7 @@ class Backend:
         return None
 
     def why_not_installed(self) -> str | None:
-        """The default warns of this, since users can mend it."""
+        """The default warns of this, since users can fix it."""
         return None
 
 

@@ -51,7 +51,7 @@ def _fix(outcome: Outcome) -> str:
         lines = list(dict.fromkeys(os.path.basename(each.handle) for each in outcome.written_in_half))
         own = f"The function has 16-bit dtypes of its own at {', '.join(lines[:3])}"
         return f"{own}, which full_scopes can't change. Make them float32."
-    if not outcome.is_mended:
+    if not outcome.is_fixed:
         return f"The best fix found leaves the error {after}, so nothing short of float32 helps."
     if outcome.needs_float32:
         return "Nothing short of float32 helps: the call below leaves no op in 16 bits."
@@ -65,7 +65,7 @@ def verdict_on(trials: Trials, outcome: Outcome, dtype: str, tolerance: float) -
         return "Nothing in this function runs in 16 bits.", error <= tolerance
     if outcome.causes:
         return f"In {dtype} {harm}. {_fix(outcome)}", False
-    if outcome.coarseness.is_spread:
+    if outcome.faults.is_spread:
         hint = (
             "If the model has been fitted to this very batch, so that its gradient is near zero, try another."
         )
@@ -73,7 +73,7 @@ def verdict_on(trials: Trials, outcome: Outcome, dtype: str, tolerance: float) -
             f"In {dtype} {harm}. That is spread over the model, and nothing short of float32 helps. {hint}",
             False,
         )
-    if outcome.coarseness.is_from_ties:
+    if outcome.faults.is_from_ties:
         why = "Most of that is from near ties that go the other way, as at a ReLU, and not from any one op."
         return f"Healthy in {dtype}: {harm}. {why}", True
     if error > ALLOWANCE_FOR_TIES * tolerance:

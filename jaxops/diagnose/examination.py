@@ -11,11 +11,11 @@ import numpy as np
 from jaxops.amp.autocast import autocast
 from jaxops.diagnose.causes import Cause
 from jaxops.diagnose.errors import Errors
+from jaxops.diagnose.fixes import FIXED, Scales, wider_fix
 from jaxops.diagnose.pieces import Pieces
 from jaxops.diagnose.progress import Progress
 from jaxops.diagnose.ranges import RUINOUS, out_of_range
-from jaxops.diagnose.remedy import MENDED, Scales, wider_remedy
-from jaxops.diagnose.roundings import Coarseness, coarse_roundings
+from jaxops.diagnose.roundings import RoundingFaults, coarse_roundings
 from jaxops.diagnose.sites import SourceSite
 from jaxops.diagnose.subject import PureFunction, Transform
 from jaxops.diagnose.switched import Switched
@@ -45,9 +45,9 @@ class Outcome:
     loss_scale: float
     causes: Sequence[Cause] = ()
     patterns: Sequence[str] = ()
-    coarseness: Coarseness = dataclasses.field(default_factory=lambda: Coarseness([], []))
+    faults: RoundingFaults = dataclasses.field(default_factory=lambda: RoundingFaults([], []))
     needs_float32: bool = False
-    is_mended: bool = True
+    is_fixed: bool = True
     written_in_half: Sequence[
         SourceSite
     ] = ()  # Where the program has 16 bits of its own, so no pattern helps.
@@ -95,51 +95,49 @@ class Examination:
     def outcome(self) -> Outcome:
         trials, scale, tolerance = self.trials, self.settings.loss_scale, self.settings.tolerance
         before = self.real((), scale, "under autocast")
-        coarseness, causes = Coarseness([], []), list[Cause]()
+        faults, causes = RoundingFaults([], []), list[Cause]()
         if trials.roundings and (trials.size_of(before) > tolerance or np.any(before.parts > PART_LIMIT)):
-            coarseness = coarse_roundings(trials, scale, tolerance)
-            causes = (
-                out_of_range(trials, set(coarseness.kept), scale, tolerance) if trials.has_float16 else []
-            )
+            faults = coarse_roundings(trials, scale, tolerance)
+            causes = out_of_range(trials, set(faults.kept), scale, tolerance) if trials.has_float16 else []
         needed = [site for cause in causes if not cause.is_backward for site in cause.sites]
         blamed = {site for cause in causes for site in cause.sites}
-        causes += [cause for cause in coarseness.causes if cause.layer.site not in blamed]
-        kept = list(dict.fromkeys([*needed, *coarseness.kept]))
+        causes += [cause for cause in faults.causes if cause.layer.site not in blamed]
+        kept = list(dict.fromkeys([*needed, *faults.kept]))
         new_scale = Scales(trials).largest(set(kept))
         if not causes:
             after = before if new_scale == scale else self.real((), new_scale)
             if after.total > max(tolerance, 2 * before.total):  # A rule of the user's may not be linear.
                 after, new_scale = before, scale
-            return Outcome(before, after, new_scale, coarseness=coarseness, is_mended=after.total < math.inf)
+            return Outcome(before, after, new_scale, faults=faults, is_fixed=after.total < math.inf)
 
-        floor = trials.unbounded(set(coarseness.kept), scale)
+        floor = trials.unbounded(set(faults.kept), scale)
         after = self.real(self._patterns(kept), new_scale)
-        if trials.has_float16 and trials.excess(after, floor, MENDED):
-            kept, new_scale = wider_remedy(trials, kept, floor, tolerance)
+        if trials.has_float16 and trials.excess(after, floor, FIXED):
+            kept, new_scale = wider_fix(trials, kept, floor, tolerance)
         if self.settings.options.get("fuse"):
             causes, kept = self._despite_fusion(causes, kept, new_scale, floor)
         after = self.real(self._patterns(kept), new_scale)
-        is_mended = not trials.excess(after, floor, limits_of_harm(tolerance))
+        is_fixed = not trials.excess(after, floor, limits_of_harm(tolerance))
         return Outcome(
             before,
             after,
             new_scale,
             _worst_first(causes),
             self._patterns(kept),
-            coarseness,
+            faults,
             needs_float32=set(kept).issuperset(trials.every_site),
-            is_mended=is_mended,
-            written_in_half=() if is_mended else self._written_in_half(kept),
+            is_fixed=is_fixed,
+            written_in_half=() if is_fixed else self._written_in_half(kept),
         )
 
     def _despite_fusion(
         self, causes: list[Cause], kept: list[SourceSite], scale: float, floor: Errors
     ) -> tuple[list[Cause], list[SourceSite]]:
-        """Without those that a fused op mends by itself, as it does the overflow of attention's scores."""
+        """Without those that a fused op fixes by itself, as it does the overflow of attention's scores."""
         for cause in list(causes):
             fewer = [site for site in kept if site not in cause.sites]
             may_go = len(causes) > 1 and len(fewer) < len(kept) and not cause.is_backward
-            if may_go and not self.trials.excess(self.real(self._patterns(fewer), scale), floor, MENDED):
+            if may_go and not self.trials.excess(self.real(self._patterns(fewer), scale), floor, FIXED):
                 causes, kept = [each for each in causes if each is not cause], fewer
         return causes, kept
 

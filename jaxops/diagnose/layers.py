@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxops.diagnose.sites import SourceSite, Surroundings
+from jaxops.diagnose.sites import CallContext, SourceSite
 from jaxops.diagnose.steps import Atom
 
 
@@ -13,7 +13,7 @@ class ModelOp:
     """One op of the model, forward and backward."""
 
     site: SourceSite
-    context: Surroundings
+    context: CallContext
     name: str
     parameter: int | None = None  # The input that it multiplies by.
     is_fused: bool = False

@@ -4,17 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxops.backends.devices import default_platform
-from jaxops.diagnose.sites import Surroundings
+from jaxops.diagnose.sites import CallContext
 from jaxops.diagnose.steps import Atom, Block, Cond, Scan, ShardMap, Step, While
 from jaxops.diagnose.unfold import Unfolded
-from jaxops.ir.calls import (
-    Call,
-    alternatives,
-    body_of,
-    call_kind,
-    carry_of,
-    first_body_operand,
-)
+from jaxops.ir.calls import Call, alternatives, body_of, call_kind, carry_of, first_body_operand
 from jaxops.ir.jaxprs import Equation
 
 
@@ -23,7 +16,7 @@ class Opened(Unfolded):
 
     widens = True
 
-    def equation(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+    def equation(self, eqn: Equation, inputs: list[Atom], context: CallContext) -> Sequence[Atom]:
         methods = {
             Call.SCAN: self._scan,
             Call.WHILE: self._while,
@@ -32,7 +25,7 @@ class Opened(Unfolded):
         }
         return methods.get(call_kind(eqn), super().equation)(eqn, inputs, context)
 
-    def block(self, jaxpr: Any, inputs: Sequence[Atom], own: tuple[int, ...], context: Surroundings) -> Block:
+    def block(self, jaxpr: Any, inputs: Sequence[Atom], own: tuple[int, ...], context: CallContext) -> Block:
         """The jaxpr takes values from around the block, and then the block's own inputs."""
         around, self.steps = self.steps, []
         outputs = self.inline(jaxpr, [*inputs, *own], context)
@@ -57,7 +50,7 @@ class Opened(Unfolded):
         self.steps.append(Step(op, tuple(inputs), outputs, blocks))
         return outputs
 
-    def _scan(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+    def _scan(self, eqn: Equation, inputs: list[Atom], context: CallContext) -> Sequence[Atom]:
         carry, length, reverse = carry_of(eqn), eqn.params["length"], eqn.params["reverse"]
         if not context.is_in_op:
             context = context._replace(loops=(*context.loops, (length, reverse)))
@@ -70,7 +63,7 @@ class Opened(Unfolded):
         self.stacked.update(stacked)
         return self._add(op, inputs[carry.start :], (*last, *stacked), body)
 
-    def _while(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+    def _while(self, eqn: Equation, inputs: list[Atom], context: CallContext) -> Sequence[Atom]:
         first = first_body_operand(eqn)
         second = first + carry_of(eqn).start
         # A step's number is counted across the loops, which needs the lengths of all but the outermost.
@@ -81,7 +74,7 @@ class Opened(Unfolded):
         body = self.block(body_of(eqn), inputs[first:second], self.new(len(carry)), context)
         return self._add(While(is_counted), carry, self._carried_out(carry, body), condition, body)
 
-    def _cond(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+    def _cond(self, eqn: Equation, inputs: list[Atom], context: CallContext) -> Sequence[Atom]:
         branches = alternatives(eqn)
         if platforms := eqn.params.get("branches_platforms"):  # The others may not lower here.
             here = default_platform()
@@ -93,7 +86,7 @@ class Opened(Unfolded):
             self.graph.link([block.outputs[place] for block in blocks], [result])
         return self._add(Cond(), inputs[:1], outputs, *blocks)
 
-    def _shard_map(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+    def _shard_map(self, eqn: Equation, inputs: list[Atom], context: CallContext) -> Sequence[Atom]:
         names = ("mesh", "in_specs", "out_specs", "newly_manual_axes", "check_vma")
         op = ShardMap(*(eqn.params[name] for name in names))
         body = self.block(body_of(eqn), [], self._parts_of(inputs), context)

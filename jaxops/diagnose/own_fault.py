@@ -1,4 +1,4 @@
-"""Finds where an inf or a NaN starts in float32, which no choice of precision can mend."""
+"""Finds where an inf or a NaN starts in float32, which no choice of precision can fix."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from jaxops.diagnose.lanes import is_continuous
 from jaxops.diagnose.pieces import Pieces
 from jaxops.diagnose.records import NOT_A_NUMBER, TOO_LARGE
 from jaxops.diagnose.report import OwnFault
-from jaxops.diagnose.sites import Sites, Surroundings
+from jaxops.diagnose.sites import CallContext, Sites
 from jaxops.diagnose.steps import Atom, Constant, Step, Watch, nested
 from jaxops.diagnose.subject import PureFunction
 from jaxops.diagnose.switched import Switched
@@ -28,9 +28,9 @@ class _Watched(Switched):
     """With a watch on the result of every step."""
 
     def begin(self) -> None:
-        self.made: dict[Atom, tuple[Surroundings, Sequence[Atom]]] = {}
+        self.made: dict[Atom, tuple[CallContext, Sequence[Atom]]] = {}
 
-    def primitive(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+    def primitive(self, eqn: Equation, inputs: list[Atom], context: CallContext) -> Sequence[Atom]:
         self._context = context
         return super().primitive(eqn, inputs, context)
 

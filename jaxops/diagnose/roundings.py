@@ -25,7 +25,7 @@ _MOST_GUILTY, _MOST_INNOCENT = 12, 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Coarseness:
+class RoundingFaults:
     causes: list[Cause]
     kept: list[SourceSite]  # What must be float32.
     is_from_ties: bool = False  # Whether the error is over the tolerance only because near ties flip.
@@ -124,12 +124,12 @@ def _feeds(
     return bool(between) and all(each.site in guilty for each in forward if each.result in between)
 
 
-def coarse_roundings(trials: Trials, scale: float, tolerance: float) -> Coarseness:
+def coarse_roundings(trials: Trials, scale: float, tolerance: float) -> RoundingFaults:
     floor = trials.unbounded((), scale)
     if (floor.parts > PART_LIMIT).any():
         trials.repeat_in_float32()
     if (whole := trials.size_of(floor)) <= tolerance:
-        return Coarseness([], [])
+        return RoundingFaults([], [])
     graph = trials.program.graph
     downstream = graph.reached(each.result for each in trials.roundings)
     search = _RoundingSearch(
@@ -138,7 +138,7 @@ def coarse_roundings(trials: Trials, scale: float, tolerance: float) -> Coarsene
     if is_from_ties := search.of_sites(trials.every_site) <= tolerance:
         tolerance, search = ALLOWANCE_FOR_TIES * tolerance, _RoundingSearch(trials, scale, 1)
         if whole <= tolerance:
-            return Coarseness([], [], is_from_ties=True)
+            return RoundingFaults([], [], is_from_ties=True)
     error = search.of_sites(trials.every_site)
 
     lines: dict[str, list[SourceSite]] = {}
@@ -153,7 +153,7 @@ def coarse_roundings(trials: Trials, scale: float, tolerance: float) -> Coarsene
     worst = max((own for _, own in found), default=0)
     is_thin = (rest > error / 2 and worst <= tolerance) or (is_most and worst < min(whole, 1) / 3)
     if is_thin or (is_from_ties and is_most):
-        return Coarseness([], [], is_from_ties, is_spread=True)
+        return RoundingFaults([], [], is_from_ties, is_spread=True)
 
     causes: list[Cause] = []
     for sites, own in sorted(found, key=lambda each: -trials.every_site.index(each[0][0])):
@@ -163,4 +163,4 @@ def coarse_roundings(trials: Trials, scale: float, tolerance: float) -> Coarsene
         else:
             causes.append(search.cause(sites, own))
     is_spread = rest > tolerance
-    return Coarseness(causes, trials.every_site if is_spread else kept, is_spread=is_spread)
+    return RoundingFaults(causes, trials.every_site if is_spread else kept, is_spread=is_spread)

@@ -25,7 +25,7 @@ class SourceSite(NamedTuple):
         return "/".join(name for name in self.scopes if not name.startswith("jit(jaxops_"))
 
 
-class Surroundings(NamedTuple):
+class CallContext(NamedTuple):
     """What is around an equation."""
 
     tracebacks: tuple[Any, ...] = ()
@@ -35,13 +35,13 @@ class Surroundings(NamedTuple):
     ] = ()  # Each one's length, or 0 if unknown, and whether it is reversed.
     is_in_op: bool = False  # One of ours, whose steps all belong to its call.
 
-    def at(self, eqn: Equation) -> "Surroundings":
+    def at(self, eqn: Equation) -> "CallContext":
         if self.is_in_op:
             return self
         scopes = (*self.scopes, *compat.scope_names(eqn))
         return self._replace(tracebacks=(eqn.source_info.traceback, *self.tracebacks), scopes=scopes)
 
-    def inside(self, jit: str) -> "Surroundings":
+    def inside(self, jit: str) -> "CallContext":
         """Our ops and products are traced once for all their calls, so their steps have the first's lines."""
         is_op = jit.startswith("jaxops_") and jit != "jaxops_chain"
         return self._replace(scopes=(*self.scopes, f"jit({jit})"), is_in_op=self.is_in_op or is_op)
@@ -62,11 +62,11 @@ class Sites:
         self._lines_of = functools.cache(lambda traceback: tuple(user_lines([traceback])))
         self._as_written = functools.cache(self._scopes_as_written)
 
-    def lines(self, context: Surroundings) -> list[str]:
+    def lines(self, context: CallContext) -> list[str]:
         """Innermost first."""
         return [line for traceback in context.tracebacks for line in self._lines_of(traceback)]
 
-    def of(self, context: Surroundings) -> SourceSite:
+    def of(self, context: CallContext) -> SourceSite:
         lines = self.lines(context) or [""]
         handle = next((line for line in lines if line in self._scopes), "")
         return SourceSite(lines[0], self._as_written(handle, context.scopes), handle)

@@ -17,16 +17,12 @@ from jaxops.amp.values import CAST_SCOPE
 from jaxops.base.dtypes import FLOAT32, FORCED_ROUNDINGS
 from jaxops.diagnose.layers import ModelOp, Rounding
 from jaxops.diagnose.loops import Opened
-from jaxops.diagnose.sites import Sites, Surroundings
+from jaxops.diagnose.sites import CallContext, Sites
 from jaxops.diagnose.steps import Atom, Block, Step, Watch, is_half
 from jaxops.dispatch.batching import vectorised
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.op_call import op_p
-from jaxops.ir.calls import (
-    Call,
-    body_of,
-    is_call,
-)
+from jaxops.ir.calls import Call, body_of, is_call
 from jaxops.ir.jaxprs import Equation, Program, is_castable, opened
 
 _FORCED = {function.__name__: dtype for dtype, function in FORCED_ROUNDINGS.items()}
@@ -80,7 +76,7 @@ class Switched(Opened):
         return block
 
     def _round(
-        self, value: Atom, dtype: np.dtype, layer: ModelOp, context: Surroundings, is_spare: bool = False
+        self, value: Atom, dtype: np.dtype, layer: ModelOp, context: CallContext, is_spare: bool = False
     ) -> int:
         key = (value, dtype, layer.site)
         if key not in self._casts:
@@ -91,10 +87,10 @@ class Switched(Opened):
             self._casts[key], self._behind[result] = self.roundings[-1], (self.roundings[-1],)
         return self._casts[key].result
 
-    def _layer(self, eqn: Equation, context: Surroundings) -> ModelOp:
+    def _layer(self, eqn: Equation, context: CallContext) -> ModelOp:
         return self._op or ModelOp(self.sites.of(context), context, eqn.primitive.name)
 
-    def _product_layer(self, name: str, inputs: Sequence[Atom], context: Surroundings) -> ModelOp:
+    def _product_layer(self, name: str, inputs: Sequence[Atom], context: CallContext) -> ModelOp:
         """It takes over the casts that were made for it. A backward product reads its forward one's."""
         site, behind = (
             self.sites.of(context),
@@ -112,7 +108,7 @@ class Switched(Opened):
                 each.layer, each.is_spare = layer, False
         return layer
 
-    def _operand(self, value: Atom, dtype: Any, layer: ModelOp, context: Surroundings) -> Atom:
+    def _operand(self, value: Atom, dtype: Any, layer: ModelOp, context: CallContext) -> Atom:
         """A product rounds its operands, whatever the op before it does."""
         if not is_half(dtype):
             return value
@@ -125,7 +121,7 @@ class Switched(Opened):
                 each.layer = layer
         return value
 
-    def _ours(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+    def _ours(self, eqn: Equation, inputs: list[Atom], context: CallContext) -> Sequence[Atom]:
         if eqn.primitive is kernel_p:
             call = eqn.params["call"]
             name, body = (
@@ -141,21 +137,21 @@ class Switched(Opened):
         self._op = around
         return results
 
-    def _convert(self, eqn: Equation, value: Atom, context: Surroundings) -> Atom:
+    def _convert(self, eqn: Equation, value: Atom, context: CallContext) -> Atom:
         if (sharding := eqn.params["sharding"]) is not None and not sharding.mesh.empty:
             (placed,) = self.bind(eqn, [value], {"new_dtype": FLOAT32})
             self.same(value, placed)
             value = placed
         return self._cast(eqn, value, eqn.params["new_dtype"], context)
 
-    def _cast(self, eqn: Equation, value: Atom, dtype: np.dtype, context: Surroundings) -> Atom:
+    def _cast(self, eqn: Equation, value: Atom, dtype: np.dtype, context: CallContext) -> Atom:
         behind = self._behind.get(value, ())
         if not is_half(dtype) or (len(behind) == 1 and behind[0].dtype == dtype):
             return value
         is_spare = not context.is_in_op and CAST_SCOPE in context.scopes
         return self._round(value, dtype, self._layer(eqn, context), context, is_spare)
 
-    def equation(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+    def equation(self, eqn: Equation, inputs: list[Atom], context: CallContext) -> Sequence[Atom]:
         if is_call(eqn, Call.JIT) and (dtype := _FORCED.get(eqn.params["name"])) is not None:
             # In shard_map, JAX may move its constants to a call of their own, and pass them in.
             body = opened(body_of(eqn))
@@ -164,7 +160,7 @@ class Switched(Opened):
                     return [self._cast(eqn, inputs[body.invars.index(step.invars[0])], dtype, context)]
         return super().equation(eqn, inputs, context)
 
-    def primitive(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+    def primitive(self, eqn: Equation, inputs: list[Atom], context: CallContext) -> Sequence[Atom]:
         name, params = eqn.primitive.name, eqn.params
         if eqn.primitive is op_p:
             return self.inline(params["jaxpr"], inputs, context)
@@ -184,7 +180,7 @@ class Switched(Opened):
         return self._rounded(eqn, inputs, changes, context)
 
     def _rounded(
-        self, eqn: Equation, inputs: list[Atom], changes: Any, context: Surroundings
+        self, eqn: Equation, inputs: list[Atom], changes: Any, context: CallContext
     ) -> Sequence[Atom]:
         name, layer = eqn.primitive.name, self._layer(eqn, context)
         if name in lists.PRODUCTS:

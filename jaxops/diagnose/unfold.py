@@ -12,14 +12,9 @@ from jax.extend.core import Literal
 
 from jaxops.amp import lists
 from jaxops.diagnose.graph import StepGraph
-from jaxops.diagnose.sites import Surroundings
+from jaxops.diagnose.sites import CallContext
 from jaxops.diagnose.steps import Atom, Bind, Constant, Step, widened
-from jaxops.ir.calls import (
-    Call,
-    body_of,
-    is_call,
-    trips,
-)
+from jaxops.ir.calls import Call, body_of, is_call, trips
 from jaxops.ir.jaxprs import Equation, Program, opened
 from jaxops.ir.walk import fold
 
@@ -46,7 +41,7 @@ class Unfolded:
         self._numbers = itertools.count()
         self.inputs = self.new(len(program.invars))
         self.begin()
-        self.outputs = tuple(self.inline(program, self.inputs, Surroundings()))
+        self.outputs = tuple(self.inline(program, self.inputs, CallContext()))
 
     def begin(self) -> None:
         """Called once the inputs have their numbers."""
@@ -58,7 +53,7 @@ class Unfolded:
         """The result holds the source's values."""
         self.graph.link([source], [result])
 
-    def inline(self, jaxpr: Any, inputs: Sequence[Atom], context: Surroundings) -> list[Atom]:
+    def inline(self, jaxpr: Any, inputs: Sequence[Atom], context: CallContext) -> list[Atom]:
         body = opened(jaxpr)
         consts = self.new(len(body.constvars))
         self.consts.update(zip(consts, getattr(jaxpr, "consts", ()), strict=True))
@@ -78,7 +73,7 @@ class Unfolded:
             self.has_refs |= any(isinstance(var.aval, jax.ref.AbstractRef) for var in eqn.outvars)
         return [read(var) for var in body.outvars]
 
-    def equation(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+    def equation(self, eqn: Equation, inputs: list[Atom], context: CallContext) -> Sequence[Atom]:
         params = eqn.params
         if is_call(eqn, Call.JIT):
             context = context.inside(params["name"])
@@ -102,7 +97,7 @@ class Unfolded:
             self.same(source, result)
         return [after.get(atom, atom) for atom in inputs]
 
-    def primitive(self, eqn: Equation, inputs: list[Atom], context: Surroundings) -> Sequence[Atom]:
+    def primitive(self, eqn: Equation, inputs: list[Atom], context: CallContext) -> Sequence[Atom]:
         return self.bind(eqn, inputs)
 
     def bind(self, eqn: Equation, inputs: Sequence[Atom], params: Any = None) -> tuple[int, ...]:

@@ -64,7 +64,7 @@ def _tuned(tuning: Tuning, stage: Stage, operands: Avals, interpret: bool, site:
     offered = dict(tuned.offers(stage, operands, site, interpret))
     if not offered:
         return f"no kernel in {tuning.path} can run this"
-    entry = tuned.nearest(tuning, tuned.Likeness.of(stage, operands), offered)
+    entry = tuned.nearest(tuning, tuned.TuningKey.of(stage, operands), offered)
     if entry is None:
         return f"{tuning.path} has timed nothing like this call"
     reasons = [f"{entry.winner} won in {tuning.path}"]

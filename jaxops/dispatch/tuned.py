@@ -12,14 +12,14 @@ from jaxops.base.tuning_file import Entry, Tuning
 from jaxops.dispatch.site import Site
 
 
-class Offer(NamedTuple):
+class Candidate(NamedTuple):
     implementation: str
     kernel: Kernel
     why_unsupported: str | None
     is_doubted: bool
 
 
-class Likeness(NamedTuple):
+class TuningKey(NamedTuple):
     """What a call and an entry are compared by."""
 
     stage: str
@@ -28,7 +28,7 @@ class Likeness(NamedTuple):
     sizes: list[int]
 
     @classmethod
-    def of(cls, stage: Stage, operands: Avals) -> "Likeness":
+    def of(cls, stage: Stage, operands: Avals) -> "TuningKey":
         floats = [dtype for dtype in stage.all_dtypes(operands) if jnp.issubdtype(dtype, jnp.floating)]
         narrowest = min(floats, key=lambda dtype: (dtype.itemsize, dtype.name))
         dtype = stage.compute_dtype if stage.listed_as else narrowest
@@ -42,19 +42,21 @@ class Likeness(NamedTuple):
         return math.hypot(*steps, sum(steps)) + (self.form != entry.form)
 
 
-def offers(stage: Stage, operands: Avals, site: Site, interpret: bool = False) -> Iterator[tuple[str, Offer]]:
+def offers(
+    stage: Stage, operands: Avals, site: Site, interpret: bool = False
+) -> Iterator[tuple[str, Candidate]]:
     """Every kernel of the platform, by its name in a tuning file."""
     for backend in (each for each in BACKENDS if each.platform == site.platform and each.listed(stage)):
         why_none = site.why_not_hardware_of(backend) or site.why_not_program(backend, operands)
         for place, kernel in enumerate([] if why_none else backend.kernels(stage, interpret), 1):
             why = kernel.why_unsupported(stage, operands) or backend.why_not_installed()
-            offer = Offer(
+            offer = Candidate(
                 backend.implementation, kernel, why, not why and bool(kernel.why_slower(stage, operands))
             )
             yield backend.implementation + f":{place}" * (place > 1), offer
 
 
-def nearest(tuning: Tuning, call: Likeness, offered: Mapping[str, Offer]) -> Entry | None:
+def nearest(tuning: Tuning, call: TuningKey, offered: Mapping[str, Candidate]) -> Entry | None:
     """The built-in rules know where a kernel's speed falls off, so no entry speaks for the other side."""
     doubts = {name: offer.is_doubted for name, offer in offered.items() if not offer.why_unsupported}
     alike = (

@@ -18,12 +18,7 @@ from jaxops.dispatch.site import Site
 from jaxops.explain.flops import flops_of
 from jaxops.explain.fusions import fusions, near_misses
 from jaxops.explain.report import Report, Row
-from jaxops.ir.calls import (
-    Call,
-    body_of,
-    inner_jaxprs,
-    is_call,
-)
+from jaxops.ir.calls import Call, body_of, inner_jaxprs, is_call
 from jaxops.ir.tracing import trace
 from jaxops.ir.walk import Visit, walk
 

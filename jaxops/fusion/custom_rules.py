@@ -15,11 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxops.ir import jaxprs
-from jaxops.ir.calls import (
-    Call,
-    body_of,
-    is_call,
-)
+from jaxops.ir.calls import Call, body_of, is_call
 from jaxops.ir.jaxprs import Equation, SourceAxes
 from jaxops.ir.walk import walk
 

@@ -9,11 +9,7 @@ import jax
 from jax.extend import core
 
 from jaxops.fusion.custom_rules import Unary, own_function
-from jaxops.ir.calls import (
-    Call,
-    body_of,
-    is_call,
-)
+from jaxops.ir.calls import Call, body_of, is_call
 from jaxops.ir.jaxprs import Equation, Var, opened
 
 # These keep the work in proportion to the program, since each jitted function is also matched on its own.

@@ -9,12 +9,7 @@ from jax import Array
 from jax.extend import core
 
 from jaxops.base import compat
-from jaxops.ir.calls import (
-    Call,
-    body_of,
-    inner_jaxprs,
-    is_call,
-)
+from jaxops.ir.calls import Call, body_of, inner_jaxprs, is_call
 from jaxops.ir.walk import Visit, rewrite, walk
 from jaxops.testing.ulps import is_float
 

@@ -18,7 +18,7 @@ from jaxops.base.tuning_file import Entry
 from jaxops.dispatch.choice import choose
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.site import Site
-from jaxops.dispatch.tuned import Likeness, Offer, offers
+from jaxops.dispatch.tuned import Candidate, TuningKey, offers
 from jaxops.ir.walk import walk
 from jaxops.tuning.case import Case
 from jaxops.tuning.passes import passes_of
@@ -38,8 +38,8 @@ def here() -> Site:
 
 @dataclasses.dataclass
 class _TimedStage:
-    likeness: Likeness
-    offered: dict[str, Offer]  # Those that can run it.
+    key: TuningKey
+    offered: dict[str, Candidate]  # Those that can run it.
     built_in: str
     passes: list[int]  # 0 for the forward, and 1 for the backward.
 
@@ -73,7 +73,7 @@ class Trial:
             name = next(
                 (n for n, o in offered.items() if o.implementation == built_in and not o.is_doubted), "xla"
             )
-            self.stages[stage.name] = _TimedStage(Likeness.of(stage, operands), offered, name, [])
+            self.stages[stage.name] = _TimedStage(TuningKey.of(stage, operands), offered, name, [])
         if offered:
             self.stages[stage.name].passes.append(index)
 
@@ -206,7 +206,7 @@ def _entries(
     won, seconds = _contest(steps, built_in)
     return [
         Entry(
-            *stage.likeness,
+            *stage.key,
             won[i],
             {name: float(f"{seconds[*won[:i], name, *won[i + 1 :]]:.4g}") for name in names},
             [name for name in names[1:] if stage.offered[name].is_doubted],

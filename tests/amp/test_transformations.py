@@ -126,7 +126,7 @@ def test_grad_inside_of_a_scan_under_a_checkpoint():
     """JAX 0.10 moves what doesn't change in the loop into a `closed_call`."""
 
     @jax.grad
-    @jax.checkpoint
+    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable)
     def gradient(w, x):
         return lax.scan(lambda carry, _: (jnp.tanh(carry @ (w @ w)), None), x, length=3)[0].sum()
 

@@ -46,7 +46,7 @@ def test_a_step_with_another_gradient_is_not_timed(monkeypatch):
     ("instruction", "target", "kind"),
     [
         ("ffi_call.3", "rms_norm_backward", "rms_norm"),
-        ("ynn_fusion.2", "", "XLA: products and large sums"),
+        ("ynn_fusion.2", "", "XLA: matmuls and large sums"),
         ("copy_bitcast_fusion", "", "XLA: copies and transposes"),
         ("add_multiply_fusion", "", "XLA: elementwise"),
     ],

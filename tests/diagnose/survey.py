@@ -127,7 +127,7 @@ class Trial:
         return bool(self.faulty.findings) and all(is_planted(each.source) for each in self.faulty.findings)
 
     @property
-    def is_mended(self):
+    def is_fixed(self):
         """The twin is another function, so its error is only about the same."""
         return self.error_after <= 2 * self.twin.error
 
@@ -135,7 +135,7 @@ class Trial:
     def has_no_false_alarm(self):
         return self.twin.is_healthy and not self.twin.findings
 
-    CHECKS = ("is_found_first", "has_right_kind", "is_only_finding", "is_mended", "has_no_false_alarm")
+    CHECKS = ("is_found_first", "has_right_kind", "is_only_finding", "is_fixed", "has_no_false_alarm")
 
     @property
     def failures(self):

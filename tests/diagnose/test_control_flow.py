@@ -48,7 +48,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("wrapper", [*list(WRAPPERS)[:-1], pytest.param("shard_map", marks=pytest.mark.long)])
-def test_the_line_inside_is_named_and_mended(wrapper):
+def test_the_line_inside_is_named_and_fixed(wrapper):
     report = jaxops.diagnose(lambda w, x: WRAPPERS[wrapper](layer)(w, x).sum(), "c=f16")(W, X)
     assert blamed(report) == [("overflow", "forward", line_of(layer))]
     assert report.error_after < 1e-3
@@ -115,7 +115,7 @@ def test_the_step_of_a_while_loop_is_given():
     assert [(each.source, each.steps) for each in report.findings] == [(line_of(layer), (3,))]
 
 
-def test_a_line_of_a_backward_rule_is_named_and_mended():
+def test_a_line_of_a_backward_rule_is_named_and_fixed():
     @jax.custom_vjp
     def product(w, x):
         return x @ w

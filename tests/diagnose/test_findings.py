@@ -23,7 +23,7 @@ def test_a_healthy_model_has_no_finding(policy):
     assert (report.loss_scale == 1) == (policy == "c=bf16")
 
 
-def test_an_overflow_is_blamed_where_it_starts_and_mended():
+def test_an_overflow_is_blamed_where_it_starts_and_fixed():
     call = Call(two_layers, *inputs(gain=1e5))
     report = call.diagnose("c=f16")
     assert blamed(report) == [("overflow", "forward", line_of(two_layers))]
@@ -36,7 +36,7 @@ def test_an_overflow_is_blamed_where_it_starts_and_mended():
 
 
 @pytest.mark.parametrize(("weight", "kind"), [(1e-6, "underflow"), (1e8, "overflow")])
-def test_a_loss_scale_alone_mends_a_backward_that_is_out_of_range(weight, kind):
+def test_a_loss_scale_alone_fixes_a_backward_that_is_out_of_range(weight, kind):
     call = Call(two_layers, *inputs(weight=weight))
     report = call.diagnose("c=f16")
     assert blamed(report) == [(kind, "backward", line_of(two_layers, "head"))]
@@ -128,7 +128,7 @@ def test_it_says_when_only_float32_helps():
 
 
 @pytest.mark.long
-def test_what_fusion_mends_is_no_finding():
+def test_what_fusion_fixes_is_no_finding():
     def loss(w, x):
         q = (x @ w * 200).reshape(1, 16, 1, 8)
         mixed = jax.nn.dot_product_attention(q, q, x.reshape(q.shape))  # planted

@@ -1,4 +1,4 @@
-"""Each planted fault is named first and mended, and its healthy twin raises no alarm."""
+"""Each planted fault is named first and fixed, and its healthy twin raises no alarm."""
 
 import pytest
 
@@ -18,6 +18,6 @@ def test_a_planted_fault_and_its_twin(case):
 def test_a_subtle_fault_and_its_twin(case):
     """Near ties at ReLUs make the twin's error a matter of chance, so another diagnosis judges the fix."""
     trial = Trial(case)
-    assert set(trial.failures) <= {"is_mended"}, f"{trial}\n{trial.faulty}"
+    assert set(trial.failures) <= {"is_fixed"}, f"{trial}\n{trial.faulty}"
     fix = {"loss_scale": trial.faulty.loss_scale, "full_scopes": trial.faulty.full_scopes}
     assert trial.call.diagnose(trial.policy, **fix).is_healthy

@@ -17,13 +17,7 @@ from jaxops.ops.linear.layer import Layer
 from jaxops.ops.linear.stages import LinearBackward
 from jaxops.ops.specs.float64 import f64, rounded, ulp
 from tests.constants import ACTIVATIONS, BF16, DTYPES, F16, F32, HALVES
-from tests.support import (
-    all_values,
-    assert_rounded_once,
-    assert_summed_once,
-    layer_inputs,
-    normal,
-)
+from tests.support import all_values, assert_rounded_once, assert_summed_once, layer_inputs, normal
 
 pytestmark = pytest.mark.usefixtures("double")
 HIGHEST = (lax.Precision.HIGHEST,) * 2

@@ -11,11 +11,7 @@ from jax.interpreters import partial_eval
 from jaxops.backends.stage import Arrays, Avals
 from jaxops.base import compat
 from jaxops.ir import jaxprs
-from jaxops.ir.calls import (
-    Call,
-    body_of,
-    is_call,
-)
+from jaxops.ir.calls import Call, body_of, is_call
 from jaxops.ops.attention.layout import STATISTICS
 from jaxops.ops.attention.stages import AttentionStage
 

@@ -18,11 +18,7 @@ from jaxops.fusion.graph import Graph
 from jaxops.fusion.pattern import Autocast
 from jaxops.fusion.patterns.linear import formulas
 from jaxops.fusion.patterns.linear.formulas import Formula
-from jaxops.ir.calls import (
-    Call,
-    body_of,
-    is_call,
-)
+from jaxops.ir.calls import Call, body_of, is_call
 from jaxops.ir.jaxprs import Equation, Var, is_castable, opened, variables
 
 # What a pattern that has an activation must look into.

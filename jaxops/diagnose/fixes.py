@@ -19,7 +19,7 @@ _LARGEST_EXPONENT = 64
 # Sorting out takes up to two runs for each.
 _MOST_TO_SORT_OUT = 16
 # Stricter than the limits for a finding: a fix should leave no trace of the fault.
-MENDED = {"total": 0.002, "part": 0.02}
+FIXED = {"total": 0.002, "part": 0.02}
 
 
 class Scales:
@@ -66,7 +66,7 @@ def _fewest(
     return first + second
 
 
-def wider_remedy(
+def wider_fix(
     trials: Trials, needed: list[SourceSite], floor: Errors, tolerance: float
 ) -> tuple[list[SourceSite], float]:
     """For when the largest scale and the `needed` sites aren't enough. At worst it gives every site."""
@@ -83,8 +83,8 @@ def wider_remedy(
     others = [site for site in trials.every_site if site not in needed]
     kept = trials.every_site
     for extra, limits in (
-        ([], MENDED),
-        (suspects, MENDED),
+        ([], FIXED),
+        (suspects, FIXED),
         ([], harmless),
         (suspects, harmless),
         (others, harmless),
