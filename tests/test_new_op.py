@@ -23,8 +23,8 @@ from jaxops.backends.xla import rounded, widened
 from jaxops.base.settings import current_settings
 from jaxops.dispatch import Op, apply, by_operand, gradient_dtypes
 from jaxops.fusion import patterns
-from jaxops.fusion.graph import fits_our_ops
 from jaxops.fusion.pattern import Match, Miss, Pattern
+from jaxops.ir.graph import fits_our_ops
 from jaxops.ops.registry import SPECS
 from jaxops.ops.specs.bounds import product
 from jaxops.ops.specs.samples import Operand, sample

@@ -18,10 +18,11 @@ from jaxops.amp.plan import plan_of
 from jaxops.amp.regions import region_of
 from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from jaxops.base.sources import user_line
-from jaxops.fusion.custom_rules import Unary, own_function
 from jaxops.fusion.order import with_replacements
+from jaxops.ir.axes import VIEWS
 from jaxops.ir.cache import JaxprCache
 from jaxops.ir.calls import Call, body_of, is_call
+from jaxops.ir.custom_rules import Unary, own_function
 from jaxops.ir.jaxprs import Equation, Program, Var, live_equations, opened, variables
 
 # Only the interpreter sees it. Its parameter is the chain.
@@ -29,7 +30,6 @@ chain_p = Primitive("jaxops_chain")
 
 # JAX's functions with a custom rule that a chain may hold. A user's rule may do anything, so it ends one.
 _OWN_FUNCTIONS: tuple[Unary, ...] = (jax.nn.relu, jax.nn.softmax, jax.nn.softplus, jax.nn.relu6)
-_VIEWS = ("broadcast_in_dim", "expand_dims", "pvary", "reshape", "squeeze", "transpose")
 _MOST_GENERATING_STEPS = 24
 _recomputable_jits = JaxprCache()
 
@@ -51,7 +51,8 @@ def _identity(eqn: Equation) -> Hashable | None:
         return None
     if not is_call(eqn, Call.FUNCTION):
         return (name, tuple(eqn.params.items())) if name in lists.RECOMPUTABLE else None
-    body = body_of(eqn)
+    if isinstance(body := body_of(eqn), Program):  # Fusion has work to do in there.
+        return None
     if is_call(eqn, Call.CUSTOM_JVP):
         function = own_function(eqn, _OWN_FUNCTIONS)
         return function and (function, _signature(body, map(_identity, body.eqns)))
@@ -84,7 +85,7 @@ def _signature(jaxpr: Any, identities: Iterable[Hashable]) -> Hashable:
 def _is_view(eqn: Equation) -> bool:
     """Its result takes no less memory than its input, which holds the same values."""
     if eqn.primitive.name != "convert_element_type":
-        return eqn.primitive.name in _VIEWS
+        return eqn.primitive.name in VIEWS
     old, new = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype
     return new in (old, FLOAT32)
 

@@ -4,9 +4,9 @@ Near neighbours differ by far less than any of the three terms, so rounding one 
 """
 
 import dataclasses
+import functools
 import itertools
 import math
-import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from jaxops.base import compat
 from jaxops.dispatch.batching import depth
 from jaxops.dispatch.op_call import op_p
 from jaxops.ir import jaxprs
+from jaxops.ir.axes import VIEWS, Axis, Layout, Whole, after, covered, spanning
 from jaxops.ir.cache import JaxprCache
 from jaxops.ir.calls import Call, call_kind, carry_of, first_body_operand, inner_jaxprs, is_call
 from jaxops.ir.jaxprs import Equation, Var, opened
@@ -33,7 +34,6 @@ _COPIES = (
     "sharding_constraint",
     "stop_gradient",
 )
-_VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
 _MOST_TERMS = 8  # Of one sum. A residual stream has many more, and the oldest are forgotten.
 # Shared calls may nest. After so many equations, each function is followed only at its first call.
 _BUDGET = 100_000
@@ -46,19 +46,19 @@ class _Along(NamedTuple):
     """An array, and some of its axes."""
 
     source: Hashable
-    axes: frozenset[int]
+    axes: frozenset[Axis]
 
 
 @dataclasses.dataclass(frozen=True)
 class _View:
-    """A constant times the elements of `source`, or of their squares. Each axis has some of the source's."""
+    """A constant times the elements of `source`, or of their squares."""
 
     source: Hashable
-    axes: tuple[frozenset[int], ...]
+    layout: Layout
     is_squared: bool = False
 
     def along(self, axes: Sequence[int]) -> _Along:
-        return _Along(self.source, frozenset().union(*(self.axes[axis] for axis in axes)))
+        return _Along(self.source, covered(axis for axis in self.layout.along(axes) if axis.origin))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,35 +76,18 @@ class _Algebra(NamedTuple):
 
     @property
     def is_number(self) -> bool:
-        return self.view is None or (not any(self.view.axes) and self.sum == _Sum())
+        return self.view is None or (
+            not any(axis.origin for axis in self.view.layout.axes) and self.sum == _Sum()
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _own_layout(shape: tuple[Any, ...]) -> Layout:
+    return Layout(tuple(spanning(Whole(place, size), size) for place, size in enumerate(shape)))
 
 
 def _new(var: Var, terms: _Sum = _Sum()) -> _Algebra:
-    sizes = getattr(var.aval, "shape", ())
-    return _Algebra(
-        _View(object(), tuple(frozenset([axis] * (size != 1)) for axis, size in enumerate(sizes))), terms
-    )
-
-
-def _viewed(eqn: Equation, axes: tuple[frozenset[int], ...]) -> tuple[frozenset[int], ...] | None:
-    old, new = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
-    if eqn.primitive.name == "transpose":
-        return tuple(axes[axis] for axis in eqn.params["permutation"])
-    if eqn.primitive.name == "broadcast_in_dim":
-        placed = dict(zip(eqn.params["broadcast_dimensions"], axes, strict=True))
-        return tuple(placed.get(axis, frozenset()) for axis in range(len(new)))
-    if not all(isinstance(size, int) for size in (*old, *new)):
-        return None
-
-    def spans(shape: Sequence[int]) -> list[tuple[int, int]]:
-        return list(itertools.pairwise(itertools.accumulate(shape, operator.mul, initial=1)))
-
-    return tuple(
-        frozenset().union(
-            *(own for own, (a, b) in zip(axes, spans(old), strict=True) if max(a, start) < min(b, end))
-        )
-        for start, end in spans(new)
-    )
+    return _Algebra(_View(object(), _own_layout(getattr(var.aval, "shape", ()))), terms)
 
 
 class _DistanceSearch:
@@ -147,17 +130,19 @@ class _DistanceSearch:
             return _Algebra()
         is_scaled = name == "mul" or (name == "div" and not first.is_number)
         if name in _COPIES or (is_scaled and len(varying) == 1):
-            return varying[0] if varying[0].view and len(varying[0].view.axes) == out.aval.ndim else None
+            return (
+                varying[0] if varying[0].view and len(varying[0].view.layout.dims) == out.aval.ndim else None
+            )
         if name in ("add", "sub"):
             return _new(out, self._added([each.sum for each in inputs if not each.sum.is_root]))
         if (view := first.view) is None:
             return None
-        if name in _VIEWS:
-            axes = _viewed(eqn, view.axes)
+        if name in VIEWS:
+            layout = after(eqn, view.layout)
             return (
-                _new(out, first.sum)
-                if axes is None
-                else first._replace(view=dataclasses.replace(view, axes=axes))
+                first._replace(view=_View(view.source, layout, view.is_squared))
+                if layout
+                else _new(out, first.sum)
             )
         if _is_square(eqn, inputs):
             squares = _Sum(first.sum.squares) if first.sum.is_root else _Sum()

@@ -21,6 +21,7 @@ from jaxops.amp.values import Value
 from jaxops.backends.stage import Arrays
 from jaxops.base.dtypes import FLOAT32, common_dtype
 from jaxops.dispatch.sharding import placed_like
+from jaxops.fusion.annotations import Annotations
 from jaxops.fusion.pattern import Match, Miss
 from jaxops.fusion.rewrite import rewritten
 from jaxops.fusion.scopes import fused_scope
@@ -33,16 +34,24 @@ def _epilogue(match: Match) -> Equation | None:
     return next((step for step in tail if step.primitive.name not in lists.MOVES), None)
 
 
+def _policy_saves(rules: Rules, eqn: Equation) -> bool:
+    if not rules.checkpoint_policy:
+        return False
+    verdict = rules.checkpoint_policy(eqn.primitive, *(var.aval for var in eqn.invars), **eqn.params)
+    return verdict is not False and verdict is not jax.ad_checkpoint.Recompute
+
+
+def _products(match: Match) -> list[Equation]:
+    return [step for step in match.steps if step.primitive.name in lists.PRODUCTS]
+
+
 def _is_saved(rules: Rules, match: Match) -> bool:
     """Whether a checkpoint around it saves its last product, unless the match never stores one so large."""
-    products = [step for step in match.steps if step.primitive.name in lists.PRODUCTS]
-    if not (products and rules.checkpoint_policy):
-        return False
-    last = products[-1]
-    if all(var.aval.size != last.outvars[0].aval.size for var in match.results.values()):
-        return False
-    verdict = rules.checkpoint_policy(last.primitive, *(var.aval for var in last.invars), **last.params)
-    return verdict is not False and verdict is not jax.ad_checkpoint.Recompute
+    return any(
+        any(var.aval.size == last.outvars[0].aval.size for var in match.results.values())
+        and _policy_saves(rules, last)
+        for last in _products(match)[-1:]
+    )
 
 
 def fused(rules: Rules, jaxpr: Any) -> Program:
@@ -52,7 +61,7 @@ def fused(rules: Rules, jaxpr: Any) -> Program:
         name = lists.listed_name(eqn)
         return f"{name} is listed in full or low" if name in rules.kept_apart else None
 
-    def objection(match: Match) -> Miss | None:
+    def objection(match: Match, annotations: Annotations) -> Miss | None:
         for each in () if match.follows_requests else match.steps:
             if (request := plan_of(each).request) not in (None, Request.ROUTER):
                 return Miss(each, request.value)
@@ -60,6 +69,10 @@ def fused(rules: Rules, jaxpr: Any) -> Program:
             return Miss(match.steps[-1], "it rounds to 16 bits on the way, which a float32 policy keeps")
         if listed := next((name for name in match.absorbs if name in rules.kept_apart), None):
             return Miss(match.steps[-1], f"{listed} is listed in full or low")
+        if name := next((eqn for eqn in annotations.unstored if _policy_saves(rules, eqn)), None):
+            return Miss(
+                name, f"the checkpoint's policy saves {name.params['name']!r}, which the op would never store"
+            )
         if _is_saved(rules, match) and (step := _epilogue(match)):
             return Miss(
                 step,
@@ -67,7 +80,7 @@ def fused(rules: Rules, jaxpr: Any) -> Program:
             )
         return None
 
-    return rewritten(jaxpr, why_kept, objection, is_left_alone)
+    return rewritten(jaxpr, why_kept, objection, is_left_alone, rules.is_differentiated, rules.backward)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +90,7 @@ class _MatchAutocast:
     rules: Rules
     match: Match
     operands: Mapping[str, Value]
+    annotations: Annotations
 
     @property
     def casts(self) -> bool:
@@ -91,6 +105,10 @@ class _MatchAutocast:
         plan = plan_of(self.match.steps[-1])
         is_operand = plan.uses[0].products == 1 and any(origin.follows_product for origin in plan.origins)
         return self.rules.has_chains and not is_operand
+
+    @property
+    def floats(self) -> list[str]:
+        return [name for name, value in self.operands.items() if value.is_castable]
 
     def is_low(self, name: str) -> bool:
         return name in self.rules.low
@@ -123,10 +141,12 @@ class _MatchAutocast:
             op = dispatch.Op.in_dtype(op, self._result_dtype())
         if self.rules.is_in_loop:
             op = op.in_loop()
+        if self.annotations.op_names:
+            op = dataclasses.replace(op, checkpoint_names=tuple(self.annotations.op_names))
         request = next(filter(None, (plan_of(step).request for step in self.match.steps)), None)
         with (
             request_scope(request),
-            fused_scope(op.name, self.match.activation, self.match.bias),
+            fused_scope(op.name, self.match.activation, self.match.bias, len(_products(self.match))),
         ):
             return dispatch.apply(self.rules.fusion, op, operands)
 
@@ -134,7 +154,7 @@ class _MatchAutocast:
         rules, steps = self.rules, self.match.steps
         if not rules.backward and all(use.only_feeds_products for use in plan_of(steps[-1]).uses):
             return rules.half
-        products = [step for step in steps if step.primitive.name in lists.PRODUCTS]
+        products = _products(self.match)
         if _is_saved(rules, self.match):
             return self.product_result(products[-1])
         # Where the program itself rounds the last product, and nothing follows, no precision is lost.
@@ -155,10 +175,15 @@ def _rounded_reads(match: Match, operand: str) -> list[Origin]:
 
 def run_fused(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
     match: Match = eqn.params["match"]
+    annotations: Annotations = eqn.params["annotations"]
     operands = dict(zip(match.operands, values, strict=True))
     arrays = {name: value.array for name, value in operands.items()}
     for name, value in operands.items():
         if len(origins := _rounded_reads(match, name)) == 1:
             arrays[name] = as_operand(rules, value, origins[0])
-    results = match.run(_MatchAutocast(rules, match, operands), arrays)
-    return [Value(placed_like(results[name], var.aval)) for name, var in match.results.items()]
+    arrays = {name: annotations.on_operand(name, array) for name, array in arrays.items()}
+    results = match.run(_MatchAutocast(rules, match, operands, annotations), arrays)
+    return [
+        Value(annotations.on_result(name, placed_like(results[name], var.aval)))
+        for name, var in match.results.items()
+    ]

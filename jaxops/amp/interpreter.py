@@ -40,7 +40,7 @@ _OPAQUE_CALL = (
 
 def _step(rules: Rules, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
     if (kind := call_kind(eqn)) in _THROUGH:
-        return _THROUGH[kind](interpret, rules, eqn, values)
+        return _THROUGH[kind](interpret, rules.inside(eqn), eqn, values)
     if eqn.primitive is fused_p:
         return run_fused(rules, eqn, values)
     if eqn.primitive is chain_p:

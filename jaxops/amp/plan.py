@@ -49,9 +49,18 @@ class PlannedEquation(JaxprEqn):
         self.plan = plan
 
     def replace(self, *fields: Any, **changes: Any) -> JaxprEqn:
-        """The plan holds for a copy with other variables or scopes, but not with other parameters."""
+        """The plan holds for a copy with other variables or scopes. With other parameters, only its uses do."""
         copy = super().replace(*fields, **changes)
-        return PlannedEquation(copy, self.plan) if copy.params is self.params else copy
+        if copy.params is self.params:
+            return PlannedEquation(copy, self.plan)
+        if not set(copy.outvars) <= set(self.outvars):
+            return copy
+        origin = Origin(follows_product=any(each.follows_product for each in self.plan.origins))
+        uses = dict(zip(self.outvars, self.plan.uses, strict=True))
+        count = len(copy.invars)
+        return PlannedEquation(
+            copy, Plan((origin,) * count, (EXACT,) * count, tuple(uses[var] for var in copy.outvars))
+        )
 
 
 def plan_of(eqn: Equation) -> Plan:

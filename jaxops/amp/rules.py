@@ -32,6 +32,8 @@ class Rules:
     fusion: Settings | None = None
     # In a backward pass, products keep their float32 sums, which may be a float32 weight's gradient.
     backward: bool = False
+    # Whether a `grad` inside autocast made the call around, if fusion is on.
+    is_differentiated: bool = False
     # That of the `jax.checkpoint` around, if fusion is on.
     checkpoint_policy: Callable[..., Any] | None = None
     # Whether a scan is around.
@@ -46,6 +48,10 @@ class Rules:
             if not self.backward and compat.is_transposed(eqn)
             else self
         )
+
+    def inside(self, call: Equation) -> "Rules":
+        is_new = self.fusion and not self.is_differentiated and compat.is_differentiated(call)
+        return dataclasses.replace(self, is_differentiated=True) if is_new else self
 
     def inside_chain(self) -> "Rules":
         return dataclasses.replace(self, is_inside_chain=True, fusion=None)

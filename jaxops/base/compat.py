@@ -8,7 +8,7 @@ import jax
 import jax.ad_checkpoint
 import jax.numpy as jnp
 from jax import Array, lax
-from jax._src import cloud_tpu_init, source_info_util
+from jax._src import cloud_tpu_init, sharding_impls, source_info_util
 from jax._src import config as private_config
 from jax._src import core as private_core
 from jax._src.interpreters import ad as private_ad
@@ -18,6 +18,7 @@ from jax.interpreters import partial_eval
 
 # One of JAX's primitives, with the types of its operands and its parameters.
 StandIn = tuple[Primitive, Sequence[Any], dict[str, Any]]
+NO_SHARDING = sharding_impls.UNSPECIFIED
 
 
 def register_dead_code_rule(
@@ -80,10 +81,20 @@ def scope_names(eqn: JaxprEqn) -> list[str]:
     ]
 
 
-def is_transposed(eqn: JaxprEqn) -> bool:
-    """Whether JAX made the equation for a backward pass. No scope's name can look like that."""
+def _is_under(eqn: JaxprEqn, transform: str) -> bool:
+    """No scope's name can look like a transformation."""
     stack = eqn.source_info.name_stack.stack
-    return any(isinstance(entry, source_info_util.Transform) and entry.name == "transpose" for entry in stack)
+    return any(isinstance(entry, source_info_util.Transform) and entry.name == transform for entry in stack)
+
+
+def is_transposed(eqn: JaxprEqn) -> bool:
+    """Whether JAX made the equation for a backward pass."""
+    return _is_under(eqn, "transpose")
+
+
+def is_differentiated(eqn: JaxprEqn) -> bool:
+    """Whether JAX made the equation for either pass of a derivative."""
+    return _is_under(eqn, "jvp")
 
 
 def scan_carry(eqn: JaxprEqn) -> range:
@@ -95,6 +106,16 @@ def scan_carry(eqn: JaxprEqn) -> range:
         else (params["num_consts"], params["num_carry"])
     )
     return range(consts, consts + carry)
+
+
+def with_more_scan_consts(eqn: JaxprEqn, count: int) -> dict[str, Any]:
+    """The change to a scan's parameters for so many more constants."""
+    if "ft_in" not in eqn.params:
+        return {"num_consts": eqn.params["num_consts"] + count}
+    from jax._src import flattree
+
+    consts, *others = eqn.params["ft_in"].unpack()
+    return {"ft_in": flattree.pack((flattree.nones(count + len(consts)), *others))}
 
 
 def is_inside_scan() -> bool:

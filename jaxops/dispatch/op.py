@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxops.backends.stage import Arrays, Batchable, Stage
 
@@ -38,6 +39,13 @@ class Op(Batchable, abc.ABC):
     results: tuple[str, ...] = ("out",)
     out_dtype: Any = None
     out_dtype_is_explicit: bool = False
+    # Pairs of a value's key, for `named`, and its name for checkpoint policies. "" is all that it gives and saves.
+    checkpoint_names: tuple[tuple[str, str], ...] = ()
+
+    def named(self, key: str, array: jax.Array) -> jax.Array:
+        for own, name in self.checkpoint_names:
+            array = checkpoint_name(array, name) if own == key else array
+        return array
 
     def in_dtype(self, dtype: Any) -> "Op":
         """The op as autocast runs it."""

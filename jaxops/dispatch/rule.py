@@ -33,14 +33,25 @@ class _Devices:
     axes: frozenset[Any]
 
 
+def _run_forward(settings: Settings, op: Op, operands: Arrays, perturbed: frozenset[str]) -> Any:
+    """The results, and what it saves."""
+    made = op.forward(functools.partial(run, settings), operands, perturbed)
+    if not op.checkpoint_names:
+        return made
+    named = {id(array): array for array in operands.values()}
+    return jax.tree.map(
+        lambda x: named[id(x)] if id(x) in named else named.setdefault(id(x), op.named("", x)), made
+    )
+
+
 def _primal(settings: Settings, op: Op, operands: Arrays) -> Arrays:
-    return op.forward(functools.partial(run, settings), operands, frozenset())[0]
+    return _run_forward(settings, op, operands, frozenset())[0]
 
 
 def _forward(settings: Settings, op: Op, primals: dict[str, CustomVJPPrimal]) -> tuple[Arrays, Any]:
     operands = {name: primal.value for name, primal in primals.items()}
     perturbed = frozenset(name for name, primal in primals.items() if primal.perturbed)
-    results, saved = op.forward(functools.partial(run, settings), operands, perturbed)
+    results, saved = _run_forward(settings, op, operands, perturbed)
     axes = varying_axes(*operands.values())
 
     def describe(operand: jax.Array) -> _PerturbedOperand:

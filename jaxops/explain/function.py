@@ -16,7 +16,7 @@ from jaxops.base import validate
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.site import Site
 from jaxops.explain.flops import flops_of
-from jaxops.explain.fusions import fusions, near_misses
+from jaxops.explain.fusions import coverage, fusions, listed, near_misses
 from jaxops.explain.report import Report, Row
 from jaxops.ir.calls import Call, body_of, inner_jaxprs, is_call
 from jaxops.ir.tracing import trace
@@ -79,8 +79,9 @@ def explain(fn: Callable[..., Any], *, platform: str | None = None) -> Callable[
     """Returns a function that traces `fn` on its arguments, without running it, and reports on its ops.
 
     A scan's body counts once for each step. A while loop's body, and each branch of a cond, counts once.
-    The report's `fused` lists what `autocast(..., fuse=True)` replaced. Its `near_misses` lists what nearly
-    matched, each with your line and the reason.
+    Under `autocast(..., fuse=True)`, the report opens with how many of the softmaxes, norms and matmuls were
+    fused. Its `fused` lists the ops that replaced them, and its `near_misses` the rest, each with your line
+    and the reason.
 
     Args:
         fn: Any JAX function. Arguments that aren't arrays or `jax.ShapeDtypeStruct`s stay static.
@@ -106,6 +107,7 @@ def explain(fn: Callable[..., Any], *, platform: str | None = None) -> Callable[
         visits = list(walk(live))
         flops = sum(each.repeats * flops_of(each.eqn) for each in visits if not inner_jaxprs(each.eqn))
         platform_here = _PLATFORMS[platform or jax.default_backend()]
-        return Report(platform_here, _rows(visits, platform_here), fusions(visits), near_misses(jaxpr), flops)
+        rows, calls = _rows(visits, platform_here), fusions(visits)
+        return Report(platform_here, rows, listed(calls), near_misses(jaxpr), flops, coverage(jaxpr, calls))
 
     return report

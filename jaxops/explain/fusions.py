@@ -2,15 +2,25 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 from jaxops.base import compat
 from jaxops.base.sources import user_line
 from jaxops.dispatch.op_call import op_p
-from jaxops.fusion.scopes import Fusion, NearMiss, fusion_at, near_misses_at
-from jaxops.ir.calls import Call, is_call
+from jaxops.explain.report import Coverage
+from jaxops.fusion.scopes import Fusion, Left, NearMiss, fusion_at, left_at, near_misses_at
+from jaxops.ir.calls import Call, inner_jaxprs, is_call
+from jaxops.ir.jaxprs import Equation
 from jaxops.ir.walk import Visit, walk
+
+_KINDS = {
+    "dot_product_attention": "attention",
+    "linear_cross_entropy": "losses",
+    "rms_norm": "norms",
+    "layer_norm": "norms",
+}
 
 
 def _pass_of(visit: Visit) -> tuple[str, ...]:
@@ -21,13 +31,53 @@ def _pass_of(visit: Visit) -> tuple[str, ...]:
     return tuple(names)
 
 
-def fusions(visits: Iterable[Visit]) -> tuple[Fusion, ...]:
-    """One call shows in the forward, in a checkpoint's recomputation and in the backward, but counts once."""
-    counts: dict[Fusion, collections.Counter[Any]] = collections.defaultdict(collections.Counter)
+def fusions(visits: Iterable[Visit]) -> dict[tuple[Fusion, int], int]:
+    """The calls of each kind, with its number of matmuls.
+
+    One call shows in the forward, in a checkpoint's recomputation and in the backward, but counts once.
+    """
+    counts: dict[tuple[Fusion, int], collections.Counter[Any]] = collections.defaultdict(collections.Counter)
     for visit in visits:
         if (is_call(visit.eqn, Call.JIT) or visit.eqn.primitive is op_p) and (call := fusion_at(visit.eqn)):
             counts[call][_pass_of(visit)] += visit.repeats
-    return tuple(dataclasses.replace(call, calls=max(each.values())) for call, each in counts.items())
+    return {call: max(each.values()) for call, each in counts.items()}
+
+
+def listed(calls: dict[tuple[Fusion, int], int]) -> tuple[Fusion, ...]:
+    counts = collections.Counter[Fusion]()
+    for (fusion, _), count in calls.items():
+        counts[fusion] += count
+    return tuple(dataclasses.replace(fusion, calls=count) for fusion, count in counts.items())
+
+
+def _left_alone(jaxpr: Any) -> collections.Counter[str]:
+    """Transformations turn one marked equation into a run of them, which counts once."""
+    counts = collections.Counter[str]()
+    runs: dict[tuple[Equation, ...], set[Left]] = {}  # For each jaxpr, the marks whose run has been counted.
+    for visit in walk(jaxpr):
+        marks = set() if _pass_of(visit) else set(left_at(visit.eqn))
+        counted = runs[visit.callers] = runs.get(visit.callers, set()) & marks
+        for mark in marks - counted:
+            inner = (each.eqn for body in inner_jaxprs(visit.eqn) for each in walk(body))
+            if any(eqn.primitive.name == mark.primitive for eqn in itertools.chain([visit.eqn], inner)):
+                counted.add(mark)
+                counts[mark.kind] += mark.calls * visit.repeats
+    return counts
+
+
+def coverage(jaxpr: Any, calls: dict[tuple[Fusion, int], int]) -> tuple[Coverage, ...]:
+    """Nothing, if the function has nothing that `fuse=True` looked at."""
+    fused, left = collections.Counter[str](), _left_alone(jaxpr)
+    for (fusion, matmuls), count in calls.items():
+        fused.update({_KINDS.get(fusion.op, ""): count, "matmuls": count * matmuls})
+    kinds = [
+        "attention",
+        "losses",
+        "norms",
+        "matmuls",
+        *(["other softmaxes"] if left["other softmaxes"] else []),
+    ]
+    return tuple(Coverage(kind, fused[kind], fused[kind] + left[kind]) for kind in kinds if calls or left)
 
 
 def near_misses(jaxpr: Any) -> tuple[NearMiss, ...]:

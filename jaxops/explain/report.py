@@ -29,6 +29,15 @@ class Row:
         return self.float16 + self.bfloat16 + self.float32 + self.other
 
 
+@dataclasses.dataclass(frozen=True)
+class Coverage:
+    """How many of one kind `fuse=True` replaced: "attention", "losses", "norms", "matmuls" or "other softmaxes"."""
+
+    kind: str
+    fused: int
+    total: int
+
+
 def aligned(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines = [header, *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -37,7 +46,7 @@ def aligned(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Prints as a table, with our ops first. Above it are what autocast fused and nearly fused, if any.
+    """Prints as a table, with our ops first. Above it is what `fuse=True` replaced, and what it left.
 
     Attributes:
         platform: The one that the implementations were chosen for.
@@ -47,6 +56,7 @@ class Report:
         flops: Two for each multiply-add of a matmul, and one for each element of any other arithmetic.
             Unlike XLA's `cost_analysis`, it counts our kernels. Inside `shard_map`, it counts one device's
             share.
+        coverage: A `Coverage` for each kind of thing that `fuse=True` looks for.
     """
 
     platform: str
@@ -54,6 +64,12 @@ class Report:
     fused: tuple[Fusion, ...] = ()
     near_misses: tuple[NearMiss, ...] = ()
     flops: int = 0
+    coverage: tuple[Coverage, ...] = ()
+
+    @property
+    def summary(self) -> str:
+        """Such as "attention 2 of 2, losses 0 of 1, norms 5 of 5, matmuls 18 of 19", or empty without fusion."""
+        return ", ".join(f"{each.kind} {each.fused} of {each.total}" for each in self.coverage)
 
     @property
     def kernels(self) -> tuple[Row, ...]:
@@ -69,5 +85,10 @@ class Report:
             (["near miss", "source", "why"], missed),
         ]
         return "\n\n".join(
-            [*(aligned(header, rows) for header, rows in above if rows), ops, f"{self.flops:,} FLOPs"]
+            [
+                *filter(None, [self.summary]),
+                *(aligned(header, rows) for header, rows in above if rows),
+                ops,
+                f"{self.flops:,} FLOPs",
+            ]
         )

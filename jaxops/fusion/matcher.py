@@ -1,31 +1,41 @@
 """Chooses among the patterns' matches, and refuses those that would change the program or repeat its work."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from jaxops.fusion.graph import Graph
+from jaxops.fusion.annotations import Annotations, annotations_of
 from jaxops.fusion.pattern import Match, Miss, Pattern
-from jaxops.ir.jaxprs import Equation
+from jaxops.ir.graph import Graph, UnlikeError
+from jaxops.ir.jaxprs import Equation, Var, variables
 
 # A reason of the caller's against a match that is otherwise sound.
-Objection = Callable[[Match], Miss | None]
+Objection = Callable[[Match, Annotations], Miss | None]
 
 
 class Refused(NamedTuple):
     op: str
-    end: Equation  # Where the candidate ended.
+    end: Equation  # Where the pattern looked.
     miss: Miss
+
+
+class Accepted(NamedTuple):
+    op: str
+    end: Equation
+    annotations: Annotations
 
 
 @dataclasses.dataclass
 class Found:
-    matches: dict[Match, str] = dataclasses.field(default_factory=dict)  # With their ops' names.
+    matches: dict[Match, Accepted] = dataclasses.field(default_factory=dict)
     owners: dict[Equation, Match] = dataclasses.field(default_factory=dict)
+    operands: set[Var] = dataclasses.field(default_factory=set)
     refused: list[Refused] = dataclasses.field(default_factory=list)
 
 
-def _other_use(graph: Graph, match: Match, step: Equation, steps: Collection[Equation]) -> str | None:
+def _other_use(
+    graph: Graph, found: Found, match: Match, step: Equation, steps: Collection[Equation]
+) -> str | None:
     for var in step.outvars:
         if any(var is operand for operand in match.operands.values()):
             return "is also an operand"
@@ -35,6 +45,8 @@ def _other_use(graph: Graph, match: Match, step: Equation, steps: Collection[Equ
             return "is also returned"
         if user := next((user for user in graph.users(var) if user not in steps), None):
             return f"is also used by {user.primitive.name}"
+        if var in found.operands:
+            return "is also used by another fused op"
     return None
 
 
@@ -49,7 +61,7 @@ def _cut_rule(graph: Graph, match: Match, steps: Collection[Equation]) -> Equati
     return None
 
 
-def _refusal(graph: Graph, match: Match, objection: Objection) -> Miss | None:
+def _refusal(graph: Graph, found: Found, match: Match) -> Miss | None:
     steps = set(match.steps)
     if call := _cut_rule(graph, match, steps):
         return Miss(call, "it would take a part of a function that has a derivative rule of its own")
@@ -59,39 +71,43 @@ def _refusal(graph: Graph, match: Match, objection: Objection) -> Miss | None:
             return Miss(step, why)
         if step.effects:
             return Miss(step, f"{name} has side effects")
-        if use := _other_use(graph, match, step, steps):
+        if use := _other_use(graph, found, match, step, steps):
             return Miss(step, f"the result of {name} {use}")
-    return objection(match)
+    return None
 
 
-def _first_accepted(
-    graph: Graph, pattern: Pattern, end: Equation, taken: Collection[Equation], objection: Objection
-) -> Match | Miss | None:
-    """Or else the first miss."""
+def _candidates(graph: Graph, pattern: Pattern, end: Equation) -> Iterator[Match | Miss]:
+    try:
+        yield from pattern.find(graph, end)
+    except UnlikeError as error:
+        yield Miss(error.at, str(error))
+
+
+def _try_at(graph: Graph, found: Found, pattern: Pattern, end: Equation, objection: Objection) -> None:
+    """Notes the first candidate that is accepted, or else the first miss."""
     first = None
-    for candidate in pattern.find(graph, end):
+    for candidate in _candidates(graph, pattern, end):
         if isinstance(candidate, Miss):
             first = first or candidate
-        elif not any(step in taken for step in candidate.steps):
-            if (miss := _refusal(graph, candidate, objection)) is None:
-                return candidate
+        elif not any(step in found.owners for step in candidate.steps):
+            if not (miss := _refusal(graph, found, candidate)):
+                annotations = annotations_of(graph, candidate)
+                if not (miss := objection(candidate, annotations)):
+                    found.matches[candidate] = Accepted(pattern.op, end, annotations)
+                    found.owners.update(dict.fromkeys(candidate.steps, candidate))
+                    found.operands.update(variables(candidate.operands.values()))
+                    return
             first = first or (None if candidate.is_optional else miss)
-    return first
+    if first:
+        found.refused.append(Refused(pattern.op, end, first))
 
 
 def find_matches(graph: Graph, patterns: Sequence[Pattern], objection: Objection) -> Found:
     """An earlier pattern wins. Each goes from the last equation to the first, so its longest match wins."""
     found = Found()
     for pattern in patterns:
-        blamed = set()
         for end in reversed(graph.equations):
-            if end in found.owners or not end.outvars:
-                continue
-            outcome = _first_accepted(graph, pattern, end, found.owners, objection)
-            if isinstance(outcome, Match):
-                found.matches[outcome] = pattern.op
-                found.owners.update(dict.fromkeys(outcome.steps, outcome))
-            elif outcome and outcome.at not in blamed:
-                blamed.add(outcome.at)
-                found.refused.append(Refused(pattern.op, end, outcome))
+            is_asked = end.primitive.name in pattern.primitives if pattern.primitives else end.outvars
+            if is_asked and end not in found.owners:
+                _try_at(graph, found, pattern, end, objection)
     return found

@@ -2,15 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from jaxops.backends.stage import Arrays
+from jaxops.base.dtypes import BFLOAT16, FLOAT32
 from jaxops.dispatch import Op
-from jaxops.fusion.custom_rules import Unary
-from jaxops.fusion.graph import Graph
-from jaxops.ir.jaxprs import Equation, Var
+from jaxops.ir.custom_rules import Unary
+from jaxops.ir.graph import Graph
+from jaxops.ir.jaxprs import Equation, Var, variables
+from jaxops.ir.terms import Known, Term
 
 
 class Autocast(Protocol):
@@ -27,6 +29,10 @@ class Autocast(Protocol):
     @property
     def has_wide_cotangent(self) -> bool:
         """Whether, without fusion, the result's gradient would be float32 even if only products read it."""
+
+    @property
+    def floats(self) -> list[str]:
+        """The names of the operands that are floats."""
 
     def is_low(self, name: str) -> bool:
         """Whether the op of this name is on the list for the compute dtype."""
@@ -64,6 +70,8 @@ class Match:
     run: Callable[[Autocast, Arrays], Arrays]
     # For an operand that comes before a broadcast, what its product read.
     read_as: Mapping[str, Var] = dataclasses.field(default_factory=dict)
+    # For the steps' results that its op saves, their keys in `Op.checkpoint_names`.
+    saves: Mapping[Var, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     # Our ops that it stands in for. If the user has listed one in `full`, it is refused too.
     absorbs: tuple[str, ...] = ()
     # Whether a shorter match is as good, so that a refusal is no near miss.
@@ -88,7 +96,32 @@ class Miss:
 @dataclasses.dataclass(frozen=True)
 class Pattern:
     op: str
-    # The candidates that end at an equation, best first. It is called for each, so it must not search far.
+    # The candidates at an equation, best first. It is called for each, so it must not search far.
+    # It may raise UnlikeError in place of a last miss.
     find: Callable[[Graph, Equation], Iterable[Match | Miss]]
     # JAX's functions with a `custom_jvp` that the graph should show the inside of. Each takes one matrix.
     looks_into: tuple[Unary, ...] = ()
+    primitives: tuple[str, ...] = ()  # If it has any, it is asked only about their equations.
+
+
+def with_terms(
+    operands: Mapping[str, Var], terms: Iterable[Term], run: Callable[[Known, Autocast, Arrays], Arrays]
+) -> dict[str, Any]:
+    """A match's `operands` and `run`, for a function that also evaluates these terms."""
+    needed = dict.fromkeys(variables(var for term in terms for var in term.operands))
+    more = {f"term{index}": var for index, var in enumerate(needed)}
+
+    def run_with_terms(autocast: Autocast, arrays: Arrays) -> Arrays:
+        known = {var: arrays[name] for name, var in more.items()}
+        return run(known, autocast, {name: arrays[name] for name in operands})
+
+    return {"operands": {**operands, **more}, "run": run_with_terms}
+
+
+def dtype_for_scaled_operands(autocast: Autocast, product: Equation) -> np.dtype:
+    """A scaled operand is rounded again. That is no loss only if the product's result would be rounded.
+
+    In float16 it might also leave the range.
+    """
+    rounds = autocast.casts and autocast.product_result(product) == BFLOAT16
+    return autocast.operand_dtype(product) if rounds else FLOAT32

@@ -1,67 +1,110 @@
 """A jaxpr with one equation in place of each match."""
 
 import collections
+import functools
 import itertools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from jax.extend.core import Primitive
 
-from jaxops.base.sources import user_line
 from jaxops.fusion import patterns
-from jaxops.fusion.graph import Graph
-from jaxops.fusion.matcher import Objection, Refused, find_matches
-from jaxops.fusion.nesting import NestedCall
+from jaxops.fusion.accounts import Account, accounts, sites_inside, why_shut
+from jaxops.fusion.matcher import Found, Objection, Refused, find_matches
 from jaxops.fusion.order import with_replacements
 from jaxops.fusion.pattern import Match, Miss
-from jaxops.fusion.scopes import NearMiss, marked
-from jaxops.ir.jaxprs import Equation, Program, live_equations, opened
+from jaxops.fusion.scopes import Left, marked
+from jaxops.fusion.sinking import with_constants_inside
+from jaxops.ir.calls import Call, body_of, is_call
+from jaxops.ir.graph import Graph
+from jaxops.ir.jaxprs import Equation, Program, Var, live_equations, opened
+from jaxops.ir.nesting import NestedCall
+from jaxops.ir.softmax.finding import Purpose, softmax_at
+from jaxops.ir.walk import contains
 
-# Only autocast's interpreter sees it. Its parameter is the match.
+Placed = TypeVar("Placed", bound=Match | Account)
+# Only autocast's interpreter sees it. Its parameters are the match and its annotations.
 fused_p = Primitive("jaxops_fused")
 
 
 def _jits_around(graph: Graph, eqn: Equation) -> list[NestedCall]:
     """Outermost first, down to any custom rule: that is taken whole or not at all."""
-    return list(itertools.takewhile(lambda call: not call.function, graph.nesting.enclosing(eqn)))
+    return list(itertools.takewhile(lambda call: not call.function, graph.enclosing(eqn)))
 
 
-def _placed_here(graph: Graph, matches: Iterable[Match]) -> tuple[list[Match], set[NestedCall]]:
-    """The matches to run in this jaxpr, and the jitted calls to inline for them.
-
-    One that lies within any other call is found again there, once for all the calls of that function. That
-    goes only for functions with a product: autocast takes the others whole, as elementwise steps.
-    """
-    within: dict[NestedCall | None, list[Match]] = collections.defaultdict(list)
+def _layers(graph: Graph) -> set[NestedCall]:
+    """The calls that autocast fuses on their own. It takes those without a product whole, as elementwise steps."""
     products = (eqn for eqn in graph.equations if eqn.primitive.name == "dot_general")
-    layers = {call for eqn in products for call in graph.nesting.enclosing(eqn)}
-    for match in matches:
-        levels = zip(*(_jits_around(graph, step) for step in match.steps), strict=False)
+    return {call for eqn in products for call in graph.enclosing(eqn) if not graph.why_kept(call.eqn)}
+
+
+def _placed_here(graph: Graph, found: Found, items: Iterable[Placed]) -> tuple[list[Placed], set[NestedCall]]:
+    """The matches and accounts that belong to this jaxpr, and the jitted calls to inline for them.
+
+    One that lies within a layer is found again there, once for all the calls of that function.
+    """
+    within: dict[NestedCall | None, list[Placed]] = collections.defaultdict(list)
+    layers = graph.analysis(_layers)
+    for item in items:
+        levels = zip(*(_jits_around(graph, step) for step in item.steps), strict=False)
         shared = [calls[0] for calls in levels if len(set(calls)) == 1 and calls[0] in layers]
-        within[shared[-1] if shared else None].append(match)
+        within[shared[-1] if shared else None].append(item)
 
     here, inlined = within.pop(None, []), set()
-    for match in here:  # It grows on the way.
-        cut = [call for step in match.steps for call in _jits_around(graph, step)]
-        for var in match.operands.values():
-            if source := graph.maker(var):
+    for item in here:  # It grows on the way.
+        cut = [call for step in item.steps for call in _jits_around(graph, step)]
+        for var in found.matches[item].annotations.operands.values() if isinstance(item, Match) else ():
+            if source := graph.written_maker(var):
                 cut += [call for call in _jits_around(graph, source) if var not in call.eqn.outvars]
         inlined.update(cut)
         here += [inner for call in cut for inner in within.pop(call, [])]
     return here, inlined
 
 
-def _fused(match: Match) -> Equation:
-    operands, results = list(match.operands.values()), list(match.results.values())
+def _fused(found: Found, match: Match) -> Equation:
+    annotations = found.matches[match].annotations
     return match.steps[-1].replace(
-        primitive=fused_p, invars=operands, outvars=results, params={"match": match}
+        primitive=fused_p,
+        invars=list(annotations.operands.values()),
+        outvars=list(match.results.values()),
+        params={"match": match, "annotations": annotations},
     )
 
 
-def _near_miss(graph: Graph, refused: Refused) -> NearMiss:
-    at, calls = refused.miss.at, graph.nesting.enclosing(refused.miss.at)
-    tracebacks = [eqn.source_info.traceback for eqn in (at, *(call.eqn for call in reversed(calls)))]
-    return NearMiss(refused.op, user_line(tracebacks), refused.miss.why)
+def _read(read_with: Callable[..., Graph], objection: Objection) -> tuple[Graph, Found]:
+    """A loss may need the last product of a call. That moves out only if the loss then fuses."""
+    graph = read_with()
+    found = find_matches(graph, patterns.PATTERNS, objection)
+    softmaxes = (graph.analysis(softmax_at, each.end) for each in found.refused)
+    calls = [each.call for each in softmaxes if each and each.call and each.purpose is Purpose.LOSS]
+    if peeled := [
+        (body_of(call), call.outvars.index(var))
+        for call, var in calls
+        if is_call(call, Call.JIT | Call.CHECKPOINT)
+    ]:
+        again = find_matches(other := read_with(peeled), patterns.PATTERNS, objection)
+        before, after = (
+            sum(each.op == "linear_cross_entropy" for each in one.matches.values()) for one in (found, again)
+        )
+        if after > before:
+            return other, again
+    return graph, found
+
+
+def _with_accounts(
+    graph: Graph, equations: Sequence[Equation], carried: dict[Equation, list[Account]]
+) -> list[Equation]:
+    turns, results = itertools.cycle((0, 1)), []
+    for eqn in equations:
+        counts = collections.Counter[tuple[str, str]]()
+        for account in carried.get(eqn, ()):
+            counts.update({(account.kind, account.primitive): account.calls} if account.kind else {})
+        turn = next(turns) if counts else 0
+        left = (Left(*key, calls, turn) for key, calls in counts.items())
+        results.append(
+            marked(eqn, (account.miss for account in carried[eqn]), left) if eqn in carried else eqn
+        )
+    return results
 
 
 def rewritten(
@@ -69,29 +112,60 @@ def rewritten(
     why_kept: Callable[[Equation], str | None],
     objection: Objection,
     is_opaque: Callable[[Any], bool],
+    is_differentiated: bool = False,
+    is_backward: bool = False,
 ) -> Program:
-    """`why_kept` and `is_opaque` are as in `Graph`."""
+    """`why_kept` and `is_opaque` are as in `Graph`. The last two say whether `grad` made the jaxpr."""
     functions = dict.fromkeys(function for pattern in patterns.PATTERNS for function in pattern.looks_into)
-    graph = Graph(jaxpr, functions, why_kept, is_opaque)
-    found = find_matches(graph, patterns.PATTERNS, objection)
-    here, inlined = _placed_here(graph, found.matches)
-    fused = {match: _fused(match) for match in here}
-    equations, circular = with_replacements(
-        list(graph.nesting.equations(inlined.__contains__)),
-        {var: eqn for eqn in fused.values() for var in eqn.outvars},
-    )
-    for match in [match for match in here if fused[match] in circular]:
-        del fused[match]
-        miss = Miss(match.steps[-1], "one of its operands needs one of its results")
-        found.refused.append(Refused(found.matches[match], miss.at, miss))
+    graph, found = _read(functools.partial(Graph, jaxpr, functions, why_kept, is_opaque), objection)
+    while True:
+        told = () if is_backward else accounts(graph, found, is_opaque, is_differentiated)
+        here, inlined = _placed_here(graph, found, [*found.matches, *told])
+        fused = {match: _fused(found, match) for match in here if isinstance(match, Match)}
+        written = [
+            each
+            for eqn in graph.nesting.equations(inlined.__contains__)
+            for each in (*graph.helpers.get(eqn, ()), eqn)
+        ]
+        equations, circular = with_replacements(
+            written, {var: eqn for eqn in fused.values() for var in eqn.outvars}
+        )
+        if not circular:
+            break
+        for match in [match for match, eqn in fused.items() if eqn in circular]:
+            op, end, _ = found.matches.pop(match)
+            found.owners = {step: owner for step, owner in found.owners.items() if owner is not match}
+            found.refused.append(
+                Refused(op, end, Miss(match.steps[-1], "one of its operands needs one of its results"))
+            )
 
-    misses: dict[Equation, list[NearMiss]] = {}
-    for refused in found.refused:
-        shut = (call.eqn for call in graph.nesting.enclosing(refused.end) if call not in inlined)
-        owner = found.owners.get(refused.end)
-        carrier = fused[owner] if owner in fused else next(shut, refused.end)
-        misses.setdefault(carrier, []).append(_near_miss(graph, refused))
-    live = live_equations(equations, opened(jaxpr).outvars)
-    return Program.of(
-        jaxpr, [marked(eqn, misses[eqn]) if eqn in misses else eqn for eqn in live], graph.nesting.consts
-    )
+    carried: dict[Equation, list[Account]] = {}
+    for account in (each for each in here if isinstance(each, Account)):
+        first = account.steps[0]
+        shut = (call.eqn for call in graph.enclosing(first) if call not in inlined)
+        carried.setdefault(fused.get(found.owners.get(first)) or next(shut, graph.written(first)), []).append(
+            account
+        )  # type: ignore[arg-type]
+
+    def is_visible(var: Var) -> bool:
+        source = graph.maker(var)
+        if source is None:
+            return var not in graph.nesting.consts
+        shut = next(
+            (call.eqn for call in graph.enclosing(source) if call not in inlined), graph.written(source)
+        )
+        return var in shut.outvars
+
+    def is_fused_inside(eqn: Equation) -> bool:
+        if not is_call(eqn, Call.JIT | Call.CHECKPOINT | Call.SCAN) or why_shut(graph, eqn):
+            return False
+        call = graph.nesting.calls.get(eqn)
+        if call or contains(body_of(eqn), lambda eqn: eqn.primitive.name == "dot_general"):
+            return not call or call in graph.analysis(_layers)
+        return bool(sites_inside(eqn, is_opaque))
+
+    equations = [
+        with_constants_inside(graph, new, is_visible) if is_fused_inside(old) else new
+        for old, new in zip(equations, _with_accounts(graph, equations, carried), strict=True)
+    ]
+    return Program.of(jaxpr, live_equations(equations, opened(jaxpr).outvars), graph.nesting.consts)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterable
+from typing import NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
 import jax
@@ -11,7 +12,7 @@ from jaxops.base import compat
 from jaxops.ir.jaxprs import Equation, in_scope
 
 # Each is followed by its fields, as in a URL's query.
-_FUSED, _NEAR_MISS = "jaxops_fused?", "jaxops_near_miss?"
+_FUSED, _NEAR_MISS, _LEFT = "jaxops_fused?", "jaxops_near_miss?", "jaxops_left?"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,27 +34,48 @@ class NearMiss:
     why: str
 
 
+class Left(NamedTuple):
+    """Some of a kind that were left alone. They show in a run of equations, one of which is the `primitive`."""
+
+    kind: str
+    primitive: str
+    calls: int
+    turn: int = 0  # It tells neighbouring runs apart.
+
+
 def _fields(eqn: Equation, prefix: str) -> list[dict[str, str]]:
     queries = (name.removeprefix(prefix) for name in compat.scope_names(eqn) if name.startswith(prefix))
     return [dict(parse_qsl(query, keep_blank_values=True)) for query in queries]
 
 
-def fused_scope(op: str, activation: str | None, has_bias: bool) -> contextlib.AbstractContextManager[None]:
-    fields = {"op": op, "activation": activation or "", "bias": "yes" if has_bias else ""}
+def fused_scope(
+    op: str, activation: str | None, has_bias: bool, matmuls: int
+) -> contextlib.AbstractContextManager[None]:
+    fields = {"op": op, "activation": activation or "", "bias": "yes" if has_bias else "", "matmuls": matmuls}
     return jax.named_scope(_FUSED + urlencode(fields))
 
 
-def fusion_at(eqn: Equation) -> Fusion | None:
-    """The one call whose scope the equation is in, if any."""
+def fusion_at(eqn: Equation) -> tuple[Fusion, int] | None:
+    """The one call whose scope the equation is in, if any, and how many matmuls that replaced."""
     calls = (
-        Fusion(each["op"], each["activation"] or None, bool(each["bias"]), 1) for each in _fields(eqn, _FUSED)
+        (Fusion(each["op"], each["activation"] or None, bool(each["bias"]), 1), int(each["matmuls"]))
+        for each in _fields(eqn, _FUSED)
     )
     return next(calls, None)
 
 
-def marked(eqn: Equation, misses: Iterable[NearMiss]) -> Equation:
+def marked(eqn: Equation, misses: Iterable[NearMiss], left: Iterable[Left]) -> Equation:
     queries = (urlencode(dataclasses.asdict(miss)) for miss in dict.fromkeys(misses))
-    return in_scope(eqn, *(_NEAR_MISS + query for query in queries))
+    return in_scope(
+        eqn, *(_NEAR_MISS + query for query in queries), *(_LEFT + urlencode(each._asdict()) for each in left)
+    )
+
+
+def left_at(eqn: Equation) -> list[Left]:
+    return [
+        Left(each["kind"], each["primitive"], int(each["calls"]), int(each["turn"]))
+        for each in _fields(eqn, _LEFT)
+    ]
 
 
 def near_misses_at(eqn: Equation) -> list[NearMiss]:

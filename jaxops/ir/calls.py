@@ -1,13 +1,14 @@
 """The primitives that call a jaxpr, and where each keeps it. Every walk reads them from here."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import jaxprs_in_params
 
 from jaxops.base import compat
-from jaxops.ir.jaxprs import Equation
+from jaxops.ir.jaxprs import Equation, Var, opened
 
 
 class Call(enum.Flag):
@@ -70,6 +71,47 @@ def with_body(eqn: Equation, body: Any) -> dict[str, Any]:
     return {_CALLS[eqn.primitive.name][1]: body}
 
 
+def is_plain_jit(eqn: Equation) -> bool:
+    params = eqn.params
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    layouts = (*params["in_layouts"], *params["out_layouts"])
+    return not (
+        any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+        or any(layout is not None for layout in layouts)
+        or params["compiler_options_kvs"]
+    )
+
+
+def with_first_operands(eqn: Equation, body: Any, operands: Sequence[Var]) -> Equation:
+    """A jit, a checkpoint or a scan, with a body that takes more operands before its own."""
+    params, count = eqn.params | with_body(eqn, body), len(operands)
+    if is_call(eqn, Call.SCAN):
+        params |= compat.with_more_scan_consts(eqn, count)
+    padding = {
+        "in_shardings": compat.NO_SHARDING,
+        "in_layouts": None,
+        "donated_invars": False,
+        "prevent_cse": False,
+    }
+    params |= {
+        name: (value,) * count + params[name]
+        for name, value in padding.items()
+        if isinstance(params.get(name), tuple)
+    }
+    return eqn.replace(invars=[*operands, *eqn.invars], params=params)
+
+
+def with_results(eqn: Equation, body: Any, results: Sequence[Var]) -> Equation:
+    """A plain jit or a checkpoint, with a body that gives other results."""
+    params = eqn.params | with_body(eqn, body)
+    if is_call(eqn, Call.JIT):
+        params |= {
+            "out_shardings": (compat.NO_SHARDING,) * len(results),
+            "out_layouts": (None,) * len(results),
+        }
+    return eqn.replace(outvars=list(results), params=params)
+
+
 def with_alternatives(eqn: Equation, change: Callable[[Any], Any]) -> dict[str, Any]:
     changed = tuple(map(change, alternatives(eqn)))
     return with_body(eqn, changed if is_call(eqn, Call.COND) else changed[0])
@@ -80,6 +122,8 @@ def inner_jaxprs(eqn: Equation) -> list[Any]:
     # The jaxpr of a scatter or reduction only says how elements combine.
     if eqn.primitive.name.startswith(("scatter", "reduce")):
         return []
+    if is_call(eqn, Call.JIT | Call.CHECKPOINT | Call.SCAN):  # Fusion may have made the body a `Program`.
+        return [opened(body_of(eqn))]
     return list(jaxprs_in_params(eqn.params))
 
 

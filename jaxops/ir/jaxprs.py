@@ -1,11 +1,12 @@
 """Reading a jaxpr, and evaluating it with a say in each equation."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.extend import source_info_util
+from jax.extend import core, source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
@@ -13,7 +14,6 @@ from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
 T = TypeVar("T")
 Equation = Any  # A JaxprEqn. Its variables are annotated with an abstract type that has no dtype.
 Var = Any  # Or a Literal.
-SourceAxes = tuple[int | None, ...]  # For each axis, which of another array's it is, if any.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,6 +25,7 @@ class Program:
     invars: Sequence[Var]
     eqns: Sequence[Equation]
     outvars: Sequence[Var]
+    debug_info: Any = None
 
     @classmethod
     def of(
@@ -38,6 +39,7 @@ class Program:
             invars=body.invars,
             eqns=body.eqns if equations is None else equations,
             outvars=body.outvars,
+            debug_info=body.debug_info,
         )
 
 
@@ -87,6 +89,38 @@ def called_from(eqn: Equation, call: Equation) -> Equation:
     return eqn.replace(
         source_info=eqn.source_info.replace(traceback=own + callers if own and callers else callers)
     )
+
+
+def inlined(call: Equation, closed: Any) -> tuple[list[Equation], dict[Var, Any]]:
+    """A jaxpr's equations from the call's operands to its results, and their constants.
+
+    The other variables are new, since calls share their jaxprs.
+    """
+    body = opened(closed)
+    renamed = dict(zip([*body.invars, *body.outvars], [*call.invars, *call.outvars], strict=True))
+
+    def rename(var: Var) -> Var:
+        if isinstance(var, Literal):
+            return var
+        if var not in renamed:
+            renamed[var] = core.Var(var.aval)
+        return renamed[var]
+
+    names = call.source_info.name_stack
+    steps = [
+        eqn.replace(
+            invars=list(map(rename, eqn.invars)),
+            outvars=list(map(rename, eqn.outvars)),
+            source_info=eqn.source_info.replace(name_stack=names + eqn.source_info.name_stack),
+        )
+        for eqn in body.eqns
+    ]
+    return steps, dict(zip(map(rename, body.constvars), getattr(closed, "consts", ()), strict=True))
+
+
+def element_count(var: Var) -> int:
+    """A symbolic size counts as 2."""
+    return math.prod(size if isinstance(size, int) else 2 for size in getattr(var.aval, "shape", ()))
 
 
 def variables(atoms: Iterable[Var]) -> list[Var]:

@@ -212,7 +212,7 @@ def test_matching_takes_work_in_proportion_to_the_program(program):
     def calls(n):
         jaxpr = jax.make_jaxpr(functools.partial(GROWING[program], n))(jax.ShapeDtypeStruct((4, 4), F32))
         with cProfile.Profile() as profile:
-            rewritten(jaxpr, lambda eqn: None, lambda match: None, lambda jaxpr: False)
+            rewritten(jaxpr, lambda eqn: None, lambda *match: None, lambda jaxpr: False)
         return pstats.Stats(profile).total_calls
 
     sizes = (5, 20) if program.startswith("calls") else (40, 160)

@@ -23,6 +23,7 @@ struct Attention {
   Index batch = 0, queries = 0, keys = 0, heads = 0, key_heads = 0, size = 0, value_size = 0;
   DType compute = DType::kF32;
   float scale = 1, cap = 0, fill = 0, keep_scale = 1;
+  Masking masking = Masking::kReplaces;
   // A query sees the keys that are from `lower` to `upper` places after it.
   Index lower = INT32_MIN, upper = INT32_MAX;
 

@@ -39,7 +39,7 @@ class ForwardTask {
     Restart(0, rows_);
     std::vector<Index> strips, faint;
     for (Index row = 0; row < live_rows_; row += kernels_.tile_rows) strips.push_back(row);
-    Attend(strips, true);
+    if (head_.MaySkip()) Attend(strips, true);
     for (const Index row : strips) {
       if (!head_.AreFaint(largest_ + row, Height(row))) continue;
       faint.push_back(row);

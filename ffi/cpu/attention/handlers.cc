@@ -44,6 +44,7 @@ Attention ReadJob(const Call& call) {
   job.compute = call.DTypeAttribute("compute_dtype");
   job.scale = call.Attribute<float>("scale"), job.cap = call.Attribute<float>("cap");
   job.fill = call.Attribute<float>("fill"), job.keep_scale = call.Attribute<float>("keep_scale");
+  job.masking = static_cast<Masking>(call.Attribute<std::int32_t>("masking"));
   job.lower = call.Attribute<std::int32_t>("lower"), job.upper = call.Attribute<std::int32_t>("upper");
 
   job.query = call.Operand("query", query);

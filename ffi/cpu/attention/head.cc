@@ -42,7 +42,7 @@ ScoreStrip QueryHead::StripAt(Block block) const {
   ScoreStrip strip{};
   strip.rows = block.rows, strip.cols = block.cols, strip.first_key = block.col;
   strip.factor_dtype = FactorDType(kernels_, job_);
-  strip.scale = job_.scale, strip.cap = job_.cap, strip.fill = job_.fill;
+  strip.scale = job_.scale, strip.cap = job_.cap, strip.fill = job_.fill, strip.masking = job_.masking;
   strip.first = diagonal + job_.lower, strip.end = diagonal + job_.upper + 1;
   strip.length = live_keys_ - block.col;
   if (job_.bias.data)
@@ -81,8 +81,9 @@ Span QueryHead::Seen(Block strip) const {
 }
 
 bool QueryHead::AreFaint(const float* shifts, Index rows) const {
-  return std::any_of(shifts, shifts + rows, [&](float shift) {
-    return shift - job_.fill < kExponentRange || (job_.bias.data && shift < kFaintScore);
+  const bool adds = job_.bias.data || job_.masking == Masking::kAdds;
+  return !MaySkip() || std::any_of(shifts, shifts + rows, [&](float shift) {
+    return shift - job_.fill < kExponentRange || (adds && shift < kFaintScore);
   });
 }
 

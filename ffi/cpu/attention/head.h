@@ -30,6 +30,8 @@ class QueryHead {
   Span Seen(Block strip) const;
   // Whether a key that is masked might have weight in any row, given their largest scores or more.
   bool AreFaint(const float* shifts, Index rows) const;
+  // Whether the fill alone says that a masked key has no weight, outside faint rows.
+  bool MaySkip() const { return job_.masking == Masking::kReplaces || job_.fill <= kHidingBias; }
 
  private:
   Flags FlagsAt(const std::uint8_t* flags, const Broadcast& layout, Block block) const;

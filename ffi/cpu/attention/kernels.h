@@ -10,6 +10,9 @@ namespace jaxops {
 // jaxops/ops/attention/scores.py has the twins of these, and of the range of an exponential.
 inline constexpr float kHidingBias = -0x1p29f, kFaintScore = -0x1p27f, kExponentRange = 88;
 
+// What a masked score is: the fill, that plus the bias, or that plus the whole score.
+enum class Masking : std::int32_t { kReplaces, kKeepsBias, kAdds };
+
 // Booleans for a strip. `data` is null if there are none, and a step is 0 along a broadcast.
 struct Flags {
   const std::uint8_t* data = nullptr;
@@ -20,6 +23,7 @@ struct Flags {
 struct ScoreStrip {
   Index rows, cols, first_key;
   float scale, cap, fill;
+  Masking masking;
   DType factor_dtype;  // What the weights and their gradients are rounded to, as factors of a product.
   // The first row sees from `first` to `end` - 1, and each other one key further on. None sees from `length`
   // on.

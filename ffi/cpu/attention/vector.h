@@ -11,6 +11,7 @@ namespace attention {
 JAXOPS_INLINE Floats MakeScores(const ScoreStrip& strip, Index row, const float* seen, float* scores,
                                 float* slopes) {
   const float scale = strip.scale, cap = strip.cap, fill = strip.fill;
+  const Masking masking = strip.masking;
   const Input bias = strip.bias;
   const Index start = row * strip.bias_step;
   Floats most = -kInfinity;
@@ -31,11 +32,15 @@ JAXOPS_INLINE Floats MakeScores(const ScoreStrip& strip, Index row, const float*
       Store(slopes + col, Fma(-tanh, tanh, 1.0f));
       score = tanh * cap;
     }
+    Floats masked = fill;
     if (bias.data) {
       Prefetch(bias, start + col + strip.rows * strip.bias_step);
-      score = score + Load(bias, start + col, lanes);
+      const Floats offset = Load(bias, start + col, lanes);
+      score = score + offset;
+      if (masking == Masking::kKeepsBias) masked = masked + offset;
     }
-    store(col, lanes, seen ? IfPositive(Load(seen + col), score, fill) : score);
+    if (masking == Masking::kAdds) masked = masked + score;
+    store(col, lanes, seen ? IfPositive(Load(seen + col), score, masked) : score);
   });
   return most;
 }
@@ -200,12 +205,13 @@ inline void Differentiate(const ScoreStrip& strip, RowTerms* rows, bool notes_le
         Store(products + col, weight);
       });
     } else {
+      const bool cuts = hides && strip.masking != Masking::kAdds, keeps_bias = strip.masking == Masking::kKeepsBias;
       ForEachGroup(cols, [&](Index col, auto lanes) JAXOPS_LAMBDA {
         const Floats weight = weight_of(Load(products + col)), keep = drops ? Load(kept.values + col) : 1.0f;
         const Floats dscore = excess_of(Load(gradients + col) * keep, col) * weight;
-        Floats gradient = hides ? IfPositive(Load(seen.values + col), dscore, 0.0f) : dscore;
+        Floats gradient = cuts ? IfPositive(Load(seen.values + col), dscore, 0.0f) : dscore;
         if (const Index at = row * dbias_step + col; dbias) {
-          Store(Output{dbias}, at, lanes, Load(Input{dbias}, at, lanes) + gradient);
+          Store(Output{dbias}, at, lanes, Load(Input{dbias}, at, lanes) + (keeps_bias ? dscore : gradient));
         }
         if (is_capped) gradient = gradient * Load(slopes.values + col);
         gradient = gradient * scale;

@@ -19,8 +19,9 @@ void ForwardHandler(const Context& context, const Call& call) {
   const NormRows input = ReadRows(call, centres);
   const Shape shape{input.rows, input.cols};
   const auto per_row = [&](const char* name) { return call.Float32Result(name, {input.rows}, kOptional); };
+  const float* traced_epsilon = call.Float32Operand("epsilon", {1}, kOptional);
   RunNormForward(context,
-                 {input, call.Attribute<float>("epsilon"), call.Result("out", shape, kOptional),
+                 {input, traced_epsilon ? *traced_epsilon : call.Attribute<float>("epsilon"), call.Result("out", shape, kOptional),
                   call.Result("sum", shape, kOptional), per_row("mean"), per_row("rstd")},
                  ReadGain(call, input.cols), call.Operand("bias", {input.cols}, kOptional));
 }

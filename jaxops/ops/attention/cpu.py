@@ -63,6 +63,7 @@ def _kernel(stage: AttentionStage, operands: Arrays) -> Arrays:
         scale=np.float32(scores.scale),
         cap=np.float32(scores.cap or 0),
         fill=np.float32(scores.fill),
+        masking=np.int32(scores.masking),
         keep_scale=np.float32(scores.keep_scale),
         dropout_threshold=np.uint32(scores.dropout_threshold),
         lower=np.int32(-_FAR if scores.band.lower is None else scores.band.lower),

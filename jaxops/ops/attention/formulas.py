@@ -15,7 +15,7 @@ from jaxops.backends.stage import Arrays
 from jaxops.base.dtypes import FLOAT16, rounded_in_float32
 from jaxops.ops.attention.layout import summed_to
 from jaxops.ops.attention.pivot import NO_PIVOT, along_dout, rows_at, with_remainder, without_leak
-from jaxops.ops.attention.scores import Scores
+from jaxops.ops.attention.scores import Masking, Scores
 from jaxops.ops.dropout.mask import random_bits
 from jaxops.ops.linear.xla import rounded_to
 
@@ -67,10 +67,13 @@ class Formulas:
         scores = self.scores
         z = self._product(_SCORES, self._factor(tile["query"]), self._factor(tile["key"])) * scores.scale
         z, slope = capped(z, scores.cap)
+        seen = self.seen(tile)
+        if seen is not None and scores.masking is Masking.KEEPS_BIAS:
+            z = jnp.where(seen, z, scores.fill)
         if "bias" in tile:
             z = z + tile["bias"].astype(z.dtype)
-        if (seen := self.seen(tile)) is not None:
-            z = jnp.where(seen, z, scores.fill)
+        if seen is not None and scores.masking is not Masking.KEEPS_BIAS:
+            z = jnp.where(seen, z, z + scores.fill if scores.masking is Masking.ADDS else scores.fill)
         return jnp.where(tile["is_new"], z, -math.inf) if "is_new" in tile else z, slope
 
     def _dropped(self, tile: Arrays, array: Array) -> Array:
@@ -187,8 +190,10 @@ class Formulas:
         # A masked value may be large enough to overflow.
         dweights = jnp.where(weights == 0, 0, dweights * scores.keep_scale)
         dscores = weights * self._less_their_mean(tile, weights, dweights)
-        dz = dscores if (seen := self.seen(tile)) is None else jnp.where(seen, dscores, 0)
-        found = {"dbias": summed_to(dz, tile["bias"].shape)} if "dbias" in results else {}
+        seen = None if scores.masking is Masking.ADDS else self.seen(tile)
+        dz = dscores if seen is None else jnp.where(seen, dscores, 0)
+        dbias = dz if scores.masking is Masking.REPLACES else dscores
+        found = {"dbias": summed_to(dbias, tile["bias"].shape)} if "dbias" in results else {}
         dproducts = dz * slope
         peak = jnp.maximum(jnp.abs(dproducts).max((-3, -2, -1), keepdims=True, initial=0), 2.0**-100)
         multiplied = self._as_multiplied(dproducts, peak)

@@ -1,6 +1,7 @@
 """The static arguments of attention."""
 
 import dataclasses
+import enum
 from typing import NamedTuple
 
 import numpy as np
@@ -40,14 +41,23 @@ class Band(NamedTuple):
         return queries - 1 + lower >= keys or (upper is not None and upper < max(lower, 0))
 
 
+class Masking(enum.IntEnum):
+    """What a masked score is. ffi/cpu/attention/kernels.h has its twin."""
+
+    REPLACES = 0  # The fill.
+    KEEPS_BIAS = 1  # The fill plus the bias.
+    ADDS = 2  # The fill plus the whole score.
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Scores:
-    """A score is `cap(scale * query . key) + bias`, or `fill` where anything masks it."""
+    """A score is `cap(scale * query . key) + bias`, unless anything masks it."""
 
     layer: Layer  # For the dtype and the precision of the products.
     scale: float
     cap: float | None = None
     fill: float = DEFAULT_FILL
+    masking: Masking = Masking.REPLACES
     band: Band = dataclasses.field(default_factory=Band)
     keep_scale: float = 1.0  # Multiplies the weights that dropout keeps.
     dropout_threshold: int = 0
@@ -58,6 +68,11 @@ class Scores:
     @property
     def dtype(self) -> np.dtype:
         return working_dtype(self.layer.compute_dtype)
+
+    @property
+    def may_skip(self) -> bool:
+        """Whether the fill alone says that a masked key has no weight, outside faint rows."""
+        return self.masking is Masking.REPLACES or self.fill <= HIDING_BIAS
 
     def in_dtype(self, dtype: np.dtype) -> "Scores":
         return dataclasses.replace(self, layer=self.layer.in_dtype(dtype))

@@ -18,7 +18,7 @@ from jaxops.dispatch.sharding import varying_along, varying_axes, zeros_for
 from jaxops.ops.attention.formulas import Formulas, is_live, leaks_undone
 from jaxops.ops.attention.layout import key_axis, query_axis
 from jaxops.ops.attention.pivot import NO_PIVOT
-from jaxops.ops.attention.scores import EXPONENT_RANGE, FAINT_SCORE, HIDING_BIAS
+from jaxops.ops.attention.scores import EXPONENT_RANGE, FAINT_SCORE, HIDING_BIAS, Masking
 
 AxisOf = Callable[[str, Array], int | None]
 # The scores in a tile, and the limits of its side. An accelerator needs far more to repay a turn of a loop.
@@ -104,7 +104,7 @@ class Tiling:
         seen = self.formulas.seen(masks)
         if "bias" in masks:
             seen = ~(masks["bias"].astype(np.float32) <= HIDING_BIAS) & (True if seen is None else seen)
-        if seen is None or is_blind:
+        if seen is None or is_blind or not self.formulas.scores.may_skip:
             return jnp.ones(self.keys.blocks, bool)
         by_key = jnp.broadcast_to(seen.any(range(seen.ndim - 1)), (self.keys.length,))
         return jnp.pad(by_key, (0, -self.keys.length % self.keys.block)).reshape(-1, self.keys.block).any(1)
@@ -115,7 +115,7 @@ class Tiling:
             return False
         exponent_range = EXPONENT_RANGE if largest.dtype == np.float32 else 9 * EXPONENT_RANGE
         faint = largest - self.formulas.scores.fill < exponent_range
-        faint |= (largest < FAINT_SCORE) & ("bias" in strip)
+        faint |= (largest < FAINT_SCORE) & ("bias" in strip or self.formulas.scores.masking is Masking.ADDS)
         return (faint & (is_live(strip) if "query_lengths" in strip else True)).any()
 
     def _over_keys(

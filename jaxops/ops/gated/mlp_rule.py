@@ -54,7 +54,7 @@ class GatedMlp(Op):
     def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
         # The products round x anyway, so the smaller copy is the one to save.
         x = operands["x"].astype(self.gate.compute_dtype) if perturbed else operands["x"]
-        gate, up = (self._project(run, projection, x, operands) for projection in ("gate", "up"))
+        gate, up = (self.named(name, self._project(run, name, x, operands)) for name in ("gate", "up"))
         hidden = self._gated(run, gate, up)
         results = {"out": self._project(run, "down", hidden, operands)}
 

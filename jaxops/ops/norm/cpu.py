@@ -13,6 +13,8 @@ _SHORT_ROW, _VECTOR = 48, 32
 
 
 def _shape(name: str, rows: tuple[int, ...], cols: int) -> tuple[int, ...]:
+    if name == "epsilon":
+        return (1,)
     return (cols,) if name in PARAMETERS else rows if name in ("mean", "rstd") else (*rows, cols)
 
 

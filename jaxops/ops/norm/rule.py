@@ -13,7 +13,7 @@ _INPUTS = ("x", "residual")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Norm(Op):
-    """x, [residual], [scale], [bias] -> out, and with a residual also sum"""
+    """x, [residual], [scale], [bias], [epsilon] -> out, and with a residual also sum"""
 
     centres: ClassVar[bool]
     reads_exactly = True
@@ -39,7 +39,7 @@ class Norm(Op):
             saved["x"] = results["sum"]
         else:
             saved |= {name: operands[name] for name in _INPUTS if name in operands}
-        if "scale" in operands and not perturbed.isdisjoint(_INPUTS):
+        if "scale" in operands and not perturbed.isdisjoint((*_INPUTS, "epsilon")):
             saved["scale"] = operands["scale"]
         if self.widens_out:
             results["out"] = results["out"].astype(working)
@@ -55,15 +55,20 @@ class Norm(Op):
             scale_offset=self.scale_offset,
             result_dtypes=gradient_dtypes(wanted, (*(("x",) if are_alike else inputs), "scale", "bias")),
         )
-        gradients = by_operand(run(stage, {f"d{name}": each for name, each in cotangents.items()} | saved))
+        operands = {f"d{name}": each for name, each in cotangents.items()} | saved
+        gradients = by_operand(run(stage, operands)) if stage.results else {}
+        if "epsilon" in wanted:
+            stage = dataclasses.replace(stage, result_dtypes=gradient_dtypes(wanted, ("epsilon",)))
+            gradients |= by_operand(stage.reference(operands))
         return gradients | ({"residual": gradients["x"]} if are_alike else {})
 
     def labels(self, shapes: Shapes) -> AxisLabels:
         rows = labels_except(-1, len(shapes["x"]))
-        return {name: (None,) if name in PARAMETERS else rows for name in (*shapes, *self.results)}
+        labels = {name: (None,) if name in PARAMETERS else rows for name in (*shapes, *self.results)}
+        return labels | ({"epsilon": ()} if "epsilon" in shapes else {})
 
     def batch_axis(self, name: str) -> int | None:
-        return None if name in PARAMETERS else 0
+        return None if name in (*PARAMETERS, "epsilon") else 0
 
     def decides_dtype(self, operand: str) -> bool:
         return operand == "x"

@@ -40,7 +40,7 @@ class NormStage(Stage):
         return "layer_norm" if self.centres else "rms_norm"
 
     def batch_axis(self, name: str) -> int | None:
-        return None if name in PARAMETERS else 0
+        return None if name in (*PARAMETERS, "epsilon") else 0
 
     def _scaled(self, x: Array, wide: Arrays) -> Array:
         return x * _as_row(wide["scale"] + self.scale_offset, x) if "scale" in wide else x
@@ -48,7 +48,7 @@ class NormStage(Stage):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NormForward(NormStage):
-    """x, [residual], [scale], [bias] -> any of out, sum, mean, rstd (the reciprocal of the deviation)"""
+    """x, [residual], [scale], [bias], [epsilon] -> any of out, sum, mean, rstd (1 over the deviation)"""
 
     epsilon: float
 
@@ -71,7 +71,7 @@ class NormForward(NormStage):
             variance, results["mean"] = jnp.where(variance < 0, 0, variance), mean.squeeze(-1)
         else:
             variance = _mean(jnp.square(x))
-        rstd = lax.rsqrt(variance + self.epsilon)
+        rstd = lax.rsqrt(variance + wide.get("epsilon", self.epsilon))
         out = self._scaled(x * rstd, wide)
         results["out"] = out + _as_row(wide["bias"], out) if "bias" in wide else out
         return rounded(self, results | {"rstd": rstd.squeeze(-1)})
@@ -82,7 +82,10 @@ class NormForward(NormStage):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NormBackward(NormStage):
-    """dout, [dsum], x, [residual], [scale], [mean], rstd -> any of dx, dresidual, dscale, dbias"""
+    """dout, [dsum], x, [residual], [scale], [mean], rstd -> any of dx, dresidual, dscale, dbias
+
+    Only its reference gives depsilon.
+    """
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -103,6 +106,8 @@ class NormBackward(NormStage):
         dx = (g - normalised * (along * rstd)) * rstd
         dx = dx + wide["dsum"] if "dsum" in wide else dx
         sums = {"dscale": (dout * normalised).sum(rows), "dbias": dout.sum(rows)}
+        if "depsilon" in self.results:
+            sums["depsilon"] = (along * rstd**3).sum() * (-0.5 * x.shape[-1])
         return rounded(self, {"dx": dx, "dresidual": dx, **sums})
 
     def reads(self, operand: str) -> bool:

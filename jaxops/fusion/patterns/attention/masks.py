@@ -1,82 +1,176 @@
-"""Sorts a reading's masks and biases into a band of diagonals, which is never stored, and the rest."""
+"""Turns masks and biases into the op's: a band of diagonals, segment ids, and the smallest arrays that do."""
 
 import dataclasses
+import functools
+import itertools
 import math
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxops.fusion.constants import given_value
-from jaxops.fusion.graph import Graph
-from jaxops.fusion.patterns.attention.axes import Axis, Placed, unbroadcast
-from jaxops.fusion.patterns.attention.conditions import Condition, conjuncts
-from jaxops.fusion.patterns.attention.diagonals import Diagonals, band_of
-from jaxops.fusion.patterns.attention.path import Reading
+from jaxops.backends.stage import Arrays
+from jaxops.fusion.patterns.attention.diagonals import Diagonals
+from jaxops.fusion.patterns.attention.roles import Roles
+from jaxops.ir.axes import Layout, overlap, size_of
+from jaxops.ir.conditions import Condition, Conditions, all_hold, choice_of, itself, terms_of
+from jaxops.ir.softmax.formula import Affine, Bias, Mask
+from jaxops.ir.terms import Known, Term
+from jaxops.ops.attention.scores import DEFAULT_FILL, HIDING_BIAS, Band, Masking
 
 
-@dataclasses.dataclass
+def _as_penalty(stage: object) -> Mask | None:
+    """A bias that is 0 on some conditions, and one negative number elsewhere."""
+    if not (isinstance(stage, Bias) and (found := choice_of(stage.term)) and found.conditions):
+        return None
+    low, high = sorted([found.on * stage.factor, found.off * stage.factor])
+    conditions = found.where(found.on == 0, stage.term) if low < high == 0 else None
+    return Mask(conditions, low) if conditions else None
+
+
+@dataclasses.dataclass(frozen=True)
 class Masks:
-    queries: Axis | None
-    fill: float | None
-    conditions: list[Condition]
-    biases: list[tuple[Placed, float]]
-    bands: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    roles: Roles
+    masking: Masking
+    fill: float
+    offsets: Affine  # Its offset is the op's bias.
+    band: Band
+    segments: tuple[Term, Term] | None  # The queries' and the keys'.
+    segment_key: Callable[[Array], Array]
+    of_queries: Conditions  # They go into the segments, so that the mask needn't have the queries' axis.
+    others: Conditions
+
+    @property
+    def stored(self) -> int:
+        """How many of its arrays vary along both the keys and some other axis of the queries."""
+        own, keys = self.roles.queries + self.roles.group, self.roles.keys
+        axes = [
+            *(each.axes for each in self.others),
+            *(term.axes for term in self.offsets.offset_terms(self.fill)),
+        ]
+        return sum(overlap(each, own) and overlap(each, keys) for each in axes)
+
+    @property
+    def terms(self) -> list[Term]:
+        return [
+            *self.offsets.offset_terms(self.fill),
+            *(self.segments or ()),
+            *terms_of(self.of_queries + self.others),
+        ]
+
+    def operands(self, known: Known) -> Arrays:
+        found = {"mask": all_hold(self.others, known, self.roles.scores)} if self.others else {}
+        if (bias := self.offsets.offset(known, self.roles.scores, self.fill)) is not None:
+            found["bias"] = bias
+        return found | self._segment_ids(known) if self.segments or self.of_queries else found
+
+    def _segment_ids(self, known: Known) -> Arrays:
+        batch, rows, keys = self.roles.batch, self.roles.queries, self.roles.keys
+        layouts = Layout((*batch, rows)), Layout((*batch, keys))
+        ids: list[Array] = [jnp.zeros(each.shape, np.int32) for each in layouts]
+        for side, term in enumerate(self.segments or ()):
+            ids[side] += self.segment_key(term.evaluated(known, layouts[side])).astype(np.int32)
+        if self.of_queries:
+            # No key has this id, unless the ids include both ends of int32's range.
+            ids[0] = jnp.where(
+                all_hold(self.of_queries, known, layouts[0]), ids[0], ids[1].min(-1, keepdims=True) - 1
+            )
+        elif self.segments:
+            first, second = (term.source for term in self.segments)
+            mirrored = tuple(keys if dim == rows else dim for dim in first.layout.dims)
+            if first.var is second.var and mirrored == second.layout.dims and size_of(rows) == size_of(keys):
+                ids[0] = ids[1]  # So the op knows that each query sees itself.
+        return {"query_segments": ids[0], "key_segments": ids[1]}
 
 
-def _is_always_met(graph: Graph, condition: Condition) -> bool:
-    value = given_value(graph, condition.placed.var)
-    return value is not None and not np.ndim(value) and bool(value) == condition.truth
-
-
-def _take_added_bands(
-    masks: Masks, diagonals: Diagonals, queries: int, keys: int, hiding_bias: float
-) -> None:
-    """A finite penalty masks nothing in a row that has it throughout, so there must be no such row."""
-    bands, rest, penalties = [], [], [-math.inf if masks.fill is None else masks.fill]
-    for bias, factor in masks.biases:
-        values = diagonals.values(bias)
-        added = None if values is None else values.astype(float) * factor
-        if (
-            added is not None
-            and ((added == 0) | (added <= hiding_bias)).all()
-            and (band := band_of(diagonals.ahead, added == 0))
+def _as_segments(condition: Condition, roles: Roles) -> tuple[Term, Term] | None:
+    if len(condition.terms) != 2 or not condition.truth:
+        return None
+    if condition.key is itself and condition.terms[0].dtype.itemsize > 4:
+        return None
+    for query, key in (condition.terms, condition.terms[::-1]):
+        if not (
+            query.spans(roles.heads + roles.group + roles.keys)
+            or key.spans(roles.heads + roles.group + roles.queries)
         ):
-            bands.append(band)
-            penalties += added[added != 0].tolist()
-        else:
-            rest.append((bias, factor))
-    lowers, uppers = zip((1 - queries, keys), *bands, *masks.bands, strict=True)
-    fills_every_row = max(max(lowers), 0) <= min(uppers) and queries - 1 + max(lowers) < keys
-    is_alone = not (rest or masks.conditions) and fills_every_row and max(penalties) <= hiding_bias
-    if bands and (is_alone or max(penalties) == -math.inf):
-        masks.bands, masks.biases, masks.fill = masks.bands + bands, rest, -math.inf
+            return query, key
+    return None
 
 
-def _along(graph: Graph, reading: Reading, queries: Axis | None, hiding_bias: float) -> Masks:
-    parts = [
-        part
-        for each in reading.conditions
-        for part in conjuncts(graph, each)
-        if not _is_always_met(graph, part)
+class _Meaning(NamedTuple):
+    """What the op's mask does, on which conditions, and the stages whose offset is its bias."""
+
+    masking: Masking
+    mask: Mask
+    offsets: Affine
+
+
+def _of_biases(stages: Sequence[Any], penalties: dict[Any, Mask], roles: Roles) -> _Meaning:
+    """The last penalty that would be as large as the scores becomes the mask."""
+    for stage in itertools.takewhile(lambda stage: isinstance(stage, Bias), reversed(stages)):
+        if stage in penalties and stage.term.spans(roles.queries) and stage.term.spans(roles.keys):
+            rest = tuple(each for each in stages if each is not stage)
+            return _Meaning(Masking.ADDS, penalties[stage], Affine(stages=rest))
+    return _Meaning(Masking.REPLACES, Mask((), DEFAULT_FILL), Affine(stages=tuple(stages)))
+
+
+def _meaning(affine: Affine, bands: dict[Condition, Band | None], roles: Roles) -> _Meaning:
+    penalties = {stage: mask for stage in affine.stages if (mask := _as_penalty(stage))}
+    every = [*affine.masks, *penalties.values()]
+    # Where each query sees some key, it doesn't matter how the others were hidden.
+    if (
+        len(every) == len(affine.stages)
+        and all(bands.values())
+        and all(mask.fill <= HIDING_BIAS for mask in every)
+    ):
+        if not _intersection(bands.values()).has_empty_rows(size_of(roles.queries), size_of(roles.keys)):
+            return _Meaning(Masking.REPLACES, Mask(tuple(bands), DEFAULT_FILL), Affine())
+    infinite = {stage: mask for stage, mask in penalties.items() if mask.fill == -math.inf}
+    affine = Affine(stages=tuple(infinite.get(stage, stage) for stage in affine.stages))
+    if not affine.masks:
+        return _of_biases(affine.stages, penalties, roles)
+    fill = min((mask.fill for mask in affine.masks), key=abs)
+    later = Affine(stages=affine.stages[affine.stages.index(affine.masks[0]) :])
+    if not later.weights.is_constant or math.inf in (mask.fill for mask in later.masks):
+        return _Meaning(Masking.KEEPS_BIAS, Mask(affine.conditions, 0.0), affine)
+    if fill != -math.inf and later.offset_terms(fill):
+        return _Meaning(Masking.KEEPS_BIAS, Mask(affine.conditions, fill), affine)
+    rest = tuple(stage for stage in affine.stages if not isinstance(stage, Mask))
+    return _Meaning(Masking.REPLACES, Mask(affine.conditions, fill), Affine(stages=rest))
+
+
+def _intersection(bands: Iterable[Band | None]) -> Band:
+    return functools.reduce(operator.and_, filter(None, bands), Band())
+
+
+def masks_of(affine: Affine, roles: Roles) -> Masks:
+    diagonals = Diagonals(Layout((*roles.batch, roles.heads, roles.group)).axes, roles.queries, roles.keys)
+    masks = [*affine.masks, *filter(None, map(_as_penalty, affine.stages))]
+    bands = {each: diagonals.band(each) for mask in masks for each in mask.conditions}
+    masking, mask, offsets = _meaning(affine, bands, roles)
+    conditions = mask.conditions
+    rest = [each for each in conditions if not bands[each]]
+    segments = next((each for each in rest if _as_segments(each, roles)), None)
+    rest = [each for each in rest if each is not segments]
+    of_queries = [
+        each
+        for each in rest
+        if overlap(each.axes, roles.queries)
+        and not overlap(each.axes, roles.heads + roles.group + roles.keys)
     ]
-    masks = Masks(
-        queries, reading.fill, parts, [(unbroadcast(graph, bias), factor) for bias, factor in reading.biases]
+    if not segments and len(of_queries) == len(rest):
+        of_queries = []
+    return Masks(
+        roles,
+        masking,
+        mask.fill,
+        offsets,
+        _intersection(map(bands.get, conditions)),
+        segments and _as_segments(segments, roles),
+        segments.key if segments else itself,
+        tuple(of_queries),
+        tuple(each for each in rest if each not in of_queries),
     )
-    if queries is None or len(reading.keys) != 1:
-        return masks
-    diagonals, masks.conditions = Diagonals(graph, queries, reading.keys[0]), []
-    for condition in parts:
-        values = diagonals.values(condition.placed)
-        if values is not None and (band := band_of(diagonals.ahead, (values != 0) == condition.truth)):
-            masks.bands.append(band)
-        else:
-            masks.conditions.append(condition)
-    _take_added_bands(masks, diagonals, queries.size, reading.keys[0].size, hiding_bias)
-    return masks
-
-
-def masks_of(graph: Graph, reading: Reading, candidates: list[Axis], hiding_bias: float) -> Masks:
-    """The queries' axis is the candidate along which the fewest masks are left, or else the longest."""
-    longest_first: list[Any] = sorted(candidates, key=lambda axis: -axis.size)
-    options = [_along(graph, reading, axis, hiding_bias) for axis in longest_first or [None]]
-    return min(options, key=lambda masks: len(masks.conditions) + len(masks.biases))

@@ -2,183 +2,180 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-import operator
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxops.backends.stage import Arrays
-from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, common_dtype
-from jaxops.fusion.graph import Graph, fits_our_ops
-from jaxops.fusion.pattern import Autocast, Match, Miss, Pattern
-from jaxops.fusion.patterns.attention.axes import Placed, arranged, new_layout
-from jaxops.fusion.patterns.attention.conditions import Condition, conjuncts
-from jaxops.fusion.patterns.attention.masks import Masks, masks_of
-from jaxops.fusion.patterns.attention.path import (
-    NotAttentionError,
-    Reading,
-    ScoresReader,
-    has_exponentials,
-    path_from,
-)
-from jaxops.fusion.patterns.attention.roles import (
-    Factors,
-    Roles,
-    factors_of,
-    partner,
-    repeat_in,
-    without_repeats,
-)
-from jaxops.ir.jaxprs import Equation
-from jaxops.ops.attention.call import completed
-from jaxops.ops.attention.rule import FACTORS
-from jaxops.ops.attention.scores import DEFAULT_FILL, HIDING_BIAS, Band, Scores
-from jaxops.ops.linear.arguments import make_layer
-
-# They ask for what the op does anyway.
-_OWN_ALGORITHMS = {
-    BFLOAT16: lax.DotAlgorithmPreset.BF16_BF16_F32,
-    FLOAT16: lax.DotAlgorithmPreset.F16_F16_F32,
-    FLOAT32: lax.DotAlgorithmPreset.DEFAULT,
-}
-_PRECISIONS = [lax.Precision.DEFAULT, lax.Precision.HIGH, lax.Precision.HIGHEST]
+from jaxops.base.dtypes import FLOAT32
+from jaxops.fusion.pattern import Match, Miss, Pattern, with_terms
+from jaxops.fusion.patterns.attention.call import AttentionCall, precision_of
+from jaxops.fusion.patterns.attention.masks import masks_of
+from jaxops.fusion.patterns.attention.roles import Roles, possible_roles, without_repeats
+from jaxops.fusion.sites import each_reading
+from jaxops.ir.axes import across
+from jaxops.ir.conditions import Conditions, Weights
+from jaxops.ir.graph import Graph, UnlikeError
+from jaxops.ir.jaxprs import Equation, Var
+from jaxops.ir.softmax.finding import Purpose
+from jaxops.ir.softmax.formula import Affine, Bias, Mask, around_tanh
+from jaxops.ir.softmax.reader import LSE, Form, Inputs, Reader, Value, Z
+from jaxops.ir.terms import Term
+from jaxops.ops.attention.scores import HIDING_BIAS
 
 
-def _precision(products: Sequence[Equation]) -> lax.Precision:
-    """The highest that either asks for."""
-    asked = [lax.Precision.DEFAULT]
-    for product in products:
-        precision = product.params["precision"]
-        if not isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-            asked += precision if isinstance(precision, tuple) else [precision] * (precision is not None)
-        elif any(precision != _OWN_ALGORITHMS[var.aval.dtype] for var in product.invars):
-            raise NotAttentionError(product, "its precision names an algorithm")
-    return max(asked, key=_PRECISIONS.index)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Mixed(Value):
+    """The product of the exponentials with the values. It is attention once it is divided by their sum."""
+
+    product: Equation
+    values: Term
 
 
-@dataclasses.dataclass(frozen=True)
-class _AttentionCall:
-    products: tuple[Equation, Equation]
-    precision: lax.Precision
-    reading: Reading
-    factors: Factors
-    roles: Roles
-    masks: Masks
-    kept: list[Condition]
+class _AttentionReader(Reader):
+    def read(self, eqn: Equation, inputs: Inputs) -> Value | None:
+        own = next(filter(None, inputs))
+        if eqn.primitive.name == "dot_general" and not all(inputs):
+            if own.form is not Form.EXP or not own.is_large or isinstance(own, _Mixed):
+                return None
+            *layouts, out = across(eqn, side := int(inputs[0] is None), own.layout)
+            layout = layouts[1 - side]
+            assert out and layout
+            values = Term(self.graph, eqn.invars[1 - side], layout)
+            found: Value | None = _Mixed(out, own.terms, Form.EXP, own.weights, product=eqn, values=values)
+        else:
+            found = super().read(eqn, inputs)
+        mixed = next((each for each in inputs if isinstance(each, _Mixed)), None)
+        if mixed and not (
+            isinstance(found, _Mixed)
+            and found.form is Form.EXP
+            and found.weights.terms == mixed.weights.terms
+        ):
+            return None
+        is_done = isinstance(found, _Mixed) and found.terms == {Z: 1, LSE: -1}
+        return replace(found, form=Form.FINAL) if found and is_done else found
 
-    @property
-    def placed(self) -> dict[str, Placed]:
-        """The operands."""
-        lists = {
-            "bias": [bias for bias, _ in self.masks.biases],
-            "mask": [condition.placed for condition in self.masks.conditions],
-            "keep": [condition.placed for condition in self.kept],
-        }
-        named = {f"{name}{index}": each for name, found in lists.items() for index, each in enumerate(found)}
-        return {name: getattr(self.factors, name) for name in FACTORS} | named
+    def result(self) -> tuple[Var, _Mixed]:
+        for var, value in self.known.items():
+            if isinstance(value, _Mixed) and value.form is Form.FINAL:
+                if value.layout.is_sliced or self.layout.is_sliced:
+                    raise UnlikeError(
+                        value.product, "the scores or the weights are sliced: slice the queries or keys"
+                    )
+                return var, value
+        weighing = (eqn for eqn in self.strangers if self.graph.places[eqn] > self.graph.places[self.total])
+        at = next(weighing, self.total)
+        if at is self.total or at.primitive.name == "div":
+            raise UnlikeError(at, "the exponentials are not divided by each row's own sum")
+        raise UnlikeError(at, f"{at.primitive.name} changes the weights, where only masks and factors may")
 
-    def _inputs(self, operands: Arrays) -> Arrays:
-        layouts = {name: placed.layout for name, placed in self.placed.items()}
 
-        def plane(name: str, dtype: Any) -> Array:
-            return arranged(jnp.asarray(operands[name]).astype(dtype), layouts[name], self.roles.scores)
+def _narrow(term: Term) -> tuple[Term, float]:
+    """Before any widening and constant factors, and their product."""
+    factor, seen = 1.0, term
+    while (source := next((each for each in seen.sources() if each.dtype != FLOAT32), None)) is None:
+        inputs = seen.inputs if seen.name in ("mul", "div") else []
+        inputs = inputs[::-1] if seen.name == "mul" and inputs[1].number is None else inputs
+        if not inputs or not (number := inputs[1].number) or not math.isfinite(number):
+            return term, 1.0
+        seen, factor = inputs[0], factor * (number if seen.name == "mul" else 1 / number)
+    return (source, factor) if source.var.aval.size == term.var.aval.size else (term, 1.0)
 
-        inputs = {
-            name: arranged(operands[name], layouts[name], getattr(self.roles, name)) for name in FACTORS
-        }
-        if biases := self.masks.biases:
-            terms = (plane(f"bias{index}", FLOAT32) * factor for index, (_, factor) in enumerate(biases))
-            inputs["bias"] = functools.reduce(operator.add, terms)
-        for name, conditions in (("mask", self.masks.conditions), ("keep", self.kept)):
-            if conditions:
-                tests = (plane(f"{name}{index}", bool) == each.truth for index, each in enumerate(conditions))
-                inputs[name] = functools.reduce(operator.and_, tests)
-        return inputs
 
-    def run(self, autocast: Autocast, operands: Arrays) -> Arrays:
-        reading, masks, inputs, second = self.reading, self.masks, self._inputs(operands), self.products[1]
-        scores = Scores(
-            layer=make_layer(common_dtype(*map(autocast.operand_dtype, self.products)), self.precision),
-            scale=reading.scale,
-            cap=reading.cap,
-            fill=DEFAULT_FILL if masks.fill is None else masks.fill,
-            band=functools.reduce(operator.and_, (Band(*band) for band in masks.bands), Band()),
-            keep_scale=reading.keep_scale,
+def _scale_and_cap(reader: Reader) -> tuple[float, float | None, Weights, Affine]:
+    """Also what else multiplies the product, and the stages that have the masks and biases."""
+    first, *capped = around_tanh(reader.formula)
+    if not capped:
+        return first.scale, None, first.weights, first
+    last = capped[-1]
+    if len(capped) > 1 or first.masks or first.offset_terms() or not last.weights.is_constant:
+        raise UnlikeError(
+            reader.total,
+            "the op caps the scores once: put biases and masks after the tanh, and a traced scale before",
         )
-        out_dtype = autocast.product_result(second) if autocast.casts else second.outvars[0].aval.dtype
-        op, inputs = completed(scores, inputs, out_dtype=out_dtype)
-        may_be_nan = (
-            "keep" in inputs and op.scores.may_be_faint and (masks.fill == -math.inf or "bias" in inputs)
+    return first.scale * last.scale, abs(last.scale), first.weights, last
+
+
+def _placed(
+    weights: Weights, roles: Roles, names: tuple[str, str], at: Equation, what: str
+) -> dict[str, Weights]:
+    """What varies along the keys goes to the first of the names, and the rest to the second."""
+    of_keys, rest = weights.split(roles.keys)
+    if of_keys.spans(roles.queries + roles.group):
+        raise UnlikeError(
+            at, f"a factor of the {what} differs for each query and key: use a boolean mask or a bias"
         )
-        results = autocast.apply(dataclasses.replace(op, results=("out", "lse")[: 1 + may_be_nan]), inputs)
-        out = results["out"]
-        if may_be_nan:  # The weights of a row of -inf are NaN, unless they are all dropped.
-            is_nan = jnp.isneginf(results["lse"]) & inputs["keep"].any(-1)
-            out = jnp.where(is_nan.swapaxes(-1, -2)[..., None], math.nan, out)
-        return {"out": arranged(out, self.roles.out, self.factors.out)}
+    return dict(zip(names, (of_keys, rest), strict=True))
 
 
-def _read(graph: Graph, first: Equation, path: list[Equation], left: Placed) -> tuple[Reading, Factors]:
-    right, layout = partner(first, 0, left.layout)
-    reading = ScoresReader(graph, first, layout).read(path)
-    return reading, factors_of(left, right, reading, path[-1])
+def _are_cleared(affine: Affine, kept: Conditions) -> bool:
+    """Whether the weights of all the masked keys are set to 0, which matters only in a row with no others."""
+    stages = list(itertools.dropwhile(lambda stage: isinstance(stage, Weights), affine.stages))
+    hide = all(isinstance(stage, Mask) and stage.fill <= HIDING_BIAS for stage in stages)
+    return bool(stages) and hide and set(affine.conditions) <= set(kept)
 
 
-def _read_without_repeats(graph: Graph, first: Equation, path: list[Equation]) -> tuple[Reading, Factors]:
-    left = Placed(first.invars[0], new_layout(first.invars[0]))
-    reading, factors = _read(graph, first, path, left)
-    if repeat := repeat_in(graph, factors.key, set(factors.query.axes) - set(factors.size)):
-        layout = tuple(repeat[1] if merged == repeat[:1] else merged for merged in left.layout)
-        finer, split = _read(graph, first, path, left._replace(layout=layout))
-        if found := without_repeats(graph, split):
-            return finer, found
-    return reading, without_repeats(graph, factors) or factors
+def _match(graph: Graph, path: list[Equation]) -> Iterator[Match]:
+    reader = _AttentionReader(graph, path)
+    out, mixed = reader.result()
+    products = reader.product, mixed.product
+    for var in (*mixed.product.invars, *mixed.product.outvars):
+        reader.check_type(mixed.product, var)
+    query, key = reader.factors[:: -1 if reader.factors[0].spans(reader.keys) else 1]
+    read = {"query": query.var, "key": key.var, "value": mixed.values.var}
+    scale, cap, score_weights, affine = _scale_and_cap(reader)
+    (narrow_query, first), (narrow_key, second) = _narrow(query), _narrow(key)
+    if narrow_query.dtype == narrow_key.dtype != FLOAT32:
+        query, key, scale = narrow_query, narrow_key, scale * first * second
+    factors = dict(zip(read, (query, *without_repeats(query, key, mixed.values)), strict=True))
 
-
-def _match(graph: Graph, first: Equation, path: list[Equation]) -> Match:
-    second = path[-1]
-    for product in (first, second):
-        for var in (*product.invars, *product.outvars):
-            if not (fits_our_ops(var) and all(isinstance(size, int) and size for size in var.aval.shape)):
-                raise NotAttentionError(product, f"fusion takes no {var.aval.str_short()}")
-    reading, factors = _read_without_repeats(graph, first, path)
-    read = {"query": factors.query.var, "key": first.invars[first.invars[0] is factors.query.var]}
-    read["value"] = second.invars[second.invars[0] is reading.current.var]
-    free = [axis for axis in factors.query.axes if axis not in factors.key.axes]
-    masks = masks_of(graph, reading, free, HIDING_BIAS)
-    roles = Roles.of(factors, masks.queries)
-    if roles.merges_shards:
-        raise NotAttentionError(first, "the op would have to merge a sharded axis with another")
-    kept = [part for condition in reading.kept for part in conjuncts(graph, condition)]
-    call = _AttentionCall((first, second), _precision((first, second)), reading, factors, roles, masks, kept)
-    return Match(
-        steps=[*reading.steps, second],
-        operands={name: placed.var for name, placed in call.placed.items()},
+    kept = mixed.weights.conditions
+    if clears := _are_cleared(affine, kept):
+        kept = tuple(each for each in kept if each not in affine.conditions)
+        affine = Affine(stages=(Mask(affine.conditions, -math.inf),))
+    options = possible_roles(factors, reader.keys, mixed.layout, mixed.product)
+    masks = min((masks_of(affine, roles) for roles in options), key=lambda masks: masks.stored)
+    if masks.roles.merges_shards:
+        raise UnlikeError(reader.product, "the op would have to merge a sharded axis with another")
+    keep_scale = abs(mixed.weights.scale)
+    others = replace(mixed.weights, scale=mixed.weights.scale / keep_scale, conditions=())
+    weights = _placed(score_weights, masks.roles, ("key", "query"), reader.total, "scores")
+    weights |= _placed(others, masks.roles, ("value", "out"), mixed.product, "weights")
+    call = AttentionCall(
+        products,
+        precision_of(products),
+        factors,
+        weights,
+        scale,
+        cap,
+        masks,
+        kept,
+        keep_scale,
+        clears,
+        mixed.layout,
+    )
+    steps = reader.steps_to(out)
+    yield Match(
+        steps=steps,
+        **with_terms({name: term.var for name, term in factors.items()}, call.terms, call.run),
         read_as=read,
-        results={"out": second.outvars[0]},
-        run=call.run,
+        results={"out": out},
         absorbs=("dot_product_attention",),
-        skips_rounding=reading.rounds,
+        skips_rounding=any(step.outvars[0].aval.dtype != FLOAT32 for step in steps),
         follows_requests=True,
-        bias=bool(masks.biases),
+        bias=any(isinstance(stage, Bias) for stage in masks.offsets.stages),
     )
 
 
-def _find(graph: Graph, first: Equation) -> Iterator[Match | Miss]:
-    """It starts from the scores, whose axes name all the others."""
-    if (
-        first.primitive.name == "dot_general"
-        and graph.analysis(has_exponentials)
-        and (path := path_from(graph, first))
-    ):
-        try:
-            yield _match(graph, first, path)
-        except NotAttentionError as error:
-            yield Miss(error.at, str(error))
+def _find(graph: Graph, total: Equation) -> Iterator[Match | Miss]:
+    return each_reading(graph, total, Purpose.ATTENTION, functools.partial(_match, graph))
 
 
-PATTERN = Pattern("dot_product_attention", _find, (jax.nn.softmax,))
+def _masked_softmax(x: Array) -> Array:
+    return jax.nn.softmax(x, where=x > 0)
+
+
+PATTERN = Pattern("dot_product_attention", _find, (jax.nn.softmax, _masked_softmax), ("reduce_sum",))

@@ -3,17 +3,17 @@
 import dataclasses
 import enum
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.fusion.constants import indices, number
-from jaxops.fusion.graph import Graph
-from jaxops.fusion.patterns.cross_entropy.layout import MOVES, TokenLayout
+from jaxops.ir.axes import Axes, Layout, size_of
+from jaxops.ir.conditions import Choice, Condition, Weights, itself
+from jaxops.ir.graph import Graph
 from jaxops.ir.jaxprs import Equation, Var
-
-_DEEPEST = 12
+from jaxops.ir.terms import Term
 
 
 class OutOfRange(enum.Enum):
@@ -26,16 +26,9 @@ class OutOfRange(enum.Enum):
     NEAREST_WITHOUT_GRADIENT = enum.auto()
 
 
-@dataclasses.dataclass(frozen=True)
-class Labels:
-    var: Var  # After whatever the program does to negative ones.
-    place: TokenLayout  # What brings them into the order of the logits' tokens.
+class Labels(NamedTuple):
+    term: Term  # After whatever the program does to negative ones.
     out_of_range: OutOfRange
-
-    def are(self, other: "Labels") -> bool:
-        return (self.var, self.out_of_range) == (other.var, other.out_of_range) and self.place.lists(
-            other.place
-        )
 
 
 def _columns(graph: Graph, var: Var) -> list[Var]:
@@ -56,92 +49,69 @@ def _out_of_range(gather: Equation) -> OutOfRange | None:
     }.get(mode)
 
 
-def gathered(graph: Graph, gather: Equation, logits: TokenLayout) -> Labels | None:
-    """If it takes one logit of each token, in their order."""
+def gathered(graph: Graph, gather: Equation, logits: Layout, classes: Axes) -> tuple[Labels, Layout] | None:
+    """If it takes one logit of each token, in their order. Also gives its result's layout."""
     numbers, starts = gather.params["dimension_numbers"], gather.invars[1]
     columns = dict(zip(numbers.start_index_map, _columns(graph, starts), strict=False))
+    place = next((place for place in columns if logits.dims[place] == classes), None)
     shape, out_of_range = (*starts.aval.shape[:-1], 1), _out_of_range(gather)
-    is_one_each = set(gather.params["slice_sizes"]) == {1} and math.prod(shape) == logits.ids.size
-    if not (is_one_each and out_of_range and logits.axis in columns):
+    if place is None or not out_of_range or set(gather.params["slice_sizes"]) != {1}:
+        return None
+    tokens = logits.with_dims(() if dim == classes else dim for dim in logits.dims)
+    of_labels, of_result = tokens.reshaped(shape), tokens.reshaped(gather.outvars[0].aval.shape)
+    if not (of_labels and of_result):
         return None
     batches = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True))
-    wanted = np.indices(logits.ids.shape).reshape(-1, *shape)
-    for axis, coordinates in enumerate(wanted):
+    for axis, coordinates in enumerate(np.indices(tokens.shape).reshape(-1, *shape)):
         found: np.ndarray | int | None
         if axis in batches:
             found = np.indices(shape, sparse=True)[batches[axis]]
         else:
-            found = indices(graph, columns[axis]) if axis in columns and axis != logits.axis else 0
+            found = graph.constants.array(columns[axis]) if axis in columns and axis != place else 0
         if found is None or np.any(found != coordinates):
             return None
-    return Labels(columns[logits.axis], TokenLayout.of(shape), out_of_range)
+    return Labels(Term(graph, columns[place], of_labels), out_of_range), of_result
 
 
-@dataclasses.dataclass(frozen=True)
-class Targets:
-    """`on` at each token's label, and `off` elsewhere."""
-
-    labels: Labels
-    on: float = 1
-    off: float = 0
-
-    def mapped(self, factor: float, term: float = 0) -> "Targets":
-        return Targets(self.labels, factor * self.on + term, factor * self.off + term)
-
-
-def _compared(graph: Graph, eq: Equation) -> Targets | None:
-    shape = eq.outvars[0].aval.shape
-    for labels, classes in (eq.invars, eq.invars[::-1]):
-        counted = indices(graph, classes)
-        if counted is None or counted.size < 2 or not jnp.issubdtype(labels.aval.dtype, jnp.integer):
-            continue
-        axis, place = int(np.argmax(counted.shape)), TokenLayout.of(labels.aval.shape)
-        if broadcast := graph.skippable(graph.unvaried(labels), "broadcast_in_dim"):
-            labels = broadcast.invars[0]
-            place = TokenLayout.of(labels.aval.shape).after(graph, broadcast) or place
-        is_each_token = place.ids.shape == (*shape[:axis], 1, *shape[axis + 1 :])
-        if is_each_token and np.array_equal(counted.ravel(), np.arange(shape[axis])):
-            return Targets(Labels(labels, dataclasses.replace(place, axis=axis), OutOfRange.ZERO))
+def _compared(condition: Condition, tokens: Axes, classes: Axes) -> Labels | None:
+    """If it is that the labels equal 0, 1, 2, ..."""
+    if len(condition.terms) != 2 or condition.key is not itself:
+        return None
+    for labels, counted in (condition.terms, condition.terms[::-1]):
+        if (
+            jnp.issubdtype(labels.dtype, jnp.integer)
+            and not labels.spans(classes)
+            and not counted.spans(tokens)
+        ):
+            values = counted.source.folded(Layout((tokens, classes)))
+            if values is not None and np.array_equal(values, [np.arange(size_of(classes))]):
+                return Labels(labels, OutOfRange.ZERO)
     return None
 
 
-def _with_number(name: str, targets: Targets, value: float, is_first: bool) -> Targets | None:
-    if name == "mul":
-        return targets.mapped(value)
-    if name == "div":
-        return targets.mapped(1 / value) if is_first and value else None
-    if name == "add":
-        return targets.mapped(1, value)
-    return targets.mapped(1, -value) if is_first else targets.mapped(-1, value)
+class Targets(NamedTuple):
+    """Weights that are `on` at each token's label and `off` elsewhere, times the `rest`."""
+
+    labels: Labels | None
+    on: float
+    off: float
+    rest: Weights
 
 
-def one_hot(graph: Graph, var: Var, depth: int = _DEEPEST) -> Targets | None:
-    """A comparison of labels with 0, 1, 2, ..., and then any moves and arithmetic with numbers."""
-    if not depth or (eqn := graph.skippable(var)) is None:
-        return None
-    name = eqn.primitive.name
-    if name == "eq":
-        return _compared(graph, eqn)
-    if name in ("add", "sub", "mul", "div") and jnp.issubdtype(var.aval.dtype, jnp.floating):
-        for side in (0, 1):
-            if (value := number(graph, eqn.invars[1 - side])) is not None and math.isfinite(value):
-                found = one_hot(graph, eqn.invars[side], depth - 1)
-                return found and _with_number(name, found, value, side == 0)
-        return None
-    if name not in ("convert_element_type", "neg", "pvary", "select_n", *MOVES):
-        return None
-    if (found := one_hot(graph, eqn.invars[0], depth - 1)) is None:
-        return None
-    if name in MOVES:
-        if (place := found.labels.place.after(graph, eqn)) is None:
-            return None
-        return dataclasses.replace(found, labels=dataclasses.replace(found.labels, place=place))
-    if name == "select_n":
-        cases = [number(graph, case) for case in eqn.invars[1:]]
-        if len(cases) != 2 or cases[0] is None or cases[1] is None or (found.on, found.off) != (1, 0):
-            return None
-        return Targets(found.labels, cases[1], cases[0])
-    on, off = np.array([found.on, found.off]) * (-1 if name == "neg" else 1)
-    if name == "neg" and not jnp.issubdtype(var.aval.dtype, jnp.floating):
-        return None
-    return Targets(found.labels, *(float(np.asarray(each).astype(var.aval.dtype)) for each in (on, off)))
+def targets_in(weights: Weights, tokens: Axes, classes: Axes) -> Targets | None:
+    """What remains may vary along the classes, but then only that of each label counts."""
+    found = Targets(None, 1, 1, weights)
+    for choice in (*(Choice((each,), 1, 0) for each in weights.conditions), *weights.choices):
+        condition, *others = choice.conditions
+        if not others and (labels := _compared(condition, tokens, classes)):
+            rest = dataclasses.replace(
+                weights,
+                conditions=tuple(each for each in weights.conditions if Choice((each,), 1, 0) != choice),
+                choices=tuple(each for each in weights.choices if each is not choice),
+            )
+            found = Targets(labels, *choice[1:][:: 1 if condition.truth else -1], rest)
+            break
+    of_classes, _ = found.rest.split(classes)
+    is_sharded = any(axis.is_sharded for axis in (*tokens, *classes))
+    is_at_label = found.off == 0 and not of_classes.spans(tokens) and not is_sharded
+    return found if of_classes.is_constant or is_at_label else None

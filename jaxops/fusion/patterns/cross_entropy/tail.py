@@ -13,17 +13,24 @@ from jax.extend.core import Literal
 
 from jaxops.base.dtypes import FLOAT32
 from jaxops.dispatch.sharding import varying_along, varying_axes
-from jaxops.fusion.graph import Graph, fits_our_ops
-from jaxops.fusion.patterns.cross_entropy.region import Region, following
-from jaxops.fusion.patterns.cross_entropy.values import PerToken
+from jaxops.fusion.patterns.cross_entropy.region import Region
+from jaxops.fusion.patterns.cross_entropy.steps import ARGMAX
 from jaxops.ir import jaxprs
+from jaxops.ir.axes import MOVES
+from jaxops.ir.graph import Graph, fits_our_ops
 from jaxops.ir.jaxprs import Equation, Var, is_castable, variables
 
 _OF_ANY_OPERANDS = ("add", "concatenate", "neg", "pad", "select_n", "stack", "sub")
 _OF_ONE_OPERAND = ("dot_general", "mul")
 _OF_THE_FIRST = (
-    *("broadcast_in_dim", "convert_element_type", "copy", "div", "dynamic_slice", "gather", "pvary"),
-    *("reduce_sum", "reshape", "reshard", "rev", "sharding_constraint", "slice", "squeeze", "transpose"),
+    *MOVES,
+    "convert_element_type",
+    "div",
+    "dynamic_slice",
+    "gather",
+    "reduce_sum",
+    "reshard",
+    "rev",
 )
 
 # Has a say in each array that multiplies the statistics or, given True, divides them.
@@ -72,7 +79,7 @@ def _is_linear(graph: Graph, region: Region, eqn: Equation, varied: list[int]) -
     name, out = eqn.primitive.name, eqn.outvars[0]
     if graph.why_kept(eqn) or graph.rule_around(eqn) or not fits_our_ops(out):
         return False
-    if name == "convert_element_type" and out.aval.dtype not in (FLOAT32, *region.dtypes):
+    if name == "convert_element_type" and out.aval.dtype not in (FLOAT32, *region.reader.dtypes):
         return False
     if name in _OF_THE_FIRST:
         return varied == [0]
@@ -94,9 +101,9 @@ def tail_of(graph: Graph, region: Region) -> Tail | None:
         return frozenset().union(*earlier) or frozenset([var] if var.aval.size == 1 else [])
 
     # Of each variable that is linear in the statistics: the first scalars on its way.
-    linear = {var: sums_in(var) for var, value in region.exits.items() if isinstance(value, PerToken)}
+    linear = {var: sums_in(var) for var, value in region.exits.items() if ARGMAX not in value.terms}
     dependent, visited, inside = set(region.exits), [], set(region.steps)
-    for eqn in following(graph, region.exits, lambda var: var in dependent):
+    for eqn in graph.following(region.exits, lambda var: var in dependent):
         if eqn in inside:
             continue
         varied = [i for i, var in enumerate(eqn.invars) if not isinstance(var, Literal) and var in dependent]

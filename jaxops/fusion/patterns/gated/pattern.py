@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterator
 
 from jaxops.backends.stage import Arrays
-from jaxops.fusion.graph import Graph, fits_our_ops
 from jaxops.fusion.pattern import Autocast, Match, Miss, Pattern
 from jaxops.fusion.patterns.linear.activations import FUNCTIONS, Activation, Activations, activated_dtype
+from jaxops.ir.graph import Graph, fits_our_ops, is_rounding
 from jaxops.ir.jaxprs import Equation, Var, variables
 from jaxops.ops.gated.rule import Gated
 
@@ -18,17 +18,17 @@ class Gating:
     activation: Activation
     up: Var
     product: Equation
+    gate: Var  # The activation's input or, if it is cast back, what that was widened from.
+    cast: Equation | None
 
     @property
     def steps(self) -> tuple[Equation, ...]:
-        return *self.activation.steps, self.product
+        return *self.activation.steps, *filter(None, [self.cast]), self.product
 
     @property
     def why_unlike(self) -> str | None:
-        gate, up, out = (var.aval for var in (self.activation.z, self.up, *self.product.outvars))
-        if len({(aval.shape, aval.dtype) for aval in (gate, up, out)}) == 1:
-            return None
-        return f"it multiplies {gate.dtype}{list(gate.shape)} by {up.dtype}{list(up.shape)}, not by its like"
+        gate, up = self.gate.aval.shape, self.up.aval.shape
+        return None if gate == up else f"it multiplies the shape {list(gate)} by {list(up)}, not by its like"
 
 
 def gatings(graph: Graph, var: Var) -> Iterator[Gating]:
@@ -36,10 +36,13 @@ def gatings(graph: Graph, var: Var) -> Iterator[Gating]:
     if product is None or not fits_our_ops(var, *product.invars) or activations.ending_at(var):
         return
     for activated, up in itertools.permutations(variables(product.invars), 2):
-        for activation in activations.ending_at(activated):
+        cast = eqn if (eqn := graph.maker(activated)) and is_rounding(eqn) else None
+        for activation in activations.ending_at(cast.invars[0] if cast else activated):
+            gate = graph.unwidened(activation.z) if cast else activation.z
             # z * sigmoid(1.702 * z) is no gating, but an activation that we don't have.
-            if up.aval.shape and activation.z not in activations.functions_of(up):
-                yield Gating(activation, up, product)
+            is_apart = up.aval.shape and activation.z not in activations.functions_of(up) and up is not gate
+            if is_apart and gate.aval.dtype == up.aval.dtype == var.aval.dtype:
+                yield Gating(activation, up, product, gate, cast)
 
 
 def _run(gating: Gating, autocast: Autocast, operands: Arrays) -> Arrays:
@@ -57,11 +60,11 @@ def _find(graph: Graph, end: Equation) -> Iterator[Match | Miss]:
         else:
             yield Match(
                 steps=gating.steps,
-                operands={"gate": gating.activation.z, "up": gating.up},
+                operands={"gate": gating.gate, "up": gating.up},
                 results={"out": end.outvars[0]},
                 run=functools.partial(_run, gating),
                 activation=gating.activation.name,
             )
 
 
-PATTERN = Pattern("gated", _find, FUNCTIONS)
+PATTERN = Pattern("gated", _find, FUNCTIONS, ("mul",))

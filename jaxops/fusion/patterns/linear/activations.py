@@ -14,11 +14,11 @@ from jax import Array, lax
 from jax.extend.core import Literal
 
 from jaxops.base.dtypes import FLOAT16, FLOAT32
-from jaxops.fusion.graph import Graph
 from jaxops.fusion.pattern import Autocast
 from jaxops.fusion.patterns.linear import formulas
 from jaxops.fusion.patterns.linear.formulas import Formula
 from jaxops.ir.calls import Call, body_of, is_call
+from jaxops.ir.graph import Graph
 from jaxops.ir.jaxprs import Equation, Var, is_castable, opened, variables
 
 # What a pattern that has an activation must look into.
@@ -37,7 +37,8 @@ _SPELLINGS: dict[str, list[Callable[[Array], Array]]] = {
     "gelu_tanh": [functools.partial(jax.nn.gelu, approximate=True)],
 }
 # The longest spelling of an activation has about a dozen results.
-_MAX_RESULTS = 24
+_MAX_RESULTS, _FARTHEST_INPUT = 24, 8
+_STEPS = (*formulas.RULES, "integer_pow")
 _MAXIMUM = Formula({(0, 1): 1.0}, "max", formulas.Z)
 
 
@@ -54,28 +55,18 @@ def activated_dtype(autocast: Autocast, activation: str, dtype: np.dtype) -> np.
     return FLOAT32 if can_overflow or autocast.level == "OD" else dtype
 
 
-def _of_literal(value: Any) -> Formula | None:
-    aval = jax.typeof(value)
-    is_number = not aval.shape and (is_castable(aval) or jnp.issubdtype(aval.dtype, jnp.integer))
-    return formulas.constant(float(value)) if is_number else None
-
-
 def _of_equation(eqn: Equation, operands: Sequence[Formula]) -> Formula | None:
     name, out = eqn.primitive.name, eqn.outvars[0].aval
     varied = [var.aval for var, operand in zip(eqn.invars, operands, strict=True) if operand.value is None]
-    if not is_castable(out) and name != "pvary":
+    if not is_castable(out):
         return None
     if any((aval.shape, aval.dtype) != (out.shape, out.dtype) for aval in varied):
         return None
-    result = (
+    return (
         formulas.power(operands[0], eqn.params["y"])
         if name == "integer_pow"
         else formulas.RULES[name](*operands)
     )
-    if result is None or result.value is None:
-        return result
-    with np.errstate(over="ignore"):
-        return formulas.constant(float(np.asarray(result.value).astype(out.dtype)))
 
 
 class _ElementwiseReader:
@@ -84,17 +75,15 @@ class _ElementwiseReader:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._functions: dict[Var, dict[Var, Formula]] = {}
-        self._constants: dict[Var, Formula] = {}
-        for eqn in graph.equations:
-            if (formula := self._formula(eqn, {})) and not graph.why_kept(eqn):
-                self._constants[eqn.outvars[0]] = formula
 
     def _formula(self, eqn: Equation, known: dict[Var, Formula]) -> Formula | None:
-        if eqn.primitive.name not in formulas.RULES and eqn.primitive.name != "integer_pow":
+        if eqn.primitive.name not in _STEPS or any(
+            isinstance(var, Literal) and self._graph.number(var) is None for var in eqn.invars
+        ):
             return None
         operands: list[Any] = [
-            _of_literal(var.val) if isinstance(var, Literal) else known.get(var, self._constants.get(var))
-            for var in eqn.invars
+            known.get(var) if number is None else formulas.constant(number)
+            for var, number in zip(eqn.invars, map(self._graph.number, eqn.invars), strict=True)
         ]
         formula = _of_equation(eqn, operands) if all(operands) else None
         if formula and formula.value is None and (rule := self._graph.rule_around(eqn)):
@@ -119,12 +108,9 @@ class _ElementwiseReader:
 def _of_function(jaxpr: Any) -> Formula | None:
     """Of a jaxpr with one input and one output."""
     body = opened(jaxpr)
-    results = variables(body.outvars)
-    return (
-        _ElementwiseReader(Graph(jaxpr, FUNCTIONS)).functions_of(body.invars[0]).get(results[0])
-        if results
-        else None
-    )
+    graph = Graph(jaxpr, FUNCTIONS)
+    results = variables(graph.results)
+    return _ElementwiseReader(graph).functions_of(body.invars[0]).get(results[0]) if results else None
 
 
 @functools.cache
@@ -146,14 +132,20 @@ class Activations(_ElementwiseReader):
         super().__init__(graph)
         self._by_result: dict[Var, list[Activation]] = collections.defaultdict(list)
         self.steps: set[Equation] = set()
-        for z in graph.used:
-            if is_castable(z.aval) and z not in self._constants:
+        near = [eqn for eqn in graph.equations if eqn.primitive.name in formulas.CALLS]
+        inputs: dict[Var, None] = {}
+        for _ in range(_FARTHEST_INPUT):
+            found = [var for eqn in near for var in variables(eqn.invars) if var not in inputs]
+            inputs |= dict.fromkeys(found)
+            near = list(filter(None, (graph.maker(var, *_STEPS) for var in found)))
+        for z in inputs:
+            if is_castable(z.aval) and z not in graph.constants:
                 for activation in self._applied_to(z):
                     self._by_result[activation.steps[-1].outvars[0]].append(activation)
                     self.steps.update(activation.steps)
 
     def ending_at(self, var: Var) -> Sequence[Activation]:
-        return self._by_result.get(var, ())
+        return () if isinstance(var, Literal) else self._by_result.get(var, ())
 
     def _applied_to(self, z: Var) -> Iterator[Activation]:
         steps: dict[Var, tuple[Any, ...]] = {}
@@ -172,6 +164,8 @@ class Activations(_ElementwiseReader):
 
 def why_lookalike(graph: Graph, eqn: Equation) -> str | None:
     """If the equation has the values of an activation, why it is none."""
+    if eqn.primitive.name != "max" and not is_call(eqn, Call.CUSTOM_RULE):
+        return None
     inputs, out = variables(eqn.invars), eqn.outvars[0]
     if len(eqn.outvars) != 1 or not inputs or not is_castable(out.aval):
         return None

@@ -1,185 +1,182 @@
-"""Recognises dense products, and follows each through transposes, reshapes and its bias."""
+"""Recognises dense products, and follows each through moves, widening and its bias."""
 
 import dataclasses
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.backends.stage import Arrays, Shape
+from jaxops.backends.stage import Arrays
 from jaxops.base.dtypes import common_dtype
-from jaxops.fusion.graph import Graph, fits_our_ops
-from jaxops.ir.jaxprs import Equation, Var, variables
-
-Axes = tuple[int, ...]
+from jaxops.ir.arranging import arranged
+from jaxops.ir.axes import MOVES, Axes, Layout, Slice, across, after, covered, overlap
+from jaxops.ir.graph import Graph, fits_our_ops, is_widening, why_unfit
+from jaxops.ir.jaxprs import Equation, Var
+from jaxops.ir.terms import Term
 
 _MOST_STEPS = 16  # Of one layer. Nested vmaps leave about five.
 
 
+def _can_merge(axes: Axes) -> bool:
+    """An Explicit mesh refuses most reshapes of sharded axes."""
+    return len(axes) < 2 or not any(axis.is_sharded for axis in axes)
+
+
 @dataclasses.dataclass(frozen=True)
-class DenseLayout:
-    """How a program arranges a `[..., N]` result: reshaped to `rows + features`, then put in `order`."""
+class Matmul:
+    """`x @ w`. The axes that it sums and the features may each be several, as they are for attention heads."""
 
-    rows: Shape
-    features: Shape
-    order: Axes
+    product: Equation
+    side: int  # Which of its operands w is.
+    x: Term
+    w: Term
+    depth: Axes
+    features: Axes
+    row_dims: tuple[Axes, ...]
+
+    @classmethod
+    def of(cls, product: Equation, x: Term, w: Term, side: int) -> "Matmul | None":
+        """None if w is a vector, or if an Explicit mesh is in the way."""
+        summed = product.params["dimension_numbers"][0]
+        depth, rows = w.layout.along(sorted(summed[side])), x.layout.without(summed[1 - side]).dims
+        if w.var.aval.ndim == len(summed[side]):
+            return None
+        *_, x = x.sources(("pvary",))
+        *_, w = w.sources(("pvary", "transpose") if w.var.aval.ndim == 2 else ("pvary",))
+        features = tuple(axis for axis in w.layout.axes if axis not in depth)
+        return (
+            cls(product, side, x, w, depth, features, rows)
+            if _can_merge(depth) and _can_merge(features)
+            else None
+        )
 
     @property
-    def feature_axes(self) -> Axes:
-        return tuple(self.order.index(axis) for axis in range(len(self.rows), len(self.order)))
+    def transpose_w(self) -> bool:
+        return (
+            bool(self.depth)
+            and self.w.layout.axes == self.features + self.depth != self.depth + self.features
+        )
 
     @property
-    def is_transposed(self) -> bool:
-        return self.order != tuple(range(len(self.order)))
+    def operand_dtype(self) -> np.dtype:
+        return common_dtype(self.x.dtype, self.w.dtype)
 
-    def arranged(self, array: Array) -> Array:
-        return lax.transpose(lax.reshape(array, self.rows + self.features), self.order)
+    def rows(self, layout: Layout) -> Layout:
+        """Of x, with these rows."""
+        return layout.with_dims((*layout.dims, self.depth))
+
+    def matrix(self, layout: Layout, features: Axes) -> Layout:
+        """Of w, with these features and the picks of that layout."""
+        return layout.with_dims((features, self.depth) if self.transpose_w else (self.depth, features))
 
 
 @dataclasses.dataclass(frozen=True)
 class Dense:
-    """`x @ w + bias`. K and N may each span several axes, as they do for attention heads."""
-
+    matmul: Matmul
     steps: tuple[Equation, ...]  # The product first.
-    x_side: int  # Which of its operands x is.
-    x: Var
-    x_axes: Axes  # The contracted ones, in the order of w's.
-    w: Var
-    transpose_w: bool
-    layout: DenseLayout
-    bias: Var | None = None
+    layout: Layout  # Of its result.
+    bias: Term | None = None
 
     @property
     def product(self) -> Equation:
         return self.steps[0]
 
     @property
-    def operand_dtype(self) -> np.dtype:
-        return common_dtype(self.x.aval.dtype, self.w.aval.dtype)
+    def is_widened(self) -> bool:
+        return any(map(is_widening, self.steps))
 
     def parameters(self, suffix: str = "") -> dict[str, Var]:
-        return {f"w{suffix}": self.w} | ({} if self.bias is None else {f"bias{suffix}": self.bias})
+        return {f"w{suffix}": self.matmul.w.var} | ({f"bias{suffix}": self.bias.var} if self.bias else {})
 
-    def flattened(self, operands: Arrays, suffix: str = "") -> Arrays:
+    def flattened(self, operands: Arrays, suffix: str = "", features: Axes | None = None) -> Arrays:
         """Its `parameters` among the operands, as a matrix and a vector."""
-        w, split = operands[f"w{suffix}"], len(self.layout.features if self.transpose_w else self.x_axes)
-        matrix = {f"w{suffix}": w.reshape(math.prod(w.shape[:split]), math.prod(w.shape[split:]))}
-        return matrix | ({} if self.bias is None else {f"bias{suffix}": operands[f"bias{suffix}"].ravel()})
+        matmul, features = self.matmul, self.matmul.features if features is None else features
+        found = {
+            f"w{suffix}": matmul.w.arranged(operands[f"w{suffix}"], matmul.matrix(self.layout, features))
+        }
+        if self.bias:
+            found[f"bias{suffix}"] = self.bias.arranged(
+                operands[f"bias{suffix}"], self.layout.with_dims([features])
+            )
+        return found
+
+    def arranged(self, out: Array) -> Array:
+        """The op's result, as the program has it."""
+        return arranged(out, Layout((*self.matmul.row_dims, self.matmul.features)), self.layout)
 
 
-def merged(array: Array, axes: Axes, first: bool = False) -> Array:
-    """With `axes` made into one, which comes first or last."""
-    others = [axis for axis in range(array.ndim) if axis not in axes]
-    rest, size = [array.shape[axis] for axis in others], math.prod(array.shape[axis] for axis in axes)
-    if first:
-        return array.transpose(*axes, *others).reshape(size, *rest)
-    return array.transpose(*others, *axes).reshape(*rest, size)
-
-
-def _can_merge(var: Var, axes: Sequence[int]) -> bool:
-    """An Explicit mesh refuses most reshapes of sharded axes."""
-    return len(axes) == 1 or all(var.aval.sharding.spec[axis] is None for axis in axes)
-
-
-def _reading(graph: Graph, eqn: Equation, w_side: int) -> Dense | None:
-    """The product with one of its operands as the weight, whose contracted axes must come first or last."""
-    summed = eqn.params["dimension_numbers"][0]
-    x, w = graph.unvaried(eqn.invars[1 - w_side]), graph.unvaried(eqn.invars[w_side])
-    pairs = sorted(zip(summed[w_side], summed[1 - w_side], strict=True))
-    w_axes, x_axes = ([int(axis) for axis in axes] for axes in zip(*pairs, strict=True))
-    free = [axis for axis in range(w.aval.ndim) if axis not in w_axes]
-    if not free or list(range(w.aval.ndim)) not in (w_axes + free, free + w_axes):
-        return None
-    if not (_can_merge(x, x_axes) and _can_merge(w, w_axes) and _can_merge(w, free)):
-        return None
-
-    rows = tuple(size for axis, size in enumerate(x.aval.shape) if axis not in x_axes)
-    features, transpose_w = tuple(w.aval.shape[axis] for axis in free), free[0] == 0
-    while (transpose := graph.skippable(w, "transpose")) and transpose.params["permutation"] == (1, 0):
-        w, transpose_w = graph.unvaried(transpose.invars[0]), not transpose_w
-    axes = tuple(range(len(rows) + len(features)))
-    order = axes if w_side else axes[len(rows) :] + axes[: len(rows)]
-    return Dense((eqn,), 1 - w_side, x, tuple(x_axes), w, transpose_w, DenseLayout(rows, features, order))
-
-
-def _is_unbatched_product(eqn: Equation) -> bool:
-    if eqn.primitive.name != "dot_general":
-        return False
-    summed, batch = eqn.params["dimension_numbers"]
-    return len(summed[0]) > 0 and len(batch[0]) == 0
-
-
-def _why_unsupported(product: Equation) -> str | None:
+def why_unsupported(product: Equation) -> str | None:
+    name = product.primitive.name
+    if name != "dot_general":
+        return f"there is no op for {name} yet, so autocast only casts it"
+    if unfit := [var for var in (*product.invars, *product.outvars) if not fits_our_ops(var)]:
+        return why_unfit(unfit[0])
+    if product.params["dimension_numbers"][1][0]:
+        return "a matmul with batch axes is fused only as a part of attention"
     if isinstance(precision := product.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return f"its precision names the algorithm {precision}"
-    if unfit := [var.aval for var in (*product.invars, *product.outvars) if not fits_our_ops(var)]:
-        return f"fusion takes no {unfit[0].str_short()}"
     return None
 
 
-def why_not_dense(product: Equation) -> str | None:
-    """For a product that `dense_layers` leaves out, if it looks like a layer."""
-    out = product.outvars[0].aval
-    if not (_is_unbatched_product(product) and out.shape and jnp.issubdtype(out.dtype, jnp.floating)):
-        return None
-    return _why_unsupported(product) or "neither operand is a matrix without moving or gathering its axes"
-
-
-def bias_in(graph: Graph, term: Var, shape: Shape, axes: Axes) -> Var | None:
-    """The array that `term` repeats over the rows of `shape`, if it has one value for each feature."""
-    term = graph.unvaried(term)
-    sizes = term.aval.shape
-    if (broadcast := graph.skippable(term, "broadcast_in_dim")) and len(broadcast.invars) == 1:
-        term = graph.unvaried(broadcast.invars[0])
-        kept = dict(zip(broadcast.params["broadcast_dimensions"], term.aval.shape, strict=True))
-        sizes = tuple(kept.get(axis, 1) for axis in range(len(sizes)))
-        spanned = [axis for axis, size in kept.items() if size != 1]
-        if spanned != sorted(spanned):  # A broadcast may transpose too.
-            return None
-    is_bias = sizes == tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
-    flattens = list(axes) == sorted(axes) and (len(axes) == 1 or _can_merge(term, range(term.aval.ndim)))
-    return term if is_bias and flattens and fits_our_ops(term) else None
-
-
-def _extended(graph: Graph, dense: Dense, var: Var, eqn: Equation) -> Dense | None:
-    """`dense`, whose result is `var`, followed by `eqn`."""
-    name, layout = eqn.primitive.name, dense.layout
+def _extended(graph: Graph, dense: Dense, eqn: Equation) -> Dense | None:
+    """`dense`, followed by `eqn`."""
+    var, layout, rows = dense.steps[-1].outvars[0], dense.layout, Layout(dense.matmul.row_dims).axes
     dense = dataclasses.replace(dense, steps=(*dense.steps, eqn))
-    if name == "transpose":
-        order = tuple(layout.order[axis] for axis in eqn.params["permutation"])
-        return dataclasses.replace(dense, layout=dataclasses.replace(layout, order=order))
-    if name == "reshape" and eqn.params["dimensions"] is eqn.params["sharding"] is None:
-        new, count = eqn.outvars[0].aval.shape, len(layout.features)
-        if not layout.is_transposed and new[-count:] == layout.features:
-            return dataclasses.replace(
-                dense, layout=DenseLayout(new[:-count], new[-count:], tuple(range(len(new))))
-            )
-    if name == "add" and dense.bias is None and eqn.outvars[0].aval.shape == var.aval.shape:
-        term = eqn.invars[eqn.invars[0] is var]
-        if (bias := bias_in(graph, term, var.aval.shape, layout.feature_axes)) is not None:
-            return dataclasses.replace(dense, bias=bias)
-    return None
+    if is_widening(eqn):
+        return dense
+    if eqn.primitive.name in MOVES:
+        placement = eqn.params.get("sharding") if eqn.primitive.name == "reshape" else None
+        if (placement and any(placement.spec)) or not (moved := after(eqn, layout)) or moved.is_broadcast:
+            return None
+        parts = [*moved.picks, *(axis.origin for axis in moved.axes if isinstance(axis.origin, Slice))]
+        return (
+            None
+            if any(overlap(part.of, rows) for part in parts)
+            else dataclasses.replace(dense, layout=moved)
+        )
+    other = eqn.invars[eqn.invars[0] is var]
+    if dense.bias or other is var or eqn.outvars[0].aval.shape != var.aval.shape or not other.aval.ndim:
+        return None
+    *_, bias = Term(graph, other, layout.of_input(other)).sources(("broadcast_in_dim", "pvary", "reshape"))
+    is_bias = covered(bias.layout.axes) == covered(axis for axis in layout.axes if not overlap([axis], rows))
+    return dataclasses.replace(dense, bias=bias) if is_bias and _can_merge(bias.layout.axes) else None
 
 
-def _awkwardness(dense: Dense) -> tuple[int, bool]:
-    return len(dense.layout.features), dense.layout.is_transposed
+def _readings(graph: Graph, product: Equation) -> list[Dense]:
+    """With either operand as the weight, the plainest first. Axes are named by their roles, so layers compare."""
+    found = []
+    for side in () if why_unsupported(product) else (1, 0):
+        *layouts, out = across(product, 1 - side, Layout.of(product.invars[1 - side], "x"), "w")
+        x, w = (Term(graph, product.invars[place], layouts[place]) for place in (1 - side, side))  # type: ignore[arg-type]
+        if out and (matmul := Matmul.of(product, x, w, side)):
+            found.append(Dense(matmul, (product,), out))
+
+    def awkwardness(dense: Dense) -> tuple[int, bool]:
+        while (
+            len(users := graph.users(dense.steps[-1].outvars[0])) == 1
+            and users[0].primitive.name == "transpose"
+        ):
+            if len(dense.steps) > _MOST_STEPS or not (later := _extended(graph, dense, users[0])):
+                break
+            dense = later
+        matmul = dense.matmul
+        return matmul.w.var.aval.ndim, dense.layout.axes != Layout((*matmul.row_dims, matmul.features)).axes
+
+    return sorted(found, key=awkwardness) if len(found) > 1 else found
 
 
-def dense_layers(graph: Graph) -> dict[Var, list[Dense]]:
-    """The ways to read each variable as a dense layer, the plainest first."""
-    found: dict[Var, list[Dense]] = {}
-    for eqn in graph.equations:
-        if _is_unbatched_product(eqn) and not _why_unsupported(eqn):
-            readings = [_reading(graph, eqn, w_side) for w_side in (1, 0)]
-        else:
-            readings = [
-                _extended(graph, dense, var, eqn)
-                for var in variables(eqn.invars)
-                for dense in found.get(var, ())
-                if len(dense.steps) < _MOST_STEPS
-            ]
-        if any(readings):
-            found[eqn.outvars[0]] = list(filter(None, readings))
-    return {var: sorted(each, key=_awkwardness) for var, each in found.items()}
+def layers_at(graph: Graph, var: Var, reach: int = _MOST_STEPS, may_add: bool = True) -> Iterator[Dense]:
+    """The ways to read the variable as a dense layer, the plainest first."""
+    if not reach or (eqn := graph.maker(var)) is None:
+        return
+    name = eqn.primitive.name
+    if name == "dot_general":
+        yield from graph.analysis(_readings, eqn)
+    elif name in MOVES or is_widening(eqn) or (name == "add" and may_add):
+        for source in eqn.invars[: 1 + (name == "add")]:
+            for dense in layers_at(graph, source, reach - 1, may_add and name != "add"):
+                yield from filter(None, [_extended(graph, dense, eqn)])
+
+
+def is_layer(graph: Graph, var: Var) -> bool:
+    return any(layers_at(graph, var))

@@ -91,10 +91,8 @@ def _maximum(a: Formula, b: Formula) -> Formula | None:
     return _call("max", a) if b.value == 0 else None
 
 
-def _square_root(a: Formula) -> Formula | None:
-    return constant(math.sqrt(a.value)) if a.value and a.value > 0 else None
-
-
+_FUNCTIONS = ("erf", "erfc", "logistic", "tanh")
+CALLS = (*_FUNCTIONS, "max")
 # By primitive. None stands for a result that has no such form.
 RULES: dict[str, Callable[..., Formula | None]] = {
     "add": _add,
@@ -104,8 +102,7 @@ RULES: dict[str, Callable[..., Formula | None]] = {
     "div": lambda a, b: _scaled(a, 1 / b.value) if b.value else None,
     "square": lambda a: power(a, 2),
     "pow": lambda a, b: power(a, b.value),
-    "sqrt": _square_root,
     "max": _maximum,
-    **{name: functools.partial(_call, name) for name in ("erf", "erfc", "logistic", "tanh")},
-    **dict.fromkeys(("convert_element_type", "copy", "pvary"), lambda a: a),
+    **{name: functools.partial(_call, name) for name in _FUNCTIONS},
+    "pvary": lambda a: a,
 }

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from jaxops.backends.stage import Arrays
-from jaxops.fusion.graph import Graph
+from jaxops.base.dtypes import FLOAT32
 from jaxops.fusion.pattern import Autocast, Match, Miss, Pattern
 from jaxops.fusion.patterns.linear.activations import (
     FUNCTIONS,
@@ -16,8 +16,11 @@ from jaxops.fusion.patterns.linear.activations import (
     activated_dtype,
     why_lookalike,
 )
-from jaxops.fusion.patterns.linear.dense import Dense, dense_layers, merged, why_not_dense
-from jaxops.ir.jaxprs import Equation, variables
+from jaxops.fusion.patterns.linear.dense import Dense, is_layer, layers_at, why_unsupported
+from jaxops.fusion.sites import PRODUCTS
+from jaxops.ir.axes import Layout
+from jaxops.ir.graph import Graph, is_rounding
+from jaxops.ir.jaxprs import Equation, Var, variables
 from jaxops.ops.linear.arguments import make_layer
 from jaxops.ops.linear.layer import Layer
 from jaxops.ops.linear.rule import Linear
@@ -26,58 +29,72 @@ from jaxops.ops.linear.rule import Linear
 def layer_of(
     autocast: Autocast, dense: Dense, activation: str | None = None, transpose_x: bool = False
 ) -> Layer:
-    dtype = autocast.dtype("dot_general") if autocast.casts else dense.operand_dtype
+    dtype = autocast.dtype("dot_general") if autocast.casts else dense.matmul.operand_dtype
     precision = dense.product.params["precision"] or lax.Precision.DEFAULT
-    return make_layer(dtype, precision, activation, transpose_x, dense.transpose_w)
+    return make_layer(dtype, precision, activation, transpose_x, dense.matmul.transpose_w)
 
 
 def result_dtype(autocast: Autocast, dense: Dense, bias: str, activation: str | None = None) -> np.dtype:
     """`bias` is the operand's name, if the layer has one."""
     if not autocast.casts:
-        return dense.product.outvars[0].aval.dtype
-    dtype = autocast.product_result(dense.product)
+        return dense.steps[-1].outvars[0].aval.dtype
+    dtype = FLOAT32 if dense.is_widened else autocast.product_result(dense.product)
     if activation:
         return activated_dtype(autocast, activation, dtype)
     # What looks like a bias may be a mask of -1e9, or the residual stream of a batch of one.
     return dtype if dense.bias is None else autocast.dtype("add", dtype, bias)
 
 
-def _run(dense: Dense, activation: str | None, autocast: Autocast, operands: Arrays) -> Arrays:
-    count = len(dense.x_axes)
-    transpose_x = dense.x_axes == tuple(range(count)) and dense.x.aval.ndim > count
+def _run(
+    dense: Dense, activation: str | None, cast: Equation | None, autocast: Autocast, operands: Arrays
+) -> Arrays:
+    matmul = dense.matmul
+    rows, columns = Layout((*matmul.row_dims, matmul.depth)), Layout((matmul.depth, *matmul.row_dims))
+    transpose_x = rows.axes != matmul.x.layout.axes == columns.axes
     op = Linear(
         layer=layer_of(autocast, dense, activation, transpose_x),
-        out_dtype=result_dtype(autocast, dense, "bias", activation),
+        out_dtype=cast.params["new_dtype"] if cast else result_dtype(autocast, dense, "bias", activation),
+        out_dtype_is_explicit=bool(cast),
     )
-    arrays = {"x": merged(operands["x"], dense.x_axes, transpose_x), **dense.flattened(operands)}
-    return {"out": dense.layout.arranged(autocast.apply(op, arrays)["out"])}
+    arrays = {
+        "x": matmul.x.arranged(operands["x"], columns if transpose_x else rows),
+        **dense.flattened(operands),
+    }
+    return {"out": dense.arranged(autocast.apply(op, arrays)["out"])}
 
 
-def _match(dense: Dense, activation: Activation | None = None) -> Match:
-    steps, name = (dense.steps + activation.steps, activation.name) if activation else (dense.steps, None)
+def _match(dense: Dense, activation: Activation | None = None, cast: Equation | None = None) -> Match:
+    steps = (*dense.steps, *(activation.steps if activation else ()), *filter(None, [cast]))
+    name = activation.name if activation else None
     return Match(
         steps=steps,
-        operands={"x": dense.x, **dense.parameters()},
+        operands={"x": dense.matmul.x.var, **dense.parameters()},
         results={"out": steps[-1].outvars[0]},
-        run=functools.partial(_run, dense, name),
-        is_optional=activation.is_inner
-        if activation
-        else steps[-1].primitive.name in ("reshape", "transpose"),
+        run=functools.partial(_run, dense, name, cast),
+        is_optional=bool(cast or (activation and activation.is_inner)),
         activation=name,
         bias=dense.bias is not None,
     )
 
 
+def _whole_layers(graph: Graph, var: Var) -> Iterator[Dense]:
+    return (dense for dense in layers_at(graph, var) if not dense.layout.is_sliced)
+
+
 def _find(graph: Graph, end: Equation) -> Iterator[Match | Miss]:
-    out, layers = end.outvars[0], graph.analysis(dense_layers)
-    for activation in graph.analysis(Activations).ending_at(out):
-        yield from (_match(dense, activation) for dense in layers.get(activation.z, ()))
-        if activation.z not in layers and (step := graph.step_after(layers.get, activation.z)):
-            yield Miss(step, f"{step.primitive.name} lies between the layer and its {activation.name}")
-    yield from map(_match, layers.get(out, ()))
-    if end.primitive.name == "dot_general" and out not in layers and (why := why_not_dense(end)):
-        yield Miss(end, why)
-    if any(var in layers for var in variables(end.invars)) and (why := why_lookalike(graph, end)):
+    name, out, cast = end.primitive.name, end.outvars[0], end if is_rounding(end) else None
+    for activation in graph.analysis(Activations).ending_at(end.invars[0] if cast else out):
+        for dense in _whole_layers(graph, activation.z):
+            if not cast or (dense.is_widened and out.aval.dtype == dense.product.outvars[0].aval.dtype):
+                yield _match(dense, activation, cast)
+        if not cast and not is_layer(graph, activation.z):
+            if step := graph.step_after(functools.partial(is_layer, graph), activation.z):
+                yield Miss(step, f"{step.primitive.name} lies between the layer and its {activation.name}")
+    if name in ("add", "dot_general"):
+        yield from map(_match, _whole_layers(graph, out))
+    if name in PRODUCTS and not is_layer(graph, out):
+        yield Miss(end, why_unsupported(end) or "the op would have to merge a sharded axis with another")
+    if (why := why_lookalike(graph, end)) and any(is_layer(graph, var) for var in variables(end.invars)):
         yield Miss(end, why)
 
 

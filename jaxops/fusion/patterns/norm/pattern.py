@@ -2,118 +2,186 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator
 
 from jaxops.base.dtypes import FLOAT32
-from jaxops.fusion.graph import Graph, fits_our_ops
-from jaxops.fusion.pattern import Match, Miss, Pattern
-from jaxops.fusion.patterns.norm import quotients
+from jaxops.fusion.pattern import Match, Miss, Pattern, with_terms
 from jaxops.fusion.patterns.norm.call import NormCall
-from jaxops.fusion.patterns.norm.moments import NotNormError
-from jaxops.fusion.patterns.norm.terms import Term, is_rounding, unviewed
-from jaxops.ir.jaxprs import Equation
+from jaxops.fusion.patterns.norm.polynomials import Polynomial, monomial
+from jaxops.fusion.patterns.norm.reader import MEAN, OWN, RSTD, NormReader, X, inputs_of
+from jaxops.ir.arranging import refined
+from jaxops.ir.axes import VIEWS, Layout, size_of
+from jaxops.ir.graph import Graph, UnlikeError, fits_our_ops, is_rounding, is_widening, why_unfit
+from jaxops.ir.jaxprs import Equation, Var
+from jaxops.ir.roots import ROOTS, Root, root_at
+from jaxops.ir.terms import Term
 from jaxops.ops.norm.rule import LayerNorm, Norm, RmsNorm
 
-
-class _Index:
-    """What both patterns ask of a graph."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.places = {eqn: place for place, eqn in enumerate(graph.equations)}
-        self.has_roots = any(eqn.primitive.name in ("rsqrt", "sqrt", "pow") for eqn in graph.equations)
-        self.quotients = functools.cache(lambda var: quotients.quotients(graph, Term.start(var)))
+_ONE = Polynomial.single(1)
 
 
-def _check_suits_the_op(norm: quotients.Normalised, out: Term) -> None:
-    aval = out.var.aval
-    if norm.features != out.spanned[-len(norm.features) :]:
-        raise NotNormError(
-            f"it normalises the axes {list(norm.features)} of {list(aval.shape)}, not the last"
-        )
-    if any(aval.sharding.spec[axis] is not None for axis in norm.features):
-        raise NotNormError("the axis that it normalises is sharded, and the op would gather it")
-    if unfit := [var for var in (norm.x.var, out.var) if not fits_our_ops(var)]:
-        raise NotNormError(f"fusion takes no {unfit[0].aval.str_short()}")
+def _affine(reader: NormReader, var: Var) -> dict[str, Polynomial] | None:
+    """If it is the norm times a scale, plus a bias: those that it has."""
+    assert reader.radicand
+    layout, polynomial = reader.known[var]
+    parts, nothing = polynomial.by_powers_of(OWN), Polynomial({})
+    scale, bias = parts.pop(monomial((X, 1), (RSTD, 1)), None), parts.pop(monomial(), None)
+    shift = parts.pop(monomial((MEAN, 1), (RSTD, 1)), nothing)
+    if not scale or parts or layout.is_broadcast or not shift.is_close(scale.times(-reader.radicand.centres)):
+        return None
+    return ({} if scale.is_close(_ONE) else {"scale": scale}) | ({"bias": bias} if bias else {})
 
 
-def _with_residual(graph: Graph, match: Match, call: NormCall) -> Iterator[Match]:
-    """The sum is then made, and its gradients are added and cast, in the norm's own passes over memory."""
-    total = match.operands["x"]
-    if not (add := graph.maker(total, "add")) or list(call.order) != sorted(call.order):
-        return
-    # A bias belongs to its product, and XLA needn't write out a broadcast.
-    if math.prod(call.rows) == 1 or any(
-        var.aval.shape != call.shape or graph.maker(var, "broadcast_in_dim") for var in add.invars
-    ):
-        return
-    x, residual = map(graph.unwidened, add.invars)
-    op = dataclasses.replace(call.op, results=("out", "sum"), sum_dtype=total.aval.dtype)
-    widens_term = {x.aval.dtype, residual.aval.dtype} != {total.aval.dtype}
-    yield dataclasses.replace(
-        match,
-        steps=(add, *match.steps),
-        operands={**match.operands, "x": x, "residual": residual},
-        results={**match.results, "sum": total},
-        run=dataclasses.replace(call, op=op, widens_term=widens_term).run,
-        is_optional=True,
-        skips_rounding=match.skips_rounding or total.aval.dtype != FLOAT32,
-    )
+def _rows(reader: NormReader, out: Layout) -> Layout:
+    """The result's, with the features made one."""
+    layouts = refined(out, Layout((reader.features,)))
+    own, features = layouts or (out, Layout(()))
+    last = own.axes[len(own.axes) - len(features.axes) :]
+    if not last or set(last) != set(features.axes):
+        places = [place for place, dim in enumerate(own.dims) if set(dim) & set(features.axes)]
+        raise UnlikeError(reader.root, f"it normalises the axes {places} of {list(out.shape)}, not the last")
+    if any(axis.is_sharded for axis in last):
+        raise UnlikeError(reader.root, "the axis that it normalises is sharded, and the op would gather it")
+    first = next(place for place, dim in enumerate(own.dims) if last[0] in dim)
+    rest = tuple(axis for axis in own.dims[first] if axis not in last)
+    return Layout((*own.dims[:first], *([rest] if rest else []), last))
 
 
-def _matches(graph: Graph, kind: type[Norm], end: Equation, quotient: quotients.Quotient) -> Iterator[Match]:
-    out, norm = Term.start(end.outvars[0]), quotients.normalised(graph, quotient, kind.centres)
-    _check_suits_the_op(norm, out)
-    affine = quotients.affine(graph, quotient, norm.features)
+def _steps(reader: NormReader, out: Var) -> list[Equation]:
+    """Without the views and widened copies of x, which others may use."""
+    graph, copies, steps = reader.graph, {reader.x.var}, []
+    for eqn in graph.leading_to([out], lambda var: var in reader.known and var is not reader.x.var):
+        if (eqn.primitive.name in VIEWS or is_widening(eqn)) and eqn.invars[0] in copies:
+            copies.add(eqn.outvars[0])
+        else:
+            steps.append(eqn)
+    return steps
+
+
+def _matches(
+    kind: type[Norm], reader: NormReader, out: Var, affine: dict[str, Polynomial], is_later: bool
+) -> Iterator[Match]:
+    assert reader.radicand
+    graph, x, layout, epsilon = reader.graph, reader.x, reader.known[out].layout, reader.radicand.epsilon
+    rows, steps = _rows(reader, layout), _steps(reader, out)
+    ends_in_cast = is_rounding(steps[-1])
     # A program in 16 bits rounds to its input's dtype as a matter of course. Any other cast is deliberate.
-    stored = unviewed(graph, norm.x).var.aval.dtype
-    inner = (step for step in norm.steps if step is not end or not is_rounding(end))
-    narrow = {step.outvars[0].aval.dtype for step in inner} - {FLOAT32}
-    if others := narrow - {stored}:
-        raise NotNormError(f"it rounds to {min(map(str, others))} on the way, and its input is {stored}")
-
-    aval, order = out.var.aval, list(range(len(norm.x.labels)))
-    if norm.x.spanned != out.spanned:
-        order.sort(key=lambda axis: norm.x.labels[axis] or 0)
-    op = kind(
-        epsilon=norm.epsilon,
-        scale_offset=affine.offset,
-        out_dtype=aval.dtype,
-        out_dtype_is_explicit=is_rounding(end),
-    )
-    call = NormCall(
-        op, tuple(order), aval.shape[: norm.features[0]], aval.shape, stored != norm.x.var.aval.dtype
-    )
+    narrow = {step.outvars[0].aval.dtype for step in steps[: len(steps) - ends_in_cast]} - {FLOAT32}
+    if others := narrow - {x.dtype}:
+        raise UnlikeError(
+            reader.root, f"it rounds to {min(map(str, others))} on the way, and its input is {x.dtype}"
+        )
+    if any(isinstance(each, Term) and each.axes for each in epsilon.symbols):
+        raise UnlikeError(reader.root, "epsilon has several values: make it one number")
+    parameters = ({} if is_later else affine) | ({"epsilon": epsilon} if epsilon.symbols else {})
+    symbols = set().union(epsilon.symbols, *(each.symbols for each in affine.values()))
+    terms = [term for term in reader.terms if term in symbols]
+    op = kind(epsilon=epsilon.number or 0.0, out_dtype=out.aval.dtype, out_dtype_is_explicit=ends_in_cast)
+    widens = x.dtype != FLOAT32 and reader.root.invars[0].aval.dtype == FLOAT32
+    call = NormCall(op, x.layout, rows, layout, parameters, affine if is_later else {}, terms, widens)
     match = Match(
-        steps=sorted(norm.steps, key=graph.analysis(_Index).places.__getitem__),
-        operands={"x": graph.unwidened(norm.x.var), **affine.vectors},
-        results={"out": out.var},
-        run=call.run,
+        steps=steps,
+        **with_terms({"x": x.var}, terms, call.run),
+        results={"out": out},
         absorbs=(kind.name,),
-        is_optional=is_rounding(end),
-        skips_rounding=bool(narrow) or affine.rounds_offset,
-        bias=quotient.bias is not None,
+        is_optional=ends_in_cast,
+        skips_rounding=bool(narrow or reader.rounded_sums & symbols),
+        bias="bias" in parameters,
     )
-    yield from _with_residual(graph, match, call)
+    # A residual sum is made, and its gradients are added and cast, in the norm's own passes over memory.
+    # A bias belongs to its product, and XLA needn't write out a broadcast.
+    add = (
+        graph.maker(x.var, "add")
+        if x.layout.axes == rows.axes and size_of(rows.axes) != rows.shape[-1]
+        else None
+    )
+    if add and all(
+        var.aval.shape == x.var.aval.shape and not graph.maker(var, "broadcast_in_dim") for var in add.invars
+    ):
+        addends = dict(zip(("x", "residual"), map(graph.unwidened, add.invars), strict=True))
+        op = dataclasses.replace(op, results=("out", "sum"), sum_dtype=x.dtype)
+        call = dataclasses.replace(
+            call, op=op, widens_term=any(var.aval.dtype != x.dtype for var in addends.values())
+        )
+        yield dataclasses.replace(
+            match,
+            steps=(add, *steps),
+            **with_terms(addends, terms, call.run),
+            results={"out": out, "sum": x.var},
+            is_optional=True,
+            skips_rounding=match.skips_rounding or x.dtype != FLOAT32,
+        )
     yield match
 
 
-def _find(kind: type[Norm], graph: Graph, end: Equation) -> Iterator[Match | Miss]:
-    index = graph.analysis(_Index)
-    if not (index.has_roots and (end.primitive.name in ("mul", "div", "add") or is_rounding(end))):
+def _results(reader: NormReader) -> list[tuple[Var, dict[str, Polynomial], bool]]:
+    """The longest first. Only if none has the op's own scale and bias, the shortest of the others."""
+    own, others = [], []
+    for var in list(reader.known)[1:] if reader.radicand else ():
+        eqn = reader.graph.maker(var)
+        if (
+            not (eqn.primitive.name in VIEWS or is_widening(eqn))
+            and (affine := _affine(reader, var)) is not None
+        ):
+            has_rows = any(
+                isinstance(s, Term) and s.spans(reader.rows) for each in affine.values() for s in each.symbols
+            )
+            (others if has_rows else own).append((var, affine, has_rows))
+    return own[::-1] or others[:1]
+
+
+def _why_no_norm(reader: NormReader, root: Root) -> Miss:
+    graph, at = reader.graph, reader.root
+    goal = root.division.outvars if reader.radicand else at.invars
+    start = graph.places.get(graph.maker(reader.x.var), -1)
+    near = graph.leading_to(goal, lambda var: graph.places[graph.maker(var)] > start)
+    step = next((eqn for eqn in reader.strangers if eqn in near), None)
+    if step is None or step is root.division:
+        what = (
+            "what it divides is not the array of its variance, centred alike"
+            if reader.radicand
+            else "what is under the root is not a variance or a mean square, plus epsilon"
+        )
+        return Miss(at, what)
+    if step.primitive.name == "reduce_sum":
+        return Miss(step, "a sum is not over the axes that it normalises, or their size is symbolic")
+    return Miss(
+        step, f"{step.primitive.name} takes a part of the norm in a way that the op has no argument for"
+    )
+
+
+def _readers(graph: Graph, eqn: Equation) -> tuple[Root | None, list[NormReader]]:
+    """Up to the first that finds a norm."""
+    readers: list[NormReader] = []
+    for x, features in inputs_of(graph, root) if (root := graph.analysis(root_at, eqn)) else ():
+        readers.append(reader := NormReader(x, features, eqn))
+        if _results(reader):
+            return root, [reader]
+    return root, readers
+
+
+def _find(kind: type[Norm], graph: Graph, eqn: Equation) -> Iterator[Match | Miss]:
+    root, readers = graph.analysis(_readers, eqn)
+    if not root or kind.centres != any(reader.is_centred for reader in readers[:1]):
         return
-    for quotient in index.quotients(end.outvars[0]):
-        is_centred = bool(quotients.centring(graph, quotient.numerator))
-        if kind.centres and not is_centred:
-            continue
+    if not fits_our_ops(eqn.outvars[0]):
+        raise UnlikeError(eqn, why_unfit(eqn.outvars[0]))
+    if not readers:
+        raise UnlikeError(eqn, "the sum under the root is not of squares")
+    results = _results(reader := readers[0])
+    for place, result in enumerate(results, 1):
         try:
-            yield from _matches(graph, kind, end, quotient)
-        except NotNormError as error:
             # Only the shortest reading is a near miss. What follows a norm needn't be a scale or a bias.
-            products = (step for step in quotient.radicand.steps[1:] if step.primitive.name in ("mul", "div"))
-            if is_centred == kind.centres and not any(index.quotients(step.outvars[0]) for step in products):
-                yield Miss(quotient.radicand.steps[-1], str(error))
+            for match in _matches(kind, reader, *result):
+                yield match if place == len(results) else dataclasses.replace(match, is_optional=True)
+        except UnlikeError:
+            if place == len(results):
+                raise
+    if not results:
+        _rows(reader, reader.x.layout)
+        yield _why_no_norm(reader, root)
 
 
-# A layer norm comes first, since it is also the RMS norm of a difference.
-PATTERNS = [Pattern(kind.name, functools.partial(_find, kind)) for kind in (LayerNorm, RmsNorm)]
+PATTERNS = [
+    Pattern(kind.name, functools.partial(_find, kind), primitives=ROOTS) for kind in (LayerNorm, RmsNorm)
+]

@@ -5,12 +5,12 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-import jax
 from jax.extend import core
 
-from jaxops.fusion.custom_rules import Unary, own_function
-from jaxops.ir.calls import Call, body_of, is_call
-from jaxops.ir.jaxprs import Equation, Var, opened
+from jaxops.ir.calls import Call, body_of, is_call, is_plain_jit
+from jaxops.ir.custom_rules import Unary, own_function
+from jaxops.ir.jaxprs import Equation, Program, Var, inlined, opened
+from jaxops.ir.peeling import with_last_product_outside
 
 # These keep the work in proportion to the program, since each jitted function is also matched on its own.
 # A function that isn't short is looked into only if it is a jit, not too deep, that one place calls.
@@ -20,22 +20,11 @@ _DEEPEST_LONG_CALL = 8
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class NestedCall:
-    """A `jit`, or a `custom_jvp` of JAX's. Its steps make the same variables as it does."""
+    """A `jit`, a `custom_jvp` of JAX's, or a peeled call. Its steps make the same variables as it does."""
 
     eqn: Equation
     steps: list[Equation]
     function: Unary | None  # Whose rule it has, if any.
-
-
-def _is_plain_jit(eqn: Equation) -> bool:
-    params = eqn.params
-    shardings = (*params["in_shardings"], *params["out_shardings"])
-    layouts = (*params["in_layouts"], *params["out_layouts"])
-    return not (
-        any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
-        or any(layout is not None for layout in layouts)
-        or params["compiler_options_kvs"]
-    )
 
 
 def _makes_its_results(body: Any) -> bool:
@@ -45,11 +34,21 @@ def _makes_its_results(body: Any) -> bool:
 
 
 class Nesting:
-    def __init__(self, jaxpr: Any, functions: Collection[Unary], is_opaque: Callable[[Any], bool]) -> None:
+    """`is_opaque` says which jaxprs stay shut. `peeled` has jaxprs, each with the place of a result whose
+    last product is to be shown outside its call.
+    """
+
+    def __init__(
+        self,
+        jaxpr: Any,
+        functions: Collection[Unary],
+        is_opaque: Callable[[Any], bool],
+        peeled: Collection[tuple[Any, int]] = (),
+    ) -> None:
         self.steps: list[Equation] = list(opened(jaxpr).eqns)
         self.calls: dict[Equation, NestedCall] = {}
         self.consts: dict[Var, Any] = {}  # Those of the calls' own jaxprs.
-        self._functions, self._is_opaque = functions, is_opaque
+        self._functions, self._is_opaque, self._peeled = functions, is_opaque, dict(peeled)
         self._parents: dict[Equation, NestedCall] = {}
         self._rules: dict[int, Unary | None] = {}
         self._lengths: dict[Any, int] = {}
@@ -83,11 +82,15 @@ class Nesting:
         return self._lengths[jaxpr]
 
     def _look_into(self, eqn: Equation, depth: int) -> None:
-        if not is_call(eqn, Call.FUNCTION):
+        if self._peeled and is_call(eqn, Call.JIT | Call.CHECKPOINT) and body_of(eqn) in self._peeled:
+            if peeled := with_last_product_outside(eqn, self._peeled[body_of(eqn)]):
+                self._open(eqn, peeled, None, depth)
+            return
+        if not is_call(eqn, Call.FUNCTION) or isinstance(body_of(eqn), Program):
             return
         closed, function, is_jit = body_of(eqn), None, is_call(eqn, Call.JIT)
         body = opened(closed)
-        if self._lengths[body] > _LONGEST_SHORT_CALL and not (
+        if self._measure(body) > _LONGEST_SHORT_CALL and not (
             is_jit and self._callers[body] == 1 and depth <= _DEEPEST_LONG_CALL
         ):
             return
@@ -98,11 +101,16 @@ class Nesting:
         ):
             return
         if is_jit:
-            if not _is_plain_jit(eqn):
+            if not is_plain_jit(eqn):
                 return
         elif (function := self._own_function(eqn)) is None:
             return
-        call = self.calls[eqn] = NestedCall(eqn, self._copied(eqn, closed), function)
+        self._open(eqn, closed, function, depth)
+
+    def _open(self, eqn: Equation, closed: Any, function: Unary | None, depth: int) -> None:
+        steps, consts = inlined(eqn, closed)
+        self.consts |= consts
+        call = self.calls[eqn] = NestedCall(eqn, steps, function)
         for step in call.steps:
             self._parents[step] = call
             self._look_into(step, depth + 1)
@@ -112,27 +120,3 @@ class Nesting:
         if id(call.params) not in self._rules:
             self._rules[id(call.params)] = own_function(call, self._functions)
         return self._rules[id(call.params)]
-
-    def _copied(self, call: Equation, closed: Any) -> list[Equation]:
-        """The body's equations on variables of their own, since calls share their jaxprs."""
-        body = opened(closed)
-        renamed = dict(zip([*body.invars, *body.outvars], [*call.invars, *call.outvars], strict=True))
-
-        def rename(var: Var) -> Var:
-            if isinstance(var, core.Literal):
-                return var
-            if var not in renamed:
-                renamed[var] = core.Var(var.aval)
-            return renamed[var]
-
-        self.consts.update(zip(map(rename, body.constvars), closed.consts, strict=True))
-        return [
-            eqn.replace(
-                invars=list(map(rename, eqn.invars)),
-                outvars=list(map(rename, eqn.outvars)),
-                source_info=eqn.source_info.replace(
-                    name_stack=call.source_info.name_stack + eqn.source_info.name_stack
-                ),
-            )
-            for eqn in body.eqns
-        ]

@@ -1,0 +1,199 @@
+"""Reads the arithmetic that follows an array as polynomials in that array, its moments and one root."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jax.extend.core import Literal
+
+from jaxops.base.dtypes import FLOAT32
+from jaxops.fusion.patterns.norm.polynomials import Polynomial, monomial
+from jaxops.ir.axes import VIEWS, Axes, Layout, after, covered, joined, overlap, size_of
+from jaxops.ir.graph import Graph, fits_our_ops, is_float_cast
+from jaxops.ir.jaxprs import Equation, Var, element_count
+from jaxops.ir.roots import Root, exponent_of, sums_behind
+from jaxops.ir.terms import Term
+
+# x, the means of x and of x² over the features, and 1 / sqrt(variance + epsilon).
+X, MEAN, SQUARES, RSTD = OWN = ("x", "mean", "squares", "rstd")
+_MOST_TERMS = 16
+_VARIANCES = {
+    False: Polynomial.single(1, (SQUARES, 1)),
+    True: Polynomial.single(1, (SQUARES, 1)) + Polynomial.single(-1, (MEAN, 2)),
+}
+
+
+class Value(NamedTuple):
+    layout: Layout
+    polynomial: Polynomial
+
+
+class Radicand(NamedTuple):
+    """factor * (variance + epsilon). Without `centres`, the variance is the mean square."""
+
+    centres: bool
+    factor: float
+    epsilon: Polynomial
+
+    @classmethod
+    def of(cls, polynomial: Polynomial) -> "Radicand | None":
+        parts = polynomial.by_powers_of(OWN)
+        epsilon, factor = (
+            parts.pop(monomial(), Polynomial({})),
+            polynomial.terms.get(monomial((SQUARES, 1)), 0),
+        )
+        rest = polynomial + epsilon.times(-1)
+        centres = next(
+            (
+                key
+                for key, variance in _VARIANCES.items()
+                if factor > 0 and rest.is_close(variance.times(factor))
+            ),
+            None,
+        )
+        return None if centres is None else cls(centres, factor, epsilon.times(1 / factor))
+
+
+def _squared(term: Term, reach: int = 4) -> Term | None:
+    """What it is the square of, apart from constant factors and casts."""
+    varying = [each for each in term.inputs if each.number is None]
+    if term.step and (exponent_of(term.graph, term.step) == 2 or (term.name == "mul" and len(varying) == 2)):
+        return varying[0]
+    passes = term.name in ("convert_element_type", "div", "mul") and len(varying) == 1
+    return _squared(varying[0], reach - 1) if passes and reach else None
+
+
+def inputs_of(graph: Graph, root: Root) -> Iterator[tuple[Term, Axes]]:
+    """The arrays that it might normalise, the likeliest first, each with its features."""
+    for total in root.sums:
+        layout = Layout.of(total.invars[0])
+        if not (base := _squared(Term(graph, total.invars[0], layout))):
+            continue
+        size = element_count(total.invars[0])
+        earlier = [each for each in base.inputs if element_count(each.source.var) == size]
+        is_centred = (
+            base.name in ("add", "sub")
+            and len(earlier) == 1
+            and any(sums_behind(graph, each.var) for each in base.inputs if each not in earlier)
+        )
+        for term in (
+            [*earlier, base]
+            if is_centred
+            else [base, *earlier[: base.name in ("div", "mul") and len(earlier) == 1]]
+        ):
+            *_, x = (
+                each for each in [term, *term.sources()] if each is term or element_count(each.var) == size
+            )
+            if not x.layout.is_sliced and x.layout.shape and covered(x.layout.axes) == covered(layout.axes):
+                yield x, layout.along(total.params["axes"])
+
+
+class NormReader:
+    def __init__(self, x: Term, features: Axes, root: Equation) -> None:
+        self.graph, self.x, self.features, self.root = x.graph, x, features, root
+        self.rows = tuple(axis for axis in x.layout.axes if not overlap([axis], features))
+        self.radicand: Radicand | None = None
+        self.terms: dict[Term, None] = {}  # The other symbols, as they came.
+        self.rounded_sums: set[Term] = set()  # What the program adds a constant to in 16 bits.
+        self.known = {x.var: Value(x.layout, Polynomial.single(1, (X, 1)))}
+        self.strangers: list[Equation] = []
+        for eqn in self.graph.following([x.var], self.known.__contains__):
+            value = self._read(eqn) if len(eqn.outvars) == 1 and fits_our_ops(*eqn.outvars) else None
+            if value and self._may_lead_to_a_norm(value.polynomial):
+                self.known[eqn.outvars[0]] = value
+            else:
+                self.strangers.append(eqn)
+
+    @property
+    def is_centred(self) -> bool:
+        if self.radicand:
+            return self.radicand.centres
+        return any(MEAN in value.polynomial.symbols for value in self.known.values())
+
+    def _may_lead_to_a_norm(self, polynomial: Polynomial) -> bool:
+        symbols = polynomial.symbols
+        is_small = len(polynomial.terms) <= _MOST_TERMS and all(
+            abs(power) <= 2 for key in polynomial.terms for _, power in key
+        )
+        has_rows = any(isinstance(each, Term) and each.spans(self.rows) for each in symbols)
+        return is_small and not symbols.isdisjoint(OWN) and (RSTD in symbols or not has_rows)
+
+    def _named(self, layout: Layout) -> Layout:
+        """A statistic may meet the scale before it meets x. Their new axes are then taken for the features."""
+        if not layout.is_broadcast or overlap(layout.axes, self.features):
+            return layout
+        places = [place for place, dim in enumerate(layout.dims) if dim and not dim[0].origin]
+        named = Layout((self.features,)).reshaped([layout.shape[place] for place in places])
+        dims = dict(zip(places, named.dims, strict=True)) if named else {}
+        return layout.with_dims(dims.get(place, dim) for place, dim in enumerate(layout.dims))
+
+    def _outside(self, var: Var, layout: Layout) -> Polynomial | None:
+        term = Term(self.graph, var, layout.of_input(var))
+        if term.number is not None:
+            return Polynomial.single(term.number) if math.isfinite(term.number) else None
+        if term.layout.is_broadcast:
+            return None
+        for inner, offset in (term.inputs, term.inputs[::-1]) if term.name == "add" else ():
+            if offset.number is not None and math.isfinite(offset.number):
+                self.rounded_sums.update([inner] if inner.dtype != FLOAT32 and offset.number else [])
+                return self._symbol(inner) + Polynomial.single(offset.number)
+        return self._symbol(term)
+
+    def _symbol(self, term: Term) -> Polynomial:
+        self.terms[term] = None
+        return Polynomial.single(1, (term, 1))
+
+    def _read(self, eqn: Equation) -> Value | None:
+        name, params = eqn.primitive.name, eqn.params
+        inputs = [None if isinstance(var, Literal) else self.known.get(var) for var in eqn.invars]
+        first = next(filter(None, inputs))
+        if name in VIEWS:
+            return (layout := after(eqn, first.layout)) and first._replace(layout=layout)
+        if is_float_cast(eqn):
+            return first
+        if name == "reduce_sum":
+            is_over_features = covered(first.layout.along(params["axes"])) == covered(self.features)
+            total = self._summed(first.polynomial) if is_over_features else None
+            return total and Value(first.layout.without(params["axes"]), total)
+        if eqn is self.root:
+            self.radicand = found = Radicand.of(first.polynomial)
+            power = exponent_of(self.graph, eqn) or 0
+            return found and first._replace(
+                polynomial=Polynomial.single(found.factor**power, (RSTD, int(-2 * power)))
+            )
+        if name not in ("add", "div", "max", "mul", "neg", "sub"):
+            raised = first.polynomial.power(exponent_of(self.graph, eqn)) if inputs[0] else None
+            return raised and first._replace(polynomial=raised)
+        if not (layout := joined([each.layout for each in inputs if each], eqn.outvars[0].aval.shape)):
+            return None
+        layout = layout if all(inputs) else self._named(layout)
+        operands: list[Any] = [
+            each.polynomial if each else self._outside(var, layout)
+            for each, var in zip(inputs, eqn.invars, strict=True)
+        ]
+        result = None if None in operands else _arithmetic(name, *operands)
+        return result and Value(layout, result)
+
+    def _summed(self, polynomial: Polynomial) -> Polynomial | None:
+        if polynomial.symbols - {X, MEAN} or not isinstance(count := size_of(self.features), int):
+            return None
+        means = {monomial(): (), monomial((X, 1)): ((MEAN, 1),), monomial((X, 2)): ((SQUARES, 1),)}
+        parts = polynomial.by_powers_of([X])
+        if not parts.keys() <= means.keys():
+            return None
+        return sum(
+            (rest * Polynomial.single(count, *means[key]) for key, rest in parts.items()), Polynomial({})
+        )
+
+
+def _arithmetic(name: str, a: Polynomial, b: Polynomial = Polynomial({})) -> Polynomial | None:
+    if name == "max":  # A floor of 0 changes no true variance.
+        variance = a if b.number == 0 else b if a.number == 0 else None
+        return (
+            variance if variance and (found := Radicand.of(variance)) and found.epsilon.number == 0 else None
+        )
+    if name == "div":
+        return (inverse := b.power(-1)) and a * inverse
+    return (
+        a.times(-1) if name == "neg" else a * b if name == "mul" else a + b.times(1 if name == "add" else -1)
+    )

@@ -1,0 +1,68 @@
+"""What `explain` accounts for: every softmax, every norm and every product."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from jaxops.fusion.pattern import Match, Miss
+from jaxops.ir.calls import Call, is_call
+from jaxops.ir.graph import Graph, UnlikeError
+from jaxops.ir.jaxprs import Equation
+from jaxops.ir.roots import ROOTS, root_at
+from jaxops.ir.softmax.finding import Purpose, softmax_at
+
+PRODUCTS = ("conv_general_dilated", "dot_general", "ragged_dot_general")
+_OF_PURPOSES = {
+    Purpose.ATTENTION: ("attention", "dot_product_attention"),
+    Purpose.LOSS: ("losses", "linear_cross_entropy"),
+    Purpose.OTHER: ("other softmaxes", "softmax"),
+}
+
+
+class Site(NamedTuple):
+    kind: str  # As the summary has it.
+    op: str
+    steps: tuple[Equation, ...]  # The first is where its pattern looks for it.
+
+
+def site_at(graph: Graph, eqn: Equation) -> Site | None:
+    name = eqn.primitive.name
+    if name in PRODUCTS or (name == "reduce_sum" and graph.written(eqn).primitive.name in PRODUCTS):
+        return Site("matmuls", "linear", (eqn,))
+    if name == "reduce_sum" and (softmax := graph.analysis(softmax_at, eqn)):
+        return Site(*_OF_PURPOSES[softmax.purpose], (eqn, softmax.exp))
+    if name in ROOTS and (root := graph.analysis(root_at, eqn)):
+        return Site("norms", "rms_norm", (eqn, root.sums[0], root.division))
+    return None
+
+
+def why_left(site: Site) -> str:
+    """If no pattern has a reason."""
+    if site.op == "softmax":
+        return "no op takes a softmax that is neither attention nor a loss, so it runs in float32"
+    if site.steps[0].primitive.name == "reduce_sum" and site.kind == "matmuls":
+        return "it only pairs up vectors, so there is nothing to gain"
+    return "another fused op has taken one of its steps"
+
+
+def _why_no_product(call: Equation | None) -> str:
+    if call is None:
+        return "its input doesn't come from a matmul here: compute that in the same loop, branch or shard_map"
+    if is_call(call, Call.CUSTOM_RULE):
+        return "its input comes from a function with a derivative rule of its own"
+    return f"its input comes out of a {call.primitive.name}: move the matmul out of that, or the softmax in"
+
+
+def each_reading(
+    graph: Graph, total: Equation, purpose: Purpose, matches: Callable[[list[Equation]], Iterator[Match]]
+) -> Iterator[Match | Miss]:
+    """The `matches` along each path from a product, if this is the sum of such a softmax."""
+    softmax = graph.analysis(softmax_at, total)
+    if not softmax or softmax.purpose is not purpose:
+        return
+    for path in softmax.paths:
+        try:
+            yield from matches(path)
+        except UnlikeError as error:
+            yield Miss(error.at, str(error))
+    if not softmax.paths:
+        yield Miss(total, _why_no_product(softmax.call and softmax.call[0]))

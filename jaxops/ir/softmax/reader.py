@@ -1,0 +1,263 @@
+"""Says what each step after a product means, in terms of z: the array that its softmax is of.
+
+A value is a sum of z and of statistics of its rows, or the exponential of such a sum. So the softmax is
+exp(z - lse), however it was reached.
+"""
+
+import dataclasses
+import enum
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from jax.extend.core import Literal
+
+from jaxops.ir.axes import MOVES, Axes, Layout, across, after, covered, joined
+from jaxops.ir.conditions import Weights
+from jaxops.ir.graph import Graph, UnlikeError, fits_our_ops, is_float_cast, is_rounding, why_unfit
+from jaxops.ir.jaxprs import Equation, Var
+from jaxops.ir.softmax.formula import Affine, Formula, Mask, Rounding, around_tanh, stages_of, weighing
+from jaxops.ir.terms import Term
+
+# max(z) has a derivative that no kernel gives, so it must cancel. The stopped ones have none.
+Z, STOPPED_Z, LARGEST, STOPPED_LARGEST, LSE = "z", "stopped z", "largest", "stopped largest", "lse"
+_JOINS = ("add", "div", "mul", "select_n", "sub")
+
+
+class Sum(dict[Hashable, float]):
+    """Coefficients, none of them 0. It is never changed."""
+
+    def plus(self, other: "Sum", factor: float = 1) -> "Sum":
+        totals = {key: self.get(key, 0) + factor * other.get(key, 0) for key in (*self, *other)}
+        return Sum({key: total for key, total in totals.items() if total})
+
+    def times(self, factor: float) -> "Sum":
+        return Sum().plus(self, factor)
+
+    def with_z_as(self, key: Hashable) -> "Sum":
+        return self.plus(Sum({Z: -1, key: 1}), self.get(Z, 0))
+
+    def has_only(self, *keys: Hashable) -> bool:
+        return self.keys() <= set(keys)
+
+
+class Form(enum.Enum):
+    SUM = enum.auto()
+    EXP = enum.auto()
+    IS_FINITE = enum.auto()
+    FINAL = enum.auto()  # Nothing more is read after it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+    layout: Layout
+    terms: Sum
+    form: Form = Form.SUM
+    weights: Weights = dataclasses.field(default_factory=Weights)
+    pending: Formula = ()  # If it comes before z, the stages that are still to come.
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it is more than a number for each row."""
+        return Z in self.terms or STOPPED_Z in self.terms
+
+    def is_bare(self, form: Form) -> bool:
+        return self.form is form and self.weights == Weights()
+
+
+Inputs = Sequence[Value | None]  # None for a variable that isn't made of the product.
+
+
+def _passes(eqn: Equation) -> bool:
+    return eqn.primitive.name == "reshard" or is_float_cast(eqn)
+
+
+class Reader:
+    """Reads along a path from a product to a sum of exponentials, and then everything that follows them."""
+
+    def __init__(self, graph: Graph, path: Sequence[Equation]) -> None:
+        self.graph, self.product, self.total = graph, path[0], path[-1]
+        for var in (*self.product.invars, *self.product.outvars):
+            self.check_type(self.product, var)
+        left, right, layout = across(self.product, 0, Layout.of(self.product.invars[0]))
+        assert left and right and layout
+        self.factors = Term(graph, self.product.invars[0], left), Term(graph, self.product.invars[1], right)
+        self.formula, self.layout = self._along(path, layout)
+        self.keys: Axes = self.layout.along(self.total.params["axes"])  # What the softmax is over.
+        self.known = {self.product.outvars[0]: Value(layout, Sum({Z: 1}), pending=self.formula)}
+        self.dtypes = {self.product.outvars[0].aval.dtype}  # That a large value has had.
+        self.strangers: list[Equation] = []  # They take a large value, and have no meaning that we know.
+        self._read_all()
+        if self.total.outvars[0] not in self.known:
+            at = next((eqn for eqn in self.strangers if eqn in path), self.total)
+            raise UnlikeError(at, f"{at.primitive.name} doesn't take each row's own maximum, or its own sum")
+
+    @staticmethod
+    def check_type(eqn: Equation, var: Var) -> None:
+        if not fits_our_ops(var):
+            raise UnlikeError(eqn, why_unfit(var))
+        if not all(isinstance(size, int) and size for size in var.aval.shape):
+            raise UnlikeError(eqn, f"the shape {list(var.aval.shape)} is empty or symbolic")
+
+    def _along(self, path: Sequence[Equation], start: Layout) -> tuple[Formula, Layout]:
+        """The stages that make z, and the layout of what is summed."""
+        graph, formula, layout = self.graph, [], start
+        made = {self.product.outvars[0]}
+        for eqn in graph.following(made, made.__contains__):
+            if eqn is self.total:
+                break
+            made.update(eqn.outvars)
+        is_before_z = True
+        for earlier, eqn in itertools.pairwise(path[:-1]):
+            var, name = earlier.outvars[0], eqn.primitive.name
+            moved = after(eqn, layout) if name in MOVES else layout
+            if not moved or moved.is_broadcast or moved.shape != eqn.outvars[0].aval.shape:
+                raise UnlikeError(eqn, f"{name} changes the shape between the matmul and the softmax")
+            self.check_type(eqn, eqn.outvars[0])
+            layout, count = moved, sum(not isinstance(each, Literal) and each in made for each in eqn.invars)
+            is_before_z &= name != "exp" and not (count > 1 and name in ("add", "sub"))
+            if name in MOVES or not is_before_z or (_passes(eqn) and not is_rounding(eqn)):
+                continue
+            if count > 1 or (stages := stages_of(graph, eqn, var, layout)) is None:
+                raise UnlikeError(eqn, _why_no_stage(name))
+            formula += stages
+        return tuple(formula), layout
+
+    def _read_all(self) -> None:
+        for eqn in self.graph.following(list(self.known), self.known.__contains__):
+            inputs = [None if isinstance(var, Literal) else self.known.get(var) for var in eqn.invars]
+            if any(each and each.form is Form.FINAL for each in inputs):
+                continue
+            is_large = any(each and each.is_large for each in inputs)
+            value = self.read(eqn, inputs) if is_large or not self.graph.why_kept(eqn) else None
+            if value and not (value.is_large and value.layout.is_broadcast):
+                self.known[eqn.outvars[0]] = value
+            elif is_large:
+                self.strangers.append(eqn)
+
+    def steps_to(self, *ends: Var) -> list[Equation]:
+        return self.graph.leading_to(ends, self.known.__contains__)
+
+    def is_over_keys(self, eqn: Equation, value: Value) -> bool:
+        return covered(value.layout.along(eqn.params["axes"])) == covered(self.keys)
+
+    def as_z(self, value: Value | None) -> Value | None:
+        """In terms of z, if at most constant factors lie between."""
+        if not value or not value.pending:
+            return value
+        rest, *others = around_tanh(value.pending)
+        return None if others or rest.stages else Value(value.layout, Sum({Z: 1 / rest.scale}))
+
+    def read(self, eqn: Equation, inputs: Inputs) -> Value | None:
+        name, values = eqn.primitive.name, list(filter(None, inputs))
+        if name in MOVES:
+            layout = after(eqn, values[0].layout)
+            return layout and replace(values[0], layout=layout)
+        layout = (
+            joined([each.layout for each in values], eqn.outvars[0].aval.shape)
+            if name in _JOINS
+            else values[0].layout
+        )
+        if layout is None or len(eqn.outvars) != 1:
+            return None
+        var = next(var for var, each in zip(eqn.invars, inputs, strict=True) if each)
+        if len(values) == 1 and (pending := values[0].pending):
+            stages = stages_of(self.graph, eqn, var, layout)
+            if stages is not None and stages == pending[: len(stages)]:
+                self.dtypes.update(stage.dtype for stage in stages if isinstance(stage, Rounding))
+                return replace(values[0], layout=layout, pending=pending[len(stages) :])
+        if _passes(eqn):
+            self.dtypes.update([eqn.outvars[0].aval.dtype] if values[0].is_large else [])
+            return values[0] if not is_rounding(eqn) or eqn.params["new_dtype"] in self.dtypes else None
+        operands: list[Value] = [replace(each, layout=layout) for each in map(self.as_z, values) if each]
+        if len(operands) < len(values):
+            return None
+        if len(operands) > 1:
+            return self._of_two(eqn, *operands) if len(operands) == 2 else None
+        if name in (*_JOINS, "neg"):
+            return self._weighted(eqn, var, operands[0])
+        return self._of_one(eqn, operands[0])
+
+    def _weighted(self, eqn: Equation, var: Var, value: Value) -> Value | None:
+        weights = weighing(self.graph, eqn, var, value.layout) if value.form is not Form.IS_FINITE else None
+        if eqn.primitive.name == "div" and not weights and (numerator := self.graph.number(eqn.invars[0])):
+            return self._of_two(eqn, Value(value.layout, Sum(), Form.EXP, Weights(numerator)), value)
+        if value.is_bare(Form.SUM) and value.terms.get(Z, 0) > 0 and not weights:
+            stages = stages_of(self.graph, eqn, var, value.layout) or ()
+            is_hidden = [isinstance(each, Mask) and each.fill == -math.inf and set(each.conditions) <= self._hidden() for each in stages]
+            return value if is_hidden == [True] else None  # As in log_softmax(where=).
+        if not weights or not (weights.is_constant or value.is_large):
+            return None
+        if value.form is Form.EXP:
+            return replace(value, weights=value.weights * weights)
+        return replace(
+            value, terms=value.terms.times(weights.scale), weights=value.weights * replace(weights, scale=1.0)
+        )
+
+    def _of_two(self, eqn: Equation, a: Value, b: Value) -> Value | None:
+        name = eqn.primitive.name
+        if name in ("add", "sub") and a.is_bare(Form.SUM) and b.is_bare(Form.SUM):
+            return replace(a, terms=a.terms.plus(b.terms, 1 if name == "add" else -1))
+        if name == "mul" and b.is_large:
+            a, b = b, a
+        if (
+            name in ("mul", "div")
+            and a.form is b.form is Form.EXP
+            and b.weights.is_constant
+            and not b.is_large
+        ):
+            power = 1 if name == "mul" else -1
+            return replace(
+                a, terms=a.terms.plus(b.terms, power), weights=a.weights * Weights(b.weights.scale**power)
+            )
+        # How logsumexp keeps an infinite maximum out of its shift.
+        is_guard = name == "select_n" and a.form is Form.IS_FINITE and self.graph.number(eqn.invars[1]) == 0
+        return b if is_guard and b.is_bare(Form.SUM) and a.terms == b.terms else None
+
+    def _of_one(self, eqn: Equation, value: Value) -> Value | None:
+        name, terms, layout = eqn.primitive.name, value.terms, value.layout
+        if value.form is Form.EXP:
+            return self._of_exponential(eqn, value)
+        if not value.is_bare(Form.SUM):
+            return None
+        is_largest = terms.has_only(LARGEST, STOPPED_LARGEST)
+        if name == "exp" and terms.get(Z, 1) == 1 and terms.has_only(Z, LARGEST, STOPPED_LARGEST, LSE):
+            return replace(value, form=Form.EXP)
+        if name == "reduce_max" and terms in ({Z: 1}, {STOPPED_Z: 1}) and self.is_over_keys(eqn, value):
+            return Value(
+                layout.without(eqn.params["axes"]), Sum({LARGEST if Z in terms else STOPPED_LARGEST: 1})
+            )
+        if name == "stop_gradient" and (is_largest or terms == {Z: 1}):
+            return Value(
+                layout, Sum({STOPPED_LARGEST if is_largest else STOPPED_Z: 1}).times(sum(terms.values()))
+            )
+        return replace(value, form=Form.IS_FINITE) if name == "is_finite" and is_largest else None
+
+    def _of_exponential(self, eqn: Equation, value: Value) -> Value | None:
+        name, weights = eqn.primitive.name, value.weights
+        if name == "reduce_sum" and value.is_large and self.is_over_keys(eqn, value):
+            # Where a score is -inf, a mask on its exponential changes nothing.
+            if (
+                weights != Weights(weights.scale, weights.conditions)
+                or not set(weights.conditions) <= self._hidden()
+            ):
+                return None
+            rows = value.layout.without(eqn.params["axes"])
+            return Value(rows, value.terms.with_z_as(LSE), Form.EXP, Weights(weights.scale))
+        if not value.is_bare(Form.EXP):
+            return None
+        if name == "integer_pow" and eqn.params["y"] == -1 and not value.is_large:
+            return replace(value, terms=value.terms.times(-1))
+        return {"abs": value, "log": replace(value, form=Form.SUM)}.get(name)
+
+    def _hidden(self) -> set[object]:
+        last: Affine = around_tanh(self.formula)[-1]
+        is_plain = last.weights.is_constant and all(mask.fill == -math.inf for mask in last.masks)
+        return set(last.conditions) if is_plain else set()
+
+
+def _why_no_stage(name: str) -> str:
+    if name == "select_n":
+        return "a mask's fill is not a constant below infinity: use a number"
+    return f"{name} lies between the matmul and the softmax, where only scales, biases, masks and a tanh may"
