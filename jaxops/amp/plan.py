@@ -49,7 +49,7 @@ class PlannedEquation(JaxprEqn):
         self.plan = plan
 
     def replace(self, *fields: Any, **changes: Any) -> JaxprEqn:
-        """The plan holds for a copy with other variables or scopes. With other parameters, only its uses do."""
+        """It holds for a copy with other variables or scopes. With other parameters, only its uses do."""
         copy = super().replace(*fields, **changes)
         if copy.params is self.params:
             return PlannedEquation(copy, self.plan)

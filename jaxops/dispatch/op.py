@@ -39,7 +39,7 @@ class Op(Batchable, abc.ABC):
     results: tuple[str, ...] = ("out",)
     out_dtype: Any = None
     out_dtype_is_explicit: bool = False
-    # Pairs of a value's key, for `named`, and its name for checkpoint policies. "" is all that it gives and saves.
+    # Pairs of a key, for `named`, and a name for checkpoint policies. "" is all that it gives and saves.
     checkpoint_names: tuple[tuple[str, str], ...] = ()
 
     def named(self, key: str, array: jax.Array) -> jax.Array:

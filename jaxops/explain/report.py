@@ -31,7 +31,7 @@ class Row:
 
 @dataclasses.dataclass(frozen=True)
 class Coverage:
-    """How many of one kind `fuse=True` replaced: "attention", "losses", "norms", "matmuls" or "other softmaxes"."""
+    """How many `fuse=True` replaced of the "attention", "losses", "norms", "matmuls" or "other softmaxes"."""
 
     kind: str
     fused: int
@@ -68,7 +68,7 @@ class Report:
 
     @property
     def summary(self) -> str:
-        """Such as "attention 2 of 2, losses 0 of 1, norms 5 of 5, matmuls 18 of 19", or empty without fusion."""
+        """Such as "attention 2 of 2, losses 0 of 1, norms 5 of 5, matmuls 8 of 9". Empty without fusion."""
         return ", ".join(f"{each.kind} {each.fused} of {each.total}" for each in self.coverage)
 
     @property

@@ -17,7 +17,7 @@ from jaxops.ir.jaxprs import Equation
 from jaxops.ir.roots import ROOTS
 from jaxops.ir.walk import contains
 
-PUT_GRAD_OUTSIDE = "grad is inside autocast, so the backward uses its steps: put grad outside, as in jax.grad(autocast(loss, ...))"
+PUT_GRAD_OUTSIDE = "grad is inside autocast: put it outside, as in jax.grad(autocast(loss, ...))"
 _inner_sites = JaxprCache()
 # A site's kind, op, primitive and line.
 Counted = collections.Counter[tuple[str, str, str, str]]
@@ -92,6 +92,8 @@ def accounts(
                 (refused.op, refused.miss.at, refused.miss.why) if refused else (site.op, eqn, why_left(site))
             )
             blamed.add((op, at))
+            if kept := next(filter(graph.why_kept, site.steps), None):
+                at, why = kept, graph.why_kept(kept) or why
             yield Account(site.steps, near_miss(eqn, op, at, why), site.kind, _primitive(graph, site))
         elif call_kind(eqn) and (why := why_shut(graph, eqn) or "") and not compat.is_transposed(eqn):
             for (kind, op, primitive, line), calls in sites_inside(eqn, is_opaque).items():

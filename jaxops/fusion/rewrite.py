@@ -15,7 +15,7 @@ from jaxops.fusion.order import with_replacements
 from jaxops.fusion.pattern import Match, Miss
 from jaxops.fusion.scopes import Left, marked
 from jaxops.fusion.sinking import with_constants_inside
-from jaxops.ir.calls import Call, body_of, is_call
+from jaxops.ir.calls import Call, body_of, call_kind, inner_jaxprs, is_call
 from jaxops.ir.graph import Graph
 from jaxops.ir.jaxprs import Equation, Program, Var, live_equations, opened
 from jaxops.ir.nesting import NestedCall
@@ -32,9 +32,18 @@ def _jits_around(graph: Graph, eqn: Equation) -> list[NestedCall]:
     return list(itertools.takewhile(lambda call: not call.function, graph.enclosing(eqn)))
 
 
+def _has_product(eqn: Equation) -> bool:
+    def is_product(eqn: Equation) -> bool:
+        return eqn.primitive.name == "dot_general"
+
+    return is_product(eqn) or bool(
+        call_kind(eqn) and any(contains(body, is_product) for body in inner_jaxprs(eqn))
+    )
+
+
 def _layers(graph: Graph) -> set[NestedCall]:
-    """The calls that autocast fuses on their own. It takes those without a product whole, as elementwise steps."""
-    products = (eqn for eqn in graph.equations if eqn.primitive.name == "dot_general")
+    """The calls that autocast fuses on their own. It takes those without a product whole."""
+    products = (eqn for eqn in graph.equations if _has_product(eqn))
     return {call for eqn in products for call in graph.enclosing(eqn) if not graph.why_kept(call.eqn)}
 
 
@@ -143,9 +152,8 @@ def rewritten(
     for account in (each for each in here if isinstance(each, Account)):
         first = account.steps[0]
         shut = (call.eqn for call in graph.enclosing(first) if call not in inlined)
-        carried.setdefault(fused.get(found.owners.get(first)) or next(shut, graph.written(first)), []).append(
-            account
-        )  # type: ignore[arg-type]
+        owner = fused.get(found.owners[first]) if first in found.owners else None
+        carried.setdefault(owner or next(shut, graph.written(first)), []).append(account)
 
     def is_visible(var: Var) -> bool:
         source = graph.maker(var)
@@ -160,7 +168,7 @@ def rewritten(
         if not is_call(eqn, Call.JIT | Call.CHECKPOINT | Call.SCAN) or why_shut(graph, eqn):
             return False
         call = graph.nesting.calls.get(eqn)
-        if call or contains(body_of(eqn), lambda eqn: eqn.primitive.name == "dot_general"):
+        if call or _has_product(eqn):
             return not call or call in graph.analysis(_layers)
         return bool(sites_inside(eqn, is_opaque))
 

@@ -35,7 +35,7 @@ class NearMiss:
 
 
 class Left(NamedTuple):
-    """Some of a kind that were left alone. They show in a run of equations, one of which is the `primitive`."""
+    """Some of a kind that were left alone. They show in a run of equations that includes the `primitive`."""
 
     kind: str
     primitive: str

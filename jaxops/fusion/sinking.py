@@ -93,7 +93,7 @@ def _signature(graph: Graph, recipe: _Recipe, sources: list[Var]) -> Hashable:
 
 def _body(graph: Graph, closed: Any, recipes: dict[int, _Recipe], sources: list[Var]) -> Program:
     body, taken = Program.of(closed), {var: core.Var(var.aval) for var in sources}
-    inputs, steps, consts = list(body.invars), [], {}
+    inputs, steps, consts = list(body.invars), [], dict[Var, Any]()
     for place, recipe in recipes.items():
         made = (*recipe.stored, *(eqn.outvars[0] for eqn in recipe.steps))
         own = taken | {var: core.Var(var.aval) for var in made} | {recipe.var: inputs[place]}
@@ -113,7 +113,7 @@ def _body(graph: Graph, closed: Any, recipes: dict[int, _Recipe], sources: list[
 
 
 def with_constants_inside(graph: Graph, call: Equation, is_visible: Callable[[Var], bool]) -> Equation:
-    """For a jit, a checkpoint or a scan. Its body becomes a `Program`. It still takes its old operands, unused."""
+    """For a jit, a checkpoint or a scan. Its body becomes a `Program`, and ignores some old operands."""
     count = carry_of(call).start if is_call(call, Call.SCAN) else len(call.invars)
     recipes = {
         place: recipe

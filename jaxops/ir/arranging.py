@@ -90,7 +90,7 @@ def _slices(origins: Sequence[Any]) -> Iterator[Slice]:
 
 
 def arranged(array: Any, layout: Layout, target: Layout) -> Any:
-    """A dimension has the size 1 if the array has none of its axes. If it has some, the rest are broadcast."""
+    """A dimension has the size 1 if the array has none of its axes. Otherwise it is filled."""
     layout, target = (each.with_dims(map(merged, each.dims)) for each in (layout, target))
     for part in reversed(list(_slices([axis.origin for axis in layout.axes]))):
         if part.name is not None and share_digits(whole := spanning(part, part.size), layout.axes):

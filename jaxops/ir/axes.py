@@ -175,8 +175,15 @@ def _cuts(eqn: Equation) -> list[tuple[Any, Any, Any, Any]] | None:
 
 
 def _is_move(eqn: Equation) -> bool:
-    reorders = eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
-    return eqn.primitive.name in MOVES and len(eqn.invars) == 1 and not reorders
+    """Not if it also reorders. JAX differentiates a broadcast as if its axes were in order."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "broadcast_in_dim" and list(places := params["broadcast_dimensions"]) != sorted(places):
+        return False
+    return (
+        name in MOVES
+        and len(eqn.invars) == 1
+        and not (name == "reshape" and params["dimensions"] is not None)
+    )
 
 
 def after(move: Equation, layout: Layout) -> Layout | None:

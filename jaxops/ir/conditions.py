@@ -248,6 +248,11 @@ def _is_usable(*numbers: float) -> bool:
     return any(numbers) and all(map(math.isfinite, numbers))
 
 
+def _is_mask(term: Term) -> bool:
+    found = choice_of(term)
+    return bool(found and {found.on, found.off} <= {0, 1})
+
+
 def dividing_by(term: Term) -> Weights:
     number = term.number
     return Weights(1 / number) if number and _is_usable(number) else Weights(divisors=(term,))
@@ -262,7 +267,11 @@ def weights_of(term: Term, depth: int = 4) -> Weights:
             return Weights(choices=(found,))
         if conditions := found.where(bool(found.on), term):
             return Weights(float(found.on or found.off), conditions)
-    name, inputs = term.name if depth and jnp.issubdtype(term.dtype, jnp.floating) else "", term.inputs
+    inner = _unconverted(term)
+    name, inputs = inner.name if depth else "", inner.inputs
+    # A product of integers might wrap around, unless it is with a mask.
+    if not jnp.issubdtype(inner.dtype, jnp.floating) and not (name == "mul" and any(map(_is_mask, inputs))):
+        name = ""
     if name in ("mul", "div"):
         rest = weights_of(inputs[1], depth - 1) if name == "mul" else dividing_by(inputs[1])
         return weights_of(inputs[0], depth - 1) * rest

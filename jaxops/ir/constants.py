@@ -55,9 +55,13 @@ class Constants:
 
     def scalar(self, var: Var) -> np.ndarray | None:
         """The value that fills it, in its dtype."""
+        aval = var.aval
         if isinstance(var, Literal):
-            is_scalar = not var.aval.shape and elementwise.is_real(var.aval.dtype)
-            return np.asarray(var.val, var.aval.dtype) if is_scalar else None
+            return (
+                np.asarray(var.val, aval.dtype)
+                if elementwise.is_real(aval.dtype) and not aval.shape
+                else None
+            )
         if var in self._depths and var not in self._scalars:
             self._scalars[var] = self._scalar(var)
         return self._scalars.get(var)
@@ -77,7 +81,7 @@ class Constants:
         if (scalar := self.scalar(var)) is not None:
             return scalar.reshape([1] * var.aval.ndim)
         if isinstance(var, Literal):
-            return np.asarray(var.val) if elementwise.is_real(var.aval.dtype) else None
+            return array if elementwise.is_real((array := np.asarray(var.val)).dtype) else None
         if var in self._depths and var not in self._arrays:
             is_static = all(isinstance(size, int) and size for size in var.aval.shape)
             self._arrays[var] = self._array(var) if is_static else None

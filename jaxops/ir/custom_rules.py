@@ -16,6 +16,7 @@ from jax import Array
 from jaxops.ir import jaxprs
 from jaxops.ir.axes import VIEWS, Axes, Axis, Layout, after, covered, joined
 from jaxops.ir.calls import Call, body_of, is_call
+from jaxops.ir.elementwise import is_real
 from jaxops.ir.jaxprs import Equation, Var
 from jaxops.ir.walk import walk
 
@@ -52,7 +53,7 @@ def _digest(term: Digest) -> str | float:
 
 
 def _of_literal(value: Any) -> Digest:
-    return _of("an array") if np.ndim(value) or np.iscomplexobj(value) else float(value)
+    return float(value) if not np.ndim(value) and is_real(np.asarray(value).dtype) else _of("an array")
 
 
 def _steps(jaxpr: Any) -> _Steps:
@@ -72,7 +73,11 @@ def _steps(jaxpr: Any) -> _Steps:
         if name == "pvary" or (name in _KEEP_CONSTANTS and isinstance(inputs[0], float)):
             return inputs[:1]
         varied = [each for each in inputs if isinstance(each, _Varied)]
-        if any(len(each.layout.dims) != var.aval.ndim for each, var in zip(inputs, eqn.invars, strict=True) if each in varied):
+        if any(
+            len(each.layout.dims) != var.aval.ndim
+            for each, var in zip(inputs, eqn.invars, strict=True)
+            if each in varied
+        ):
             return [_of("misaligned")] * len(eqn.outvars)
         if name in VIEWS:
             moved = after(eqn, varied[0].layout)
@@ -80,11 +85,22 @@ def _steps(jaxpr: Any) -> _Steps:
         layouts = [each.layout for each in varied if not each.is_mask] or [_SCALAR]
         whole = (eqn.invars if "axes" in eqn.params else eqn.outvars)[:1]
         shape = next((getattr(var.aval, "shape", ()) for var in whole), ())
-        if any(len(each.dims) not in (0, len(shape)) for each in layouts) or not (layout := joined(layouts, shape)):
+        if any(len(each.dims) not in (0, len(shape)) for each in layouts) or not (
+            layout := joined(layouts, shape)
+        ):
             return [_of("misaligned")] * len(eqn.outvars)
         for mask in (each.layout for each in varied if each.is_mask):
-            masked.add(frozenset(pair for pair in zip(mask.dims, layout.dims, strict=False) if any(a.origin for a in pair[0])))
-        if all(isinstance(axis, int) and axis < len(shape) for axis in eqn.params.get("axes", [None])):
+            masked.add(
+                frozenset(
+                    pair
+                    for pair in zip(mask.dims, layout.dims, strict=False)
+                    if any(a.origin for a in pair[0])
+                )
+            )
+        if all(
+            isinstance(axis, int | np.integer) and axis < len(shape)
+            for axis in eqn.params.get("axes", [None])
+        ):
             reduced.add(covered(layout.along(eqn.params["axes"])))
             layout = layout.without(eqn.params["axes"])
         params = [item for item in eqn.params.items() if item[0] not in _AXES_AND_PLACES]
@@ -138,6 +154,8 @@ def own_function(call: Equation, functions: Iterable[Unary]) -> Unary | None:
             except Exception:  # A user's rule may refuse to be traced. JAX's never does.
                 return None
             pairs = (rule.reduced, body.reduced), (rule.masked, body.masked)
-            has_its_axes = rule.layouts == body.layouts and all(own <= given and len(given) < 2 for own, given in pairs)
+            has_its_axes = rule.layouts == body.layouts and all(
+                own <= given and len(given) < 2 for own, given in pairs
+            )
             return function if rule.results == expected and has_its_axes else None
     return None

@@ -176,6 +176,10 @@ class Graph:
         eqn = None if isinstance(var, Literal) else self._makers.get(var)
         return None if eqn is None or (primitives and eqn.primitive.name not in primitives) else eqn
 
+    def place_of(self, var: Var) -> int:
+        """Of its maker. An input comes before all."""
+        return self.places[eqn] if (eqn := self.maker(var)) else -1
+
     def users(self, var: Var, *primitives: str) -> list[Equation]:
         """An equation that takes `var` twice is listed twice."""
         users = self._users.get(var, [])

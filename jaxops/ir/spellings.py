@@ -1,8 +1,9 @@
 """Steps that only pass a value on, and steps that have a plainer spelling. A graph shows neither."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -66,7 +67,7 @@ def _parts(shape: Sequence[int], axis: int, sizes: Sequence[int]) -> tuple[Any, 
     def with_axis(others: Sequence[int], value: int) -> tuple[int, ...]:
         return *others[:axis], int(value), *others[axis + 1 :]
 
-    ends = zip(np.cumsum(sizes), sizes, strict=True)
+    ends = zip(itertools.accumulate(sizes), sizes, strict=True)
     return tuple((with_axis([0] * len(shape), end - size), with_axis(shape, end)) for end, size in ends)
 
 
@@ -92,7 +93,7 @@ def _plainer(eqn: Equation, constants: Constants) -> tuple[Any, ...] | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _traced(spelling: tuple[Callable[..., Any], ...], avals: tuple[Any, ...], context: Any) -> Any:
+def _traced(spelling: Any, avals: tuple[Any, ...], context: Any) -> Any:
     with context.manager:
         return jax.make_jaxpr(functools.partial(*spelling))(*avals)
 

@@ -120,15 +120,15 @@ class Term:
         return arranged(array, self.layout, target)
 
     def evaluated(self, known: Known, target: Layout) -> Array:
-        """It has the size 1 along each dimension that it doesn't span, and a float may be wider than it was."""
-        if self.number is not None:
-            return jnp.full([1] * len(target.dims), self.graph.constants.scalar(self.var), self.dtype)
+        """It has the size 1 along each dimension that it doesn't span. A float may have another width."""
+        if (scalar := self.graph.constants.scalar(self.var)) is not None:
+            return jnp.full([1] * len(target.dims), scalar, self.dtype)
         if self._fewer_axes is None:
             return arranged(jnp.asarray(known[self.source.var]), self.source.layout, target)
         inputs = [term.evaluated(known, target).astype(term.dtype) for term in self.inputs]
         return elementwise.computed(self.step, inputs, jnp)
 
     def folded(self, target: Layout) -> np.ndarray | None:
-        """Likewise, if it is a constant that is cheap to make. The target must have every axis that it spans."""
+        """Likewise, if it is a constant that is cheap to make. The target must have all its axes."""
         array = self.graph.constants.array(self.var)
         return None if array is None else arranged(array, laid_out(array, self.layout), target)

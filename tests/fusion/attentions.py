@@ -105,6 +105,39 @@ def jax_nn(**options):
     return lambda q, k, v, b: jax.nn.dot_product_attention(q, k[:, :, :2], v[:, :, :2], **options)
 
 
+def dividing_last(before=lambda s, b: s, divide=jnp.divide, after=lambda e, b: e):
+    def fn(q, k, v, b):
+        s = before(scores(q, k), b)
+        e = jnp.exp(s - s.max(-1, keepdims=True))
+        return divide(mix(after(e, b), v), jnp.moveaxis(e.sum(-1, keepdims=True), 1, 2))
+
+    return fn
+
+
+def split_heads(q, k, v, b):
+    q, k, v = (x.swapaxes(1, 2).reshape(B * N, -1, H) for x in (q, k, v))
+    return jax.nn.softmax(((q @ k.mT).reshape(b.shape) + b).reshape(B * N, T, S)) @ v
+
+
+def real_keys(b):
+    """[B, 1, 1, S]. The first is always real."""
+    return (b[:, :1, :1] > -0.3) | (jnp.arange(b.shape[-1]) == 0)
+
+
+def ids(b):
+    """The queries' segments and the keys', [B, 1, T, 1] and [B, 1, 1, S]."""
+    return (b[:, :1, :, :1] > 0).astype(int), (b[:, :1, :1] > 0).astype(int)
+
+
+def outer(b, combine=jnp.multiply, dtype=bool):
+    return combine(*(each.astype(dtype) for each in ids(b)))
+
+
+def twice_filled(s, keep, fill=0.7 * LEAST):
+    """The mask is made additive, and then tested."""
+    return jnp.where(jnp.where(keep, 0.0, fill) >= fill / 2, s, fill)
+
+
 def masking(mask, fill=-jnp.inf):
     return attending(lambda s, b: jnp.where(mask(s), s, fill))
 
@@ -138,6 +171,49 @@ BANDS = {
     "jax.nn": (jax_nn(is_causal=True, local_window_size=(3, 1)), (-3, 0)),
     "mapped": (mapped, (None, 0)),
     "unmasked": (jax_nn(scale=0.3), (None, None)),
+    "divided last": (dividing_last(lambda s, b: jnp.where(causal(s), s, -1e30)), (None, 0)),
+    "where=": (attending(softmax=lambda s: jax.nn.softmax(s, where=causal(s))), (None, 0)),
+    "made additive, then tested": (attending(lambda s, b: twice_filled(s, causal(s))), (None, 0)),
+    "added, then replaced": (
+        attending(lambda s, b: jnp.where(ahead(s) > -3, s - 1e9 * (ahead(s) > 0), -jnp.inf)),
+        (-2, 0),
+    ),
+    "ones over the heads": (
+        attending(after=lambda p, b: jnp.einsum("bhqk,h->bhqk", p, jnp.ones(N, jnp.int32))),
+        (None, None),
+    ),
+    "ones of another dtype": (attending(after=lambda p, b: p * np.ones((N, 1, 1), np.int8)), (None, None)),
+}
+# Their masks come from padding or segment ids, so no operand of the op may be as large as the scores.
+VECTORS = {
+    "real keys": attending(lambda s, b: jnp.where(real_keys(b) & causal(s), s, -1e9)),
+    "real keys, broadcast first": attending(
+        lambda s, b: jnp.where(jnp.broadcast_to(real_keys(b), s.shape) & causal(s), s, -jnp.inf)
+    ),
+    "real keys, added": attending(lambda s, b: s + jnp.where(real_keys(b) & causal(s), 0, LEAST)),
+    "real keys, as floats": attending(lambda s, b: s - 1e30 * (1 - real_keys(b) * jnp.tri(*s.shape[-2:]))),
+    "real keys, where=": lambda q, k, v, b: mix(
+        jax.nn.softmax(scores(q, k), where=real_keys(b) & causal(b)), v
+    ),
+    "real keys, added, then a band": attending(
+        lambda s, b: jnp.where(causal(s), s + jnp.where(real_keys(b), 0, -1e9), -1e9)
+    ),
+    "real keys, by a minimum": attending(
+        lambda s, b: s + (1 - jnp.minimum(real_keys(b).astype(int), causal(s)).astype(s.dtype)) * -1e30
+    ),
+    "real queries and keys": attending(lambda s, b: jnp.where(outer(b), s, -1e9)),
+    "a product of integers": attending(lambda s, b: jnp.where(outer(b, dtype=int) > 0, s, LEAST)),
+    "a product of floats": attending(lambda s, b: jnp.where(outer(b, dtype=float) * causal(s), s, -3.0)),
+    "segments": attending(lambda s, b: jnp.where(jnp.equal(*ids(b)) & causal(s), s, -1e9)),
+    "segments, inverted": attending(lambda s, b: jnp.where(jnp.not_equal(*ids(b)) | ~causal(s), -1e9, s)),
+    "segments, added": attending(lambda s, b: s + jnp.where(jnp.equal(*ids(b)), 0, -1e30)),
+    "segments without padding": attending(
+        lambda s, b: jnp.where(jnp.equal(*ids(b)) & (ids(b)[0] > 0) & real_keys(b), s, LEAST)
+    ),
+    "segments, divided last": dividing_last(lambda s, b: twice_filled(s, jnp.equal(*ids(b)) & causal(s))),
+    "lengths": jax_nn(
+        is_causal=True, query_seq_lengths=jnp.array([T, 3]), key_value_seq_lengths=jnp.array([4, 2])
+    ),
 }
 # With the heads of keys that the op must get.
 REPEATS = {
@@ -188,16 +264,46 @@ OTHERS = {
     "Linen's dropout": attending(
         after=lambda p, b: nn.Dropout(0.2, deterministic=False).apply({}, p, rng=KEY)
     ),
-    "nothing is seen": masking(lambda s: False, -1e9),
     "the same array": lambda q, k, v, b: attending()(q, q, q, b),
     "dropout": attending(after=dropped),
+    "a constant shift": attending(
+        softmax=lambda s: (e := jnp.exp(s - jnp.max(np.ones(3, "f4")))) / e.sum(-1, keepdims=True)
+    ),
+    "no maximum": attending(softmax=lambda s: (e := jnp.exp(s)) / e.sum(-1, keepdims=True)),
+    "exp of log_softmax": attending(softmax=lambda s: jnp.exp(jax.nn.log_softmax(s))),
+    "an axis is split": split_heads,
+    "times the reciprocal, last": dividing_last(divide=lambda out, total: (1 / total) * out),
+    "dropout, divided last": dividing_last(after=dropped),
+    "where=, with empty rows": lambda q, k, v, b: mix(jax.nn.softmax(scores(q, k), where=padding(b)), v),
+    "a traced scale": attending(lambda s, b: s * b[0, 0, 0, 0]),
+    "a traced divisor": attending(lambda s, b: jnp.where(causal(s), s / jnp.exp(b[0, 0, 0, 0]) + b, -1e9)),
+    "a scale for each head": attending(lambda s, b: s * b[0, :, :1, :1]),
+    "a scale for each query and each key": attending(lambda s, b: s * b[..., :1] * b[:, :, :1]),
+    "a scale after the bias and the mask": attending(
+        lambda s, b: jnp.where(causal(s), s + b, -3.0) * b[0, :, :1, :1]
+    ),
+    "a traced scale before the cap": attending(lambda s, b: 3 * jnp.tanh(s * b[0, :, :1, :1])),
+    "negated after the mask": attending(lambda s, b: -1 * jnp.where(causal(s), s, -3.0)),
+    "a bias after the mask": attending(lambda s, b: jnp.where(causal(s), s, -3.0) + b),
+    "two fills": attending(lambda s, b: jnp.where(padding(b), jnp.where(causal(s), s, -3.0), -2.0)),
+    "masks and biases by turns": attending(
+        lambda s, b: (
+            jnp.where(padding(b), jnp.where(causal(s), s + b[:1], -1e4) - b[:, :1], -1e9) + b[..., :1, :]
+        )
+    ),
+    "a mask over the heads": attending(after=lambda p, b: p * (b[0, :, :1, :1] > 0)),
+    "integers over the heads": attending(after=lambda p, b: p * (2 * b[:, :, :1, :1]).astype(jnp.int32)),
+    "a gate for each head": attending(after=lambda p, b: jnp.einsum("bhqk,h->bhqk", p, b[0, :, 0, 0])),
+    "a weight for each key": attending(after=lambda p, b: p * b[:, :, :1]),
     "cleared rows": attending(
         lambda s, b: jnp.where(padding(b), s, -jnp.inf), after=lambda p, b: jnp.where(padding(b), p, 0)
     ),
 }
-FUSED = OTHERS | {
-    name: fn for name, (fn, _) in (BANDS | {f"keys: {k}": v for k, v in REPEATS.items()}).items()
-}
+FUSED = (
+    OTHERS
+    | VECTORS
+    | {name: fn for name, (fn, _) in (BANDS | {f"keys: {k}": v for k, v in REPEATS.items()}).items()}
+)
 
 
 @jax.custom_jvp
@@ -211,11 +317,6 @@ straight_softmax.defjvp(lambda primals, tangents: (straight_softmax(*primals), t
 def with_weights(q, k, v, b):
     weights = jax.nn.softmax(scores(q, k))
     return mix(weights, v), weights
-
-
-def split_heads(q, k, v, b):
-    q, k, v = (x.swapaxes(1, 2).reshape(B * N, -1, H) for x in (q, k, v))
-    return jax.nn.softmax(((q @ k.mT).reshape(b.shape) + b).reshape(B * N, T, S)) @ v
 
 
 # With a part of the reason, if it is listed as a near miss.
@@ -242,31 +343,20 @@ NEAR_MISSES = {
         ),
         "own sum",
     ),
-    "a constant shift": (
-        attending(softmax=lambda s: (e := jnp.exp(s - jnp.max(np.ones(3, "f4")))) / e.sum(-1, keepdims=True)),
-        "own maximum",
-    ),
-    "no maximum": (
-        attending(softmax=lambda s: (e := jnp.exp(s)) / e.sum(-1, keepdims=True)),
-        "their maximum",
-    ),
     "a user's rule": (attending(softmax=straight_softmax), None),
-    "stopped scores": (attending(lambda s, b: lax.stop_gradient(s)), "stop_gradient changes the scores"),
+    "stopped scores": (attending(lambda s, b: lax.stop_gradient(s)), "stop_gradient lies between"),
     "stopped weights": (
         attending(after=lambda p, b: lax.stop_gradient(p)),
         "stop_gradient changes the weights",
     ),
-    "a learned scale": (attending(lambda s, b: s * b[0, :, :1, :1]), "mul changes the scores"),
-    "a reciprocal": (attending(lambda s, b: 1 / (jnp.abs(s) + 1)), "changes the scores"),
-    "a cap after the bias": (attending(lambda s, b: jnp.tanh(s + b)), "tanh changes"),
-    "negated after the mask": (attending(lambda s, b: -1 * jnp.where(causal(s), s, -3.0)), "mul changes"),
-    "a bias after the mask": (attending(lambda s, b: jnp.where(causal(s), s, -3.0) + b), "after a mask"),
-    "a learned fill": (attending(lambda s, b: jnp.where(causal(s), s, b)), "not a finite constant"),
-    "two fills": (
-        attending(lambda s, b: jnp.where(padding(b), jnp.where(causal(s), s, -3.0), -2.0)),
-        "another with",
-    ),
-    "weighted weights": (attending(after=lambda p, b: p * b), "mul changes the weights"),
+    "a scale for each score": (attending(lambda s, b: s * b), "differs for each query and key"),
+    "a reciprocal": (attending(lambda s, b: 1 / (jnp.abs(s) + 1)), "abs lies between"),
+    "a cap after the bias": (attending(lambda s, b: jnp.tanh(s + b)), "put biases and masks after the tanh"),
+    "a learned fill": (attending(lambda s, b: jnp.where(causal(s), s, b)), "fill is not a constant"),
+    "nothing is seen": (masking(lambda s: False, -1e9), "doesn't come from a matmul"),
+    "weighted weights": (attending(after=lambda p, b: p * b), "differs for each query and key"),
+    "divided last by another sum": (dividing_last(divide=lambda out, total: out / total[::-1]), "own sum"),
+    "a bias before the division": (dividing_last(divide=lambda out, total: (out + 1) / total), "add changes"),
     "a floor for dropped weights": (
         attending(after=lambda p, b: jnp.where(b > 0, p, 0.1)),
         "select_n changes",
@@ -277,5 +367,4 @@ NEAR_MISSES = {
         lambda q, k, v, b: jax.nn.softmax(scores(q, k)) @ v[0, :, 0],
         "batch axes",
     ),
-    "an axis is split": (split_heads, "splits an axis"),
 }

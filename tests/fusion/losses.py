@@ -72,6 +72,15 @@ def hard_tokens(z, labels):
     return (integer(z, labels) * (z.argmax(-1) != labels)).mean()
 
 
+def padded(z, fill):
+    """The last classes only round the vocabulary's size up."""
+    return jnp.where(jnp.arange(z.shape[-1]) < z.shape[-1] - 3, z, fill)
+
+
+def traced(labels):
+    return 1 + 0.1 * jnp.cos(labels.sum())
+
+
 # A sum follows each of these, so they take three products.
 SUMMED = {
     "optax": lambda z, labels: integer(z, labels).mean(),
@@ -90,6 +99,43 @@ SUMMED = {
     ),
     "one sum": lambda z, labels: -jnp.sum(hot(z, labels) * log_softmax(z)) / labels.size,
     "one masked sum": lambda z, labels: jnp.mean(-hot(z, labels) * log_softmax(z) * (labels > 1)[..., None]),
+    "a masked one-hot": lambda z, labels: (
+        -jnp.sum(log_softmax(z) * (hot(z, labels) * (labels > 1).astype(z.dtype)[..., None]))
+        / (labels > 1).sum()
+    ),
+    "a weighted one-hot": lambda z, labels: (
+        -jnp.sum(jnp.cos(labels)[..., None] * hot(z, labels) * log_softmax(z))
+    ),
+    "a one-hot masked by where": lambda z, labels: (
+        -(jnp.where(labels[..., None] > 1, hot(z, labels), 0) * log_softmax(z)).sum()
+    ),
+    "a one-hot of integers": lambda z, labels: (
+        -(log_softmax(z) * (one_hot(labels, z.shape[-1], dtype=int) * (labels % 3)[..., None])).sum()
+    ),
+    "one einsum": lambda z, labels: (
+        -jnp.einsum("btv,btv,bt->", log_softmax(z), hot(z, labels), jnp.cos(labels))
+    ),
+    "class weights": lambda z, labels: (
+        -(hot(z, labels) * jnp.linspace(1, 2, z.shape[-1]) * log_softmax(z)).sum()
+    ),
+    "the first classes": lambda z, labels: integer(z[..., :-3], labels // 2).mean(),
+    "some classes of some tokens": lambda z, labels: integer(z[:, 1:, 2:30], labels[:, 1:] // 2).mean(),
+    "padding at -inf": lambda z, labels: -pick(log_softmax(padded(z, -jnp.inf)), labels % 30).mean(),
+    "padding at -inf, picked by masked tokens": lambda z, labels: (
+        -jnp.where(labels % 2, pick(log_softmax(padded(z, -jnp.inf)), jnp.where(labels % 2, 3, -1)), 0).sum()
+    ),
+    "padding at -1e9": lambda z, labels: integer(padded(z, -1e9), labels).mean(),
+    "padding at a weak fill": lambda z, labels: integer(padded(z, 0.5), labels).mean(),
+    "padding, added": lambda z, labels: integer(z + padded(jnp.zeros(z.shape[-1]), -1e9), labels // 2).mean(),
+    "padding, set": lambda z, labels: integer(z.at[..., -3:].set(-1e9), labels // 2).mean(),
+    "padding, where=": lambda z, labels: (
+        -pick(log_softmax(z, where=jnp.arange(z.shape[-1]) < 30), labels % 30).mean()
+    ),
+    "padding after a cap": lambda z, labels: integer(padded(jnp.tanh(z), -jnp.inf), labels // 2).mean(),
+    "a traced temperature": lambda z, labels: integer(z / traced(labels), labels).mean(),
+    "a traced temperature, then a cap": lambda z, labels: integer(
+        jnp.tanh(z * traced(labels)), labels
+    ).mean(),
     "one-hot, reshaped": lambda z, labels: (
         -(log_softmax(z.reshape(10, -1)) * hot(z, labels).reshape(10, -1)).sum()
     ),
@@ -146,11 +192,11 @@ NEAR_MISSES = {
     ),
     "entropy": (
         lambda z, labels: -pick(log_p := log_softmax(z), labels).mean() + (jnp.exp(log_p) * log_p).sum(),
-        "also needs the logits",
+        "also needs the exponentials",
     ),
     "soft labels": (
         lambda z, labels: optax.softmax_cross_entropy(z, jnp.cos(hot(z, labels))).mean(),
-        "mul doesn't pick one integer label",
+        "nothing picks one integer label",
     ),
     "two labels": (
         lambda z, labels: (integer(z, labels) + integer(z, labels[::-1])).mean(),
@@ -160,7 +206,7 @@ NEAR_MISSES = {
     "one label for each sequence": (lambda z, labels: -pick(log_softmax(z), labels[:, :1]).mean(), "gather"),
     "other rows": (
         lambda z, labels: -log_softmax(z)[0][jnp.arange(5)[::-1], labels[0]].mean(),
-        "gather doesn't pick one integer label",
+        "nothing picks one integer label",
     ),
     "other tokens' sums": (lambda z, labels: (logsumexp(z[::-1], -1) - pick(z, labels)).mean(), None),
     "shifted sums": (
@@ -169,16 +215,12 @@ NEAR_MISSES = {
     ),
     "classes counted from 1": (
         lambda z, labels: -((labels[..., None] == jnp.arange(1, z.shape[-1] + 1)) * log_softmax(z)).sum(),
-        "mul doesn't pick one integer label",
+        "nothing picks one integer label",
     ),
     "filled with 1": (lambda z, labels: -pick(log_softmax(z), labels, fill_value=1).mean(), "gather"),
-    "part of the vocabulary": (
-        lambda z, labels: integer(z[..., :-1], labels // 2).mean(),
-        "slice lies between the layer and the softmax",
-    ),
     "masked logits": (
         lambda z, labels: integer(jnp.where(labels[..., None] > 1, z, 0), labels).mean(),
-        "select_n lies between the layer and the softmax",
+        "differs from token to token",
     ),
     "an activation": (lambda z, labels: integer(jnp.sin(z), labels).mean(), "sin lies between"),
     "the cap of the sum alone": (

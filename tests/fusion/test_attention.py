@@ -21,6 +21,7 @@ from tests.fusion.attentions import (
     FUSED,
     NEAR_MISSES,
     REPEATS,
+    VECTORS,
     B,
     H,
     N,
@@ -68,6 +69,12 @@ def test_a_band_is_never_stored(name):
     assert (op.scores.band, set(operands)) == (BANDS[name][1], {"query", "key", "value"})
 
 
+@pytest.mark.parametrize("name", VECTORS)
+def test_padding_and_segments_reach_the_op_as_vectors(name):
+    ((_, operands),) = calls(fusing(VECTORS[name]), *inputs())
+    assert not [aval for aval in operands.values() if {T, S} <= set(aval.shape)]
+
+
 @pytest.mark.parametrize("name", REPEATS)
 def test_keys_are_not_repeated(name):
     ((_, operands),) = calls(fusing(REPEATS[name][0]), *inputs())
@@ -109,7 +116,13 @@ def test_a_row_of_minus_infinity_is_nan(implementation, after):
 
 @pytest.mark.long
 @pytest.mark.parametrize("implementation", ["xla", "ffi"])
-@pytest.mark.parametrize("name", ["a weak fill", "padding", "two penalties", "cleared rows", "dropout"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("a weak fill", "padding", "two penalties", "cleared rows", "dropout", "a bias after the mask"),
+        *("segments, added", "segments without padding", "real keys, added", "real keys, added, then a band"),
+    ],
+)
 def test_skipped_blocks_keep_the_meaning(implementation, name):
     with jaxops.config(implementation=implementation):
         assert_same_in_float32(FUSED[name], *inputs(queries=300, keys=600))
@@ -156,6 +169,26 @@ def test_a_request_for_precision_is_kept(product, dtype):
     assert op.scores.layer.compute_dtype == dtype
 
 
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda q, k: attentions.scores(q.astype(F32) * H**-0.5, k.astype(F32)),
+        lambda q, k: attentions.scores(q.astype(F32) / jnp.sqrt(H).astype(F32), k.astype(F32)),
+        lambda q, k: H**-0.25 * attentions.scores(q.astype(F32), H**-0.25 * k.astype(F32)),
+    ],
+)
+def test_queries_and_keys_that_are_only_widened_stay_in_16_bits(product):
+    def fn(q, k, v, b):
+        return attentions.mix(jax.nn.softmax(product(q, k)).astype(v.dtype), v)
+
+    ((op, operands),) = calls(fusing(fn), *inputs(BF16))
+    assert {op.scores.layer.compute_dtype, *(aval.dtype for aval in operands.values())} == {BF16}
+    assert op.scores.scale == pytest.approx(H**-0.5)
+    assert_normwise(
+        rounding(fusing(fn))(*inputs(BF16)), f64(fn(*(x.astype(F32) for x in inputs(BF16)))), BF16
+    )
+
+
 def test_what_the_user_keeps_apart_is_left():
     fn = masking(causal)
     assert not calls(fusing(fn, full=[OP]), *inputs())
@@ -196,19 +229,56 @@ def test_layers_of_linen_and_equinox():
         assert_same_in_float32(fn, params, x)
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        jax.jit,
-        jax.checkpoint,
-        lambda fn: lambda q, *rest: lax.scan(lambda q, _: (fn(q, *rest), None), q, length=2)[0],
-    ],
-    ids=["jit", "checkpoint", "scan"],
-)
-def test_inside_calls(wrap):
-    ((op, _),) = calls(fusing(wrap(FUSED["tri"])), *inputs())
-    assert op.scores.band == (None, 0)
-    assert_same_in_float32(wrap(FUSED["tri"]), *inputs())
+def scanned(fn):
+    return lambda q, *rest: lax.scan(lambda q, _: (fn(q, *rest), None), q, length=2)[0]
+
+
+def used_twice(fn):
+    """So that the call is too long to be laid open."""
+    long = jax.jit(lambda q, *rest: fn(functools.reduce(lambda q, _: jnp.sin(q), range(70), q), *rest))
+    return lambda q, *rest: long(long(q, *rest), *rest)
+
+
+WRAPS = {
+    "jit": jax.jit,
+    "a long jit": used_twice,
+    "checkpoint": jax.checkpoint,
+    "scan": scanned,
+    "all three": lambda fn: jax.jit(scanned(jax.checkpoint(fn, prevent_cse=False))),
+}
+STORED = jnp.tri(T, S, dtype=bool)
+MADE_OUTSIDE = {
+    "tri": lambda b: causal(b),
+    "NumPy": lambda b: np.tri(T, S, dtype=bool),
+    "an array": lambda b: STORED,
+    "padded": lambda b: causal(b) & attentions.real_keys(b),
+    "segments": lambda b: causal(b) & jnp.equal(*attentions.ids(b)),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("mask", MADE_OUTSIDE)
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_mask_is_read_wherever_it_was_made(wrap, mask, is_added):
+    def fn(q, k, v, b):
+        keep = MADE_OUTSIDE[mask](b)
+        layer = attending(lambda s, mask: s + mask if is_added else jnp.where(mask, s, -1e30))
+        return WRAPS[wrap](layer)(q, k, v, jnp.where(keep, 0, -1e30) if is_added else keep)
+
+    found = calls(fusing(fn), *inputs())
+    assert {op.scores.band for op, _ in found} == {(None, 0)}
+    assert not [aval for _, operands in found for aval in operands.values() if {T, S} <= set(aval.shape)]
+    assert_same_in_float32(fn, *inputs())
+
+
+def test_one_jitted_layer_with_two_masks():
+    layer = jax.jit(scanned(attending(lambda s, keep: jnp.where(keep, s, -1e9))))
+
+    def fn(q, k, v, b):
+        return layer(layer(q, k, v, causal(b)), k, v, causal(b, 1)) + layer(q, k, v, b[0, 0] > 0)
+
+    assert [op.scores.band for op, _ in calls(fusing(fn), *inputs())] == [(None, 0), (None, 1), (None, None)]
+    assert_same_in_float32(fn, *inputs())
 
 
 @pytest.mark.long

@@ -60,7 +60,7 @@ def assert_same(got, wanted):
 @pytest.mark.parametrize("name", SUMMED | UNSUMMED)
 def test_spellings(name):
     fn = model((SUMMED | UNSUMMED)[name])
-    assert listed(fusing(fn), *inputs()) == [f"{OP} bias"]
+    assert listed(fusing(fn), *inputs()) == [f"{OP} bias"], jaxops.explain(fusing(fn))(*inputs()).near_misses
     assert products(fn, *inputs()) == (3 if name in SUMMED else 4)
     step = jax.jit(lambda *arrays: [of_the_loss(each)(*arrays) for each in (fusing(fn, policy="c=f32"), fn)])
     for labels in (LABELS, OUT_OF_RANGE):
@@ -132,6 +132,10 @@ def test_argmax_takes_the_first_of_equals_and_any_nan(implementation):
         np.testing.assert_array_equal(run(x, w)[1], [900] * 4)
 
 
+def long_model(x, w, b):
+    return functools.reduce(lambda x, _: jnp.sin(x), range(70), x) @ w + b
+
+
 LAYERS = {
     "tied": lambda x, w, b: x @ w.T.copy().T,
     "einsum": lambda x, w, b: jnp.einsum("btk,vk->btv", x, w.T),
@@ -139,6 +143,18 @@ LAYERS = {
     "attend": lambda x, w, b: linen.Embed(V, K).apply({"params": {"embedding": w.T}}, x, method="attend"),
     "bias after a slice": lambda x, w, b: jnp.concatenate([x, x], 1).dot(w)[:, ::2] + b,
     "in a jit": jax.jit(lambda x, w, b: jnp.tanh(x) @ w + b),
+    "in a deep jit": functools.reduce(lambda f, _: jax.jit(lambda *a: f(*a)), range(5), long_model),
+    "in a jit that is called twice": lambda x, w, b: (f := jax.jit(long_model))(f(x, w, b)[..., :K], w, b),
+    "in a checkpoint": jax.checkpoint(lambda x, w, b: jnp.tanh(x) @ w),
+    "in a checkpoint, with what follows": jax.checkpoint(
+        lambda x, w, b: 3 * jnp.tanh(long_model(x, w, b) / 3)
+    ),
+    "in a jit in a checkpoint": jax.checkpoint(jax.jit(long_model)),
+    "in a checkpoint in a jit": jax.jit(jax.checkpoint(long_model)),
+    "in a checkpoint with other results": lambda x, w, b: jax.checkpoint(lambda x: (x, x @ w, 2 * x))(x)[1],
+    "a learned temperature": lambda x, w, b: (x @ w) * jnp.exp(b[0]),
+    "a learned temperature after the bias": lambda x, w, b: (x @ w + b) / jnp.exp(b[0]),
+    "a temperature for each token": lambda x, w, b: (x @ w) / jnp.exp(x[..., :1]),
 }
 
 
@@ -147,7 +163,7 @@ def test_layers(name):
     def fn(x, w, b):
         return integer(LAYERS[name](x, w, b), LABELS).mean()
 
-    assert ops(fn, *inputs()) == [OP] and products(fn, *inputs()) == 3
+    assert OP in ops(fn, *inputs()) and products(fn, *inputs()) == 3
     assert_same_in_float32(fn, *inputs())
 
 

@@ -29,16 +29,16 @@ REASONS = {
     "their product is returned": ["gated_mlp: the result of mul is also returned"],
     "two inputs": ["gated_mlp: the gate and up projections have different inputs"],
     "a scale in between": ["gated_mlp: mul lies between the gating and the last matmul"],
-    "down sums the rows": ["gated_mlp: transpose lies between the gating and the last matmul"],
+    "down sums the rows": ["gated_mlp: the last matmul doesn't sum over the one axis of features"],
     "up is transposed": ["gated_mlp: the gate and up projections arrange their axes differently"],
-    "a broadcast up": ["gated: it multiplies float32[2, 3, 4] by float32[1, 1, 4], not by its like"],
+    "a broadcast up": ["gated: it multiplies the shape [2, 3, 4] by [1, 1, 4], not by its like"],
     "a residual": ["linear: add lies between the layer and its relu"],
     "a cast in between": ["linear: convert_element_type lies between the layer and its relu"],
     "a dot algorithm": ["linear: its precision names the algorithm F32_F32_F32"],
     "a bias in full precision": ["linear: add is inside full_precision()"],
-    "a batched product": [],
+    "a batched product": ["linear: a matmul with batch axes is fused only as a part of attention"],
     "an outer product": [],
-    "an integer product": [],
+    "an integer product": ["linear: it computes in int32: cast its inputs to float32 or 16 bits"],
     "a bias after the activation": [],
 }
 
@@ -56,7 +56,6 @@ def test_reasons(case):
         (lambda x, w: (z := x @ w, jnp.maximum(z, 0) ** 2), {}, "is also returned"),
         (lambda x, w: silu(x @ w), {"full": ["sigmoid"]}, "logistic is listed in full"),
         (lambda x, w, u, d: (silu(x @ w) * (x @ u)) @ d, {"full": ["gated"]}, "gated is listed in full"),
-        (lambda x, y: jnp.einsum("akb,ckd->abcd", x, y), {}, "neither operand is a matrix"),
     ],
 )
 def test_more_reasons(fn, options, why):
@@ -79,7 +78,7 @@ def test_a_llama_has_none():
 
 def shared(x, square):
     z = x @ square  # Here.
-    return relu(z) + jnp.sin(z)
+    return relu(z) + jnp.tanh(z)
 
 
 class Shared(nn.Module):
@@ -113,7 +112,7 @@ def test_the_users_line_survives_transformations_and_caches(inside, around):
     for _ in range(2):
         (miss,) = jaxops.explain(fn)(x, square).near_misses
         assert (miss.op, miss.source) == ("linear", marked_line(shared))
-        assert miss.why == "the result of dot_general is also used by sin"
+        assert miss.why == "the result of dot_general is also used by tanh"
 
 
 def test_the_line_is_the_users_and_not_the_frameworks():

@@ -66,6 +66,32 @@ SPELLINGS = {
     "fast variance": (lambda x, v: centred(x) / jnp.sqrt(mean(x**2) - mean(x) ** 2 + EPS) + v, BIASED),
     "standardize": (lambda x: jax.nn.standardize(x), LAYER),
     "two axes": (lambda x, m: jax.nn.standardize(x, (1, 2)) * m, LAYER),
+    "the mean in the bias": (
+        lambda x, v: x * (r := lax.rsqrt(variance(x) + EPS) * v) + (v[::-1] - mean(x) * r),
+        BIASED,
+    ),
+    "each term scaled": (lambda x: x * (r := (variance(x) + EPS) ** -0.5) - r * mean(x), LAYER),
+    "the scale first": (lambda x, v: (v * x - v * mean(x)) / jnp.sqrt(variance(x) + EPS), LAYER),
+    "broadcast early": (
+        lambda x: (
+            (c := x - jnp.broadcast_to(mean(x), x.shape))
+            * lax.rsqrt(jnp.broadcast_to(mean(c * c), x.shape) + EPS)
+        ),
+        LAYER,
+    ),
+    "a scale by einsum": (lambda x, v: jnp.einsum("...k,k->...k", x * rstd(x), v), RMS),
+    "squares by einsum": (
+        lambda x: x * lax.rsqrt(jnp.einsum("...k,...k->...", x, x)[..., None] / 4 + EPS),
+        RMS,
+    ),
+    "a sum": (lambda x: x * lax.rsqrt((x * x).sum(-1, keepdims=True) + EPS), RMS),
+    "a length": (lambda x: 2 * x / jnp.linalg.norm(x, axis=-1, keepdims=True), RMS),
+    "unbiased": (lambda x: centred(x) * lax.rsqrt(variance(x, ddof=1) + EPS), LAYER),
+    "a learned epsilon": (lambda x, e: x * lax.rsqrt(mean(x * x) + e[0] ** 2), RMS),
+    "an epsilon of one element": (lambda x, e: centred(x) / jnp.sqrt(variance(x) + jnp.exp(e[:1])), LAYER),
+    "an epsilon that fills an array": (lambda x: x * lax.rsqrt(mean(x * x) + np.full((3, 1), EPS, F32)), RMS),
+    "a negative epsilon": (lambda x: x * lax.rsqrt(mean(x * x) + -1e-4), RMS),
+    "a scale for each row": (lambda x, y: x * (rstd(x) * y[..., :1]), RMS),
     "Linen RMSNorm": (lambda x, v: linen(nn.RMSNorm(), x, v), RMS),
     "Linen LayerNorm": (lambda x, v: linen(nn.LayerNorm(), x, v, v[::-1]), BIASED),
     "Linen, slow": (lambda x, v: linen(nn.LayerNorm(use_fast_variance=False, use_bias=False), x, v), LAYER),
@@ -79,6 +105,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:autocast runs none")
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spellings(name):
     fn, expected = SPELLINGS[name]
@@ -104,26 +131,25 @@ NEAR_MISSES = {
     "no keepdims": (lambda square: square * lax.rsqrt((square**2).mean(0) + EPS), "not the last"),
     "another axis's sum": (
         lambda square: square * lax.rsqrt((square**2).mean(-1) + EPS),
-        "not of the array that is normalised",
+        "not that of the array",
     ),
     "two kinds of axes": (
         lambda square: (square - mean(square, 0)) * lax.rsqrt(variance(square) + EPS),
-        "over different axes",
+        "not over the axes",
     ),
-    "another array": (lambda x, y: y * rstd(x), "not of the array that is normalised"),
-    "two arrays": (lambda x, y: x * lax.rsqrt(mean(x * (x + y * 0.01)) + EPS), "not of the array"),
-    "a sum": (lambda x: x * lax.rsqrt((x * x).sum(-1, keepdims=True) + EPS), "4 values is divided by 1"),
-    "unbiased": (lambda x: centred(x) * lax.rsqrt(variance(x, ddof=1) + EPS), "4 values is divided by 3"),
+    "another array": (lambda x, y: y * rstd(x), "not that of the array"),
+    "two arrays": (lambda x, y: x * lax.rsqrt(mean(x * (x + y * 0.01)) + EPS), "add changes"),
     "fourth powers": (lambda x: x * lax.rsqrt(mean(x**4) + EPS), "not of squares"),
-    "uncentred squares": (lambda x: centred(x) * rstd(x), "its squares are not"),
+    "uncentred squares": (lambda x: centred(x) * rstd(x), "not that of the array"),
     "epsilon outside": (lambda x: centred(x) / (x.std(-1, keepdims=True) + EPS), "after the square root"),
-    "a learned epsilon": (lambda x, e: x * lax.rsqrt(mean(x * x) + e[0] ** 2), "not one constant"),
-    "a negative epsilon": (lambda x: x * lax.rsqrt(mean(x * x) + -1e-4), "not one constant"),
-    "a floor": (lambda x: x * lax.rsqrt(jnp.maximum(mean(x * x), 0.4)), "max stands where"),
-    "no gradient": (lambda x: x * lax.rsqrt(lax.stop_gradient(mean(x * x)) + EPS), "stop_gradient stands"),
+    "an epsilon for each row": (
+        lambda x, y: x * lax.rsqrt(mean(x * x) + y[..., :1] ** 2),
+        "add changes",
+    ),
+    "a floor": (lambda x: x * lax.rsqrt(jnp.maximum(mean(x * x), 0.4)), "max changes"),
+    "no gradient": (lambda x: x * lax.rsqrt(lax.stop_gradient(mean(x * x)) + EPS), "stop_gradient changes"),
     "the root is returned": (lambda x: (x * (r := rstd(x)), r), "rsqrt is also returned"),
     "a rounding": (lambda x: x * rstd(x).astype(F16).astype(F32), "rounds to float16"),
-    "a scale for each row": (lambda x, y: x * (rstd(x) * y[..., :1]), "its scale is float32[2,3,1]"),
     "full precision": (protected, "is inside"),
 }
 

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.nn import gelu, relu, sigmoid, silu
 
 import jaxops
 from tests.constants import BF16, F16, F32
-from tests.fusion.support import assert_same_in_float32, fused
+from tests.fusion.support import assert_same_in_float32, fused, fusing, inputs_of
+from tests.support import assert_tracks_float32
 
 pytestmark = pytest.mark.filterwarnings("ignore:autocast runs none")
 
@@ -78,6 +80,27 @@ def test_activations(spelling, dtype):
         assert fused(lambda x, w, u, d: (activate(x @ w) * (x @ u)) @ d, dtype=dtype) == [f"gated_mlp {name}"]
 
 
+@pytest.mark.parametrize("policy", ["c=bf16", "c=f32"])
+def test_an_activation_in_float32_between_casts(policy):
+    def widely(z):
+        return silu(z.astype(F32)).astype(z.dtype)
+
+    for fn, expected in [
+        (lambda x, w, b: widely(x @ w + b), "linear bias silu"),
+        (lambda x, y: widely(x) * y, "gated silu"),
+        (lambda x, w, u, d: (widely(x @ w) * (x @ u)) @ d, "gated_mlp silu"),
+        (
+            lambda x, w, u, d: gating(*((x @ v).astype(F32) for v in (w, u))).astype(x.dtype) @ d,
+            "gated_mlp silu",
+        ),
+    ]:
+        inputs = inputs_of(fn, BF16)
+        assert fused(fn, BF16, policy=policy) == [expected]
+        got = fusing(fn, policy=policy)(*inputs)
+        assert got.dtype == BF16
+        assert_tracks_float32(got.astype(F32), fn(*(x.astype(F32) for x in inputs)))
+
+
 def test_each_spelling_keeps_its_values():
     def fn(x, w):
         return [activate(3 * x @ w) for activate, name in SPELLINGS.values() if name]
@@ -88,6 +111,10 @@ def test_each_spelling_keeps_its_values():
 
 def mlp(x, w, u, d):
     return (silu(x @ w) * (x @ u)) @ d
+
+
+def gating(gate, up):
+    return silu(gate) * up
 
 
 def per_example(fn):
@@ -153,6 +180,41 @@ CASES = {
             (silu((x.reshape(6, 4) @ w).reshape(3, 2, 6)) * (x.reshape(6, 4) @ u).reshape(3, 2, 6)) @ d
         ),
         MLP,
+    ),
+    "two operands with three axes": (lambda x, y: jnp.einsum("akb,ckd->abcd", x, y), ["linear"]),
+    "mlp, stacked": (
+        lambda x, wt, ut, d: (
+            (silu((z := jnp.einsum("btk,nfk->btnf", x, jnp.stack([wt, ut])))[..., 0, :]) * z[..., 1, :]) @ d
+        ),
+        MLP,
+    ),
+    "mlp, stacked first": (
+        lambda x, w, u, d: gating(*jnp.einsum("btk,nkf->nbtf", x, jnp.stack([w, u]))) @ d,
+        MLP,
+    ),
+    "mlp, stacked in the middle": (
+        lambda x, w, u, d: gating(*jnp.unstack(jnp.tensordot(x, jnp.stack([w, u], 1), 1), axis=-2)) @ d,
+        MLP,
+    ),
+    "mlp, split": (lambda x, w, u, d: gating(*jnp.split(x @ jnp.hstack([w, u]), 2, -1)) @ d, MLP),
+    "mlp, split with a bias": (
+        lambda x, w, u, b, c, d: (
+            gating(*jnp.split(x @ jnp.hstack([w, u]) + jnp.hstack([b, c]), 2, -1)[::-1]) @ d
+        ),
+        ["gated_mlp bias silu"],
+    ),
+    "mlp, interleaved": (
+        lambda x, w, u, d: gating((z := x @ jnp.hstack([w, u]))[..., ::2], z[..., 1::2]) @ d,
+        MLP,
+    ),
+    "mlp, by glu": (lambda x, w, u, d: jax.nn.glu(x @ jnp.hstack([w, u])) @ d, ["gated_mlp sigmoid"]),
+    "mlp with names": (
+        lambda x, w, u, d: checkpoint_name(gating(checkpoint_name(x @ w, "gate"), x @ u), "hidden") @ d,
+        MLP,
+    ),
+    "a name before the activation": (
+        lambda x, w, b: relu(checkpoint_name(x @ w, "z") + b),
+        ["linear bias relu"],
     ),
     "mlp, then an activation": (lambda x, w, u, d: relu(mlp(x, w, u, d)), MLP),
     "mlp with an unused intermediate": (

@@ -109,7 +109,7 @@ class ForwardTask {
       const float log_sum = std::log(is_live ? sum : static_cast<float>(job_.keys));
       if (results_.lse) results_.lse[at] = largest + log_sum;
       if (results_.largest) results_.largest[at] = largest;
-      if (results_.log_sum) results_.log_sum[at] = log_sum;
+      if (results_.log_sum) results_.log_sum[at] = job_.keep && sum == 0 && is_live ? 0 : log_sum;
       if (results_.pivot) results_.pivot[at] = static_cast<std::uint32_t>(pivots_[row].key);
     }
     if (!results_.out.data) return;

@@ -205,7 +205,8 @@ inline void Differentiate(const ScoreStrip& strip, RowTerms* rows, bool notes_le
         Store(products + col, weight);
       });
     } else {
-      const bool cuts = hides && strip.masking != Masking::kAdds, keeps_bias = strip.masking == Masking::kKeepsBias;
+      const bool cuts = hides && strip.masking != Masking::kAdds,
+                 keeps_bias = strip.masking == Masking::kKeepsBias;
       ForEachGroup(cols, [&](Index col, auto lanes) JAXOPS_LAMBDA {
         const Floats weight = weight_of(Load(products + col)), keep = drops ? Load(kept.values + col) : 1.0f;
         const Floats dscore = excess_of(Load(gradients + col) * keep, col) * weight;

@@ -21,8 +21,9 @@ void ForwardHandler(const Context& context, const Call& call) {
   const auto per_row = [&](const char* name) { return call.Float32Result(name, {input.rows}, kOptional); };
   const float* traced_epsilon = call.Float32Operand("epsilon", {1}, kOptional);
   RunNormForward(context,
-                 {input, traced_epsilon ? *traced_epsilon : call.Attribute<float>("epsilon"), call.Result("out", shape, kOptional),
-                  call.Result("sum", shape, kOptional), per_row("mean"), per_row("rstd")},
+                 {input, traced_epsilon ? *traced_epsilon : call.Attribute<float>("epsilon"),
+                  call.Result("out", shape, kOptional), call.Result("sum", shape, kOptional), per_row("mean"),
+                  per_row("rstd")},
                  ReadGain(call, input.cols), call.Operand("bias", {input.cols}, kOptional));
 }
 

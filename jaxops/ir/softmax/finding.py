@@ -38,7 +38,9 @@ def _paths_back(graph: Graph, end: Equation, passes: Callable[[Equation], bool])
     for path in (paths[index] for index in range(_FARTHEST) if index < len(paths)):
         yield path
         if path[0] is end or passes(path[0]):
-            inputs = [var for var in variables(path[0].invars) if getattr(var.aval, "dtype", None) != np.bool_]
+            inputs = [
+                var for var in variables(path[0].invars) if getattr(var.aval, "dtype", None) != np.bool_
+            ]
             size = max(map(element_count, inputs), default=0)
             for maker in (graph.maker(var) for var in inputs if element_count(var) == size):
                 if maker and maker not in seen:
@@ -71,9 +73,8 @@ def _purpose(graph: Graph, exp: Equation, logs: list[Equation], paths: list[list
         is_large = size <= 2 * element_count(eqn.outvars[0]) <= 2 * size
         return is_large and eqn.primitive.name not in ("dot_general", "log", *_PICKS)
 
-    after_logs = [
-        eqn for log in logs for eqn, _ in _reached(graph, log.outvars[0], _named(*_AFTER_THE_SUM, "sub"))
-    ]
+    is_linear = _named(*_AFTER_THE_SUM, "div", "reduce_sum", "sub")
+    after_logs = [eqn for log in logs for eqn, _ in _reached(graph, log.outvars[0], is_linear)]
     is_batched = any(path[0].params["dimension_numbers"][1][0] for path in paths)
     for each in (exp, *filter(_named("exp"), after_logs)):
         for eqn, var in _reached(graph, each.outvars[0], keeps_weights):

@@ -125,7 +125,7 @@ def _stored(value: float, dtype: np.dtype = FLOAT32) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Affine:
-    """Stages without a tanh. The constant `scale` comes first, so the others are in the units of the result."""
+    """Stages without a tanh. The constant `scale` comes first, so the others are in the result's units."""
 
     scale: float = 1.0
     stages: tuple[Weights | Bias | Mask, ...] = ()

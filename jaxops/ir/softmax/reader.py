@@ -17,7 +17,7 @@ from jaxops.ir.axes import MOVES, Axes, Layout, across, after, covered, joined
 from jaxops.ir.conditions import Weights
 from jaxops.ir.graph import Graph, UnlikeError, fits_our_ops, is_float_cast, is_rounding, why_unfit
 from jaxops.ir.jaxprs import Equation, Var
-from jaxops.ir.softmax.formula import Affine, Formula, Mask, Rounding, around_tanh, stages_of, weighing
+from jaxops.ir.softmax.formula import Affine, Formula, Mask, Rounding, Stage, around_tanh, stages_of, weighing
 from jaxops.ir.terms import Term
 
 # max(z) has a derivative that no kernel gives, so it must cancel. The stopped ones have none.
@@ -102,7 +102,7 @@ class Reader:
 
     def _along(self, path: Sequence[Equation], start: Layout) -> tuple[Formula, Layout]:
         """The stages that make z, and the layout of what is summed."""
-        graph, formula, layout = self.graph, [], start
+        graph, formula, layout = self.graph, list[Stage](), start
         made = {self.product.outvars[0]}
         for eqn in graph.following(made, made.__contains__):
             if eqn is self.total:
@@ -185,7 +185,10 @@ class Reader:
             return self._of_two(eqn, Value(value.layout, Sum(), Form.EXP, Weights(numerator)), value)
         if value.is_bare(Form.SUM) and value.terms.get(Z, 0) > 0 and not weights:
             stages = stages_of(self.graph, eqn, var, value.layout) or ()
-            is_hidden = [isinstance(each, Mask) and each.fill == -math.inf and set(each.conditions) <= self._hidden() for each in stages]
+            is_hidden = [
+                isinstance(each, Mask) and each.fill == -math.inf and set(each.conditions) <= self._hidden()
+                for each in stages
+            ]
             return value if is_hidden == [True] else None  # As in log_softmax(where=).
         if not weights or not (weights.is_constant or value.is_large):
             return None

@@ -137,14 +137,14 @@ class Formulas:
             }
             sums = {name: jnp.where(is_live(tile), each, dead.get(name, 0)) for name, each in sums.items()}
         largest, total, value = sums["largest"], sums["total"] + sums["own"], sums["value"]
-        log_sum, keep_scale = jnp.log(total), self.scores.keep_scale
+        keep_scale = self.scores.keep_scale
         divisor = jnp.where(total == 0, 1, total) if "keep" in tile else total
         out = (sums["out"] + sums["own"] * value) / divisor * keep_scale
         beyond_value = (sums["out"] - sums["total"] * value) / divisor * keep_scale
         statistics = {
-            "lse": largest + log_sum,
+            "lse": largest + jnp.log(total),
             "largest": largest,
-            "log_sum": log_sum,
+            "log_sum": jnp.log(divisor),
             "pivot": sums["pivot"],
         }
         return with_remainder(out, value * keep_scale, beyond_value, out_dtype) | statistics
@@ -168,7 +168,7 @@ class Formulas:
         if "along" in tile:
             is_pivot = self._dropped(tile, tile["keys"] == tile["pivot"])
             return jnp.where(is_pivot, tile["excess"], dweights - tile["along"])
-        total = weights.sum(-1, keepdims=True)
+        total = jnp.maximum(weights.sum(-1, keepdims=True), jnp.finfo(weights.dtype).tiny)
         for _ in range(2):  # The second time takes away what float32 couldn't hold of the mean.
             dweights -= (weights * dweights).sum(-1, keepdims=True) / total
         return dweights

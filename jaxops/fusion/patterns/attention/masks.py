@@ -121,13 +121,11 @@ def _meaning(affine: Affine, bands: dict[Condition, Band | None], roles: Roles) 
     penalties = {stage: mask for stage in affine.stages if (mask := _as_penalty(stage))}
     every = [*affine.masks, *penalties.values()]
     # Where each query sees some key, it doesn't matter how the others were hidden.
-    if (
-        len(every) == len(affine.stages)
-        and all(bands.values())
-        and all(mask.fill <= HIDING_BIAS for mask in every)
-    ):
-        if not _intersection(bands.values()).has_empty_rows(size_of(roles.queries), size_of(roles.keys)):
-            return _Meaning(Masking.REPLACES, Mask(tuple(bands), DEFAULT_FILL), Affine())
+    are_bands = len(every) == len(affine.stages) and all(bands.values())
+    sizes = size_of(roles.queries), size_of(roles.keys)
+    hide = are_bands and all(mask.fill <= HIDING_BIAS for mask in every)
+    if hide and not _intersection(bands.values()).has_empty_rows(*sizes):
+        return _Meaning(Masking.REPLACES, Mask(tuple(bands), DEFAULT_FILL), Affine())
     infinite = {stage: mask for stage, mask in penalties.items() if mask.fill == -math.inf}
     affine = Affine(stages=tuple(infinite.get(stage, stage) for stage in affine.stages))
     if not affine.masks:

@@ -75,7 +75,8 @@ def possible_roles(terms: dict[str, Term], softmax: Axes, out: Layout, at: Equat
         tuple(shared[-1:] * has_heads),
     )
     value_size = tuple(axis for axis in value if axis not in key)
-    for rows in [(axis,) for axis in sorted(free, key=lambda axis: -axis.size)] or [()]:
+    choices: list[Axes] = [(axis,) for axis in sorted(free, key=lambda axis: -axis.size)]
+    for rows in choices or [()]:
         yield Roles(
             batch, heads, tuple(axis for axis in free if axis not in rows), rows, keys, size, value_size
         )

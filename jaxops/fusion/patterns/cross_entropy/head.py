@@ -103,4 +103,6 @@ class Logits:
         layer = make_layer(
             dtype, product.params["precision"] or lax.Precision.DEFAULT, transpose_w=matmul.transpose_w
         )
-        return Head(layer, abs(unit), outer and abs(outer.scale), bool(outer and outer.masks)), inputs
+        return Head(
+            layer, abs(unit), abs(outer.scale) if outer else None, bool(outer and outer.masks)
+        ), inputs

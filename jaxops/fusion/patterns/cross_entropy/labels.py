@@ -78,11 +78,7 @@ def _compared(condition: Condition, tokens: Axes, classes: Axes) -> Labels | Non
     if len(condition.terms) != 2 or condition.key is not itself:
         return None
     for labels, counted in (condition.terms, condition.terms[::-1]):
-        if (
-            jnp.issubdtype(labels.dtype, jnp.integer)
-            and not labels.spans(classes)
-            and not counted.spans(tokens)
-        ):
+        if jnp.issubdtype(labels.dtype, jnp.integer) and not labels.spans(classes):
             values = counted.source.folded(Layout((tokens, classes)))
             if values is not None and np.array_equal(values, [np.arange(size_of(classes))]):
                 return Labels(labels, OutOfRange.ZERO)
@@ -109,7 +105,8 @@ def targets_in(weights: Weights, tokens: Axes, classes: Axes) -> Targets | None:
                 conditions=tuple(each for each in weights.conditions if Choice((each,), 1, 0) != choice),
                 choices=tuple(each for each in weights.choices if each is not choice),
             )
-            found = Targets(labels, *choice[1:][:: 1 if condition.truth else -1], rest)
+            on, off = (choice.on, choice.off) if condition.truth else (choice.off, choice.on)
+            found = Targets(labels, on, off, rest)
             break
     of_classes, _ = found.rest.split(classes)
     is_sharded = any(axis.is_sharded for axis in (*tokens, *classes))

@@ -61,7 +61,7 @@ def region_of(reader: LossReader) -> Region:
         at = next((eqn for eqn in reader.strangers if eqn.primitive.name in _PICKS), reader.total)
         raise UnlikeError(at, "nothing picks one integer label for each token, by a gather or a one-hot")
     labels, tokens = _labels_in(picked)[0], _tokens_of(picked)
-    steps = [graph.maker(var) for var in known]
+    steps: list[Equation] = [graph.maker(var) for var in known]
     exits, kept, errors = {}, set(steps), []
     for eqn in reversed(steps):
         var = eqn.outvars[0]

@@ -112,11 +112,9 @@ def _find(graph: Graph, end: Equation) -> Iterator[Match | Miss]:
                 misses.append(Miss(hidden.gating.product, why))
             else:
                 yield _match(hidden, down, summed[0])
-        if end is down.product and not any(_hidden_at(graph, var)):
-            if step := graph.step_after(lambda var: any(_hidden_at(graph, var, 0)), var):
-                misses.append(
-                    Miss(step, f"{step.primitive.name} lies between the gating and the last matmul")
-                )
+        is_apart = end is down.product and not any(_hidden_at(graph, var))
+        if is_apart and (step := graph.step_after(lambda var: any(_hidden_at(graph, var, 0)), var)):
+            misses.append(Miss(step, f"{step.primitive.name} lies between the gating and the last matmul"))
     if end.primitive.name == "dot_general":
         yield from misses
 

@@ -24,7 +24,7 @@ def _can_merge(axes: Axes) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Matmul:
-    """`x @ w`. The axes that it sums and the features may each be several, as they are for attention heads."""
+    """`x @ w`. It may sum several axes, and have several of features, as for attention heads."""
 
     product: Equation
     side: int  # Which of its operands w is.
@@ -143,7 +143,7 @@ def _extended(graph: Graph, dense: Dense, eqn: Equation) -> Dense | None:
 
 
 def _readings(graph: Graph, product: Equation) -> list[Dense]:
-    """With either operand as the weight, the plainest first. Axes are named by their roles, so layers compare."""
+    """With either operand as the weight, the plainest first. Axes are named by role, so layers compare."""
     found = []
     for side in () if why_unsupported(product) else (1, 0):
         *layouts, out = across(product, 1 - side, Layout.of(product.invars[1 - side], "x"), "w")

@@ -87,9 +87,9 @@ def _find(graph: Graph, end: Equation) -> Iterator[Match | Miss]:
         for dense in _whole_layers(graph, activation.z):
             if not cast or (dense.is_widened and out.aval.dtype == dense.product.outvars[0].aval.dtype):
                 yield _match(dense, activation, cast)
-        if not cast and not is_layer(graph, activation.z):
-            if step := graph.step_after(functools.partial(is_layer, graph), activation.z):
-                yield Miss(step, f"{step.primitive.name} lies between the layer and its {activation.name}")
+        is_apart = not cast and not is_layer(graph, activation.z)
+        if is_apart and (step := graph.step_after(functools.partial(is_layer, graph), activation.z)):
+            yield Miss(step, f"{step.primitive.name} lies between the layer and its {activation.name}")
     if name in ("add", "dot_general"):
         yield from map(_match, _whole_layers(graph, out))
     if name in PRODUCTS and not is_layer(graph, out):

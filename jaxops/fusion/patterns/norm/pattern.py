@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from jaxops.base.dtypes import FLOAT32
 from jaxops.fusion.pattern import Match, Miss, Pattern, with_terms
 from jaxops.fusion.patterns.norm.call import NormCall
-from jaxops.fusion.patterns.norm.polynomials import Polynomial, monomial
+from jaxops.fusion.patterns.norm.polynomials import ONE, ZERO, Polynomial, monomial
 from jaxops.fusion.patterns.norm.reader import MEAN, OWN, RSTD, NormReader, X, inputs_of
 from jaxops.ir.arranging import refined
 from jaxops.ir.axes import VIEWS, Layout, size_of
@@ -17,29 +17,29 @@ from jaxops.ir.roots import ROOTS, Root, root_at
 from jaxops.ir.terms import Term
 from jaxops.ops.norm.rule import LayerNorm, Norm, RmsNorm
 
-_ONE = Polynomial.single(1)
-
 
 def _affine(reader: NormReader, var: Var) -> dict[str, Polynomial] | None:
     """If it is the norm times a scale, plus a bias: those that it has."""
     assert reader.radicand
     layout, polynomial = reader.known[var]
-    parts, nothing = polynomial.by_powers_of(OWN), Polynomial({})
+    parts = polynomial.by_powers_of(OWN)
     scale, bias = parts.pop(monomial((X, 1), (RSTD, 1)), None), parts.pop(monomial(), None)
-    shift = parts.pop(monomial((MEAN, 1), (RSTD, 1)), nothing)
+    shift = parts.pop(monomial((MEAN, 1), (RSTD, 1)), ZERO)
     if not scale or parts or layout.is_broadcast or not shift.is_close(scale.times(-reader.radicand.centres)):
         return None
-    return ({} if scale.is_close(_ONE) else {"scale": scale}) | ({"bias": bias} if bias else {})
+    return ({} if scale.is_close(ONE) else {"scale": scale}) | ({"bias": bias} if bias else {})
 
 
 def _rows(reader: NormReader, out: Layout) -> Layout:
-    """The result's, with the features made one."""
-    layouts = refined(out, Layout((reader.features,)))
-    own, features = layouts or (out, Layout(()))
-    last = own.axes[len(own.axes) - len(features.axes) :]
-    if not last or set(last) != set(features.axes):
+    """The result's or else the input's, with the features last and made one."""
+    for layout in (out, reader.x.layout):
+        own, features = refined(layout, Layout((reader.features,))) or (layout, Layout(()))
+        last = own.axes[len(own.axes) - len(features.axes) :]
+        if last and set(last) == set(features.axes):
+            break
+    else:
         places = [place for place, dim in enumerate(own.dims) if set(dim) & set(features.axes)]
-        raise UnlikeError(reader.root, f"it normalises the axes {places} of {list(out.shape)}, not the last")
+        raise UnlikeError(reader.root, f"it normalises the axes {places} of {list(own.shape)}, not the last")
     if any(axis.is_sharded for axis in last):
         raise UnlikeError(reader.root, "the axis that it normalises is sharded, and the op would gather it")
     first = next(place for place, dim in enumerate(own.dims) if last[0] in dim)
@@ -116,9 +116,10 @@ def _matches(
 
 def _results(reader: NormReader) -> list[tuple[Var, dict[str, Polynomial], bool]]:
     """The longest first. Only if none has the op's own scale and bias, the shortest of the others."""
-    own, others = [], []
+    own: list[tuple[Var, dict[str, Polynomial], bool]] = []
+    others = own.copy()
     for var in list(reader.known)[1:] if reader.radicand else ():
-        eqn = reader.graph.maker(var)
+        eqn: Equation = reader.graph.maker(var)
         if (
             not (eqn.primitive.name in VIEWS or is_widening(eqn))
             and (affine := _affine(reader, var)) is not None
@@ -133,21 +134,17 @@ def _results(reader: NormReader) -> list[tuple[Var, dict[str, Polynomial], bool]
 def _why_no_norm(reader: NormReader, root: Root) -> Miss:
     graph, at = reader.graph, reader.root
     goal = root.division.outvars if reader.radicand else at.invars
-    start = graph.places.get(graph.maker(reader.x.var), -1)
-    near = graph.leading_to(goal, lambda var: graph.places[graph.maker(var)] > start)
+    near = graph.leading_to(goal, lambda var: graph.place_of(var) > graph.place_of(reader.x.var))
     step = next((eqn for eqn in reader.strangers if eqn in near), None)
+    if not reader.radicand and step is None:
+        return Miss(at, "what is under the root is not a variance or a mean square, plus epsilon")
     if step is None or step is root.division:
-        what = (
-            "what it divides is not the array of its variance, centred alike"
-            if reader.radicand
-            else "what is under the root is not a variance or a mean square, plus epsilon"
-        )
-        return Miss(at, what)
+        if (added := next(iter(graph.users(at.outvars[0], "add")), None)) in near:
+            return Miss(added, "epsilon is added after the square root, and the op adds it before")
+        return Miss(at, "the variance is not that of the array that it divides")
     if step.primitive.name == "reduce_sum":
         return Miss(step, "a sum is not over the axes that it normalises, or their size is symbolic")
-    return Miss(
-        step, f"{step.primitive.name} takes a part of the norm in a way that the op has no argument for"
-    )
+    return Miss(step, f"{step.primitive.name} changes the mean or the variance, where only one epsilon may")
 
 
 def _readers(graph: Graph, eqn: Equation) -> tuple[Root | None, list[NormReader]]:

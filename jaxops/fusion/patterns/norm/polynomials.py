@@ -73,3 +73,6 @@ class Polynomial:
         return self.terms.keys() == other.terms.keys() and all(
             math.isclose(value, other.terms[key], rel_tol=TOLERANCE) for key, value in self.terms.items()
         )
+
+
+ZERO, ONE = Polynomial({}), Polynomial.single(1)

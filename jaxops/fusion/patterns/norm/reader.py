@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import Literal
 
 from jaxops.base.dtypes import FLOAT32
-from jaxops.fusion.patterns.norm.polynomials import Polynomial, monomial
+from jaxops.fusion.patterns.norm.polynomials import ZERO, Polynomial, monomial
 from jaxops.ir.axes import VIEWS, Axes, Layout, after, covered, joined, overlap, size_of
 from jaxops.ir.graph import Graph, fits_our_ops, is_float_cast
 from jaxops.ir.jaxprs import Equation, Var, element_count
@@ -39,7 +39,7 @@ class Radicand(NamedTuple):
     def of(cls, polynomial: Polynomial) -> "Radicand | None":
         parts = polynomial.by_powers_of(OWN)
         epsilon, factor = (
-            parts.pop(monomial(), Polynomial({})),
+            parts.pop(monomial(), ZERO),
             polynomial.terms.get(monomial((SQUARES, 1)), 0),
         )
         rest = polynomial + epsilon.times(-1)
@@ -119,7 +119,7 @@ class NormReader:
         return is_small and not symbols.isdisjoint(OWN) and (RSTD in symbols or not has_rows)
 
     def _named(self, layout: Layout) -> Layout:
-        """A statistic may meet the scale before it meets x. Their new axes are then taken for the features."""
+        """A statistic may meet the scale before it meets x. Its new axes are then the features."""
         if not layout.is_broadcast or overlap(layout.axes, self.features):
             return layout
         places = [place for place, dim in enumerate(layout.dims) if dim and not dim[0].origin]
@@ -154,7 +154,7 @@ class NormReader:
         if name == "reduce_sum":
             is_over_features = covered(first.layout.along(params["axes"])) == covered(self.features)
             total = self._summed(first.polynomial) if is_over_features else None
-            return total and Value(first.layout.without(params["axes"]), total)
+            return Value(first.layout.without(params["axes"]), total) if total else None
         if eqn is self.root:
             self.radicand = found = Radicand.of(first.polynomial)
             power = exponent_of(self.graph, eqn) or 0
@@ -163,7 +163,7 @@ class NormReader:
             )
         if name not in ("add", "div", "max", "mul", "neg", "sub"):
             raised = first.polynomial.power(exponent_of(self.graph, eqn)) if inputs[0] else None
-            return raised and first._replace(polynomial=raised)
+            return Value(first.layout, raised) if raised else None
         if not (layout := joined([each.layout for each in inputs if each], eqn.outvars[0].aval.shape)):
             return None
         layout = layout if all(inputs) else self._named(layout)
@@ -172,7 +172,7 @@ class NormReader:
             for each, var in zip(inputs, eqn.invars, strict=True)
         ]
         result = None if None in operands else _arithmetic(name, *operands)
-        return result and Value(layout, result)
+        return Value(layout, result) if result else None
 
     def _summed(self, polynomial: Polynomial) -> Polynomial | None:
         if polynomial.symbols - {X, MEAN} or not isinstance(count := size_of(self.features), int):
@@ -181,12 +181,10 @@ class NormReader:
         parts = polynomial.by_powers_of([X])
         if not parts.keys() <= means.keys():
             return None
-        return sum(
-            (rest * Polynomial.single(count, *means[key]) for key, rest in parts.items()), Polynomial({})
-        )
+        return sum((rest * Polynomial.single(count, *means[key]) for key, rest in parts.items()), ZERO)
 
 
-def _arithmetic(name: str, a: Polynomial, b: Polynomial = Polynomial({})) -> Polynomial | None:
+def _arithmetic(name: str, a: Polynomial, b: Polynomial = ZERO) -> Polynomial | None:
     if name == "max":  # A floor of 0 changes no true variance.
         variance = a if b.number == 0 else b if a.number == 0 else None
         return (
