@@ -22,8 +22,8 @@ VERSION_TESTS := README.md tests/ir tests/amp tests/dispatch tests/testing tests
 IN_PARALLEL := $(PYTEST) -q -n 2 --dist worksteal
 ON_THE_CPU := -m 'not (slow or pretrained or accelerator)'
 
-.PHONY: api demo test test-long test-full test-versions test-nnx test-slow test-pretrained test-accelerators \
-	compile-accelerators compile-tpu bench lint format test-native test-install clean
+.PHONY: api demo test test-long test-full test-versions test-nnx test-slow test-pretrained test-outside \
+	test-accelerators compile-accelerators compile-tpu bench lint format test-native test-install clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/train_lm.py $(ARGS)
@@ -49,6 +49,15 @@ test-slow: $(VENV)/installed
 test-pretrained: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet torch transformers
 	$(PYTEST) -m pretrained $(ARGS)
+
+# The libraries bring many packages, so they get an environment of their own.
+test-outside: VENV := .venv-outside
+test-outside:
+	$(MAKE) VENV=$(VENV) $(VENV)/installed
+	$(VENV)/bin/python -m pip install --quiet -r tests/outside/requirements.txt
+	@# It would bring TensorFlow, which its models don't need.
+	$(VENV)/bin/python -m pip install --quiet --no-deps keras-hub==0.32.0
+	$(VENV)/bin/python -m pytest -q -n 2 --dist worksteal tests/outside/test_outside.py $(ARGS)
 
 test-accelerators: $(VENV)/installed
 	$(IN_PARALLEL) --cover=values -m 'accelerator and not slow' --hypothesis-profile=few $(ARGS)

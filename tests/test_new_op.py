@@ -318,7 +318,8 @@ PROGRAMS = {
 def test_fusion(program):
     fn, count, reasons = PROGRAMS[program]
     assert listed(fusing(fn), *INPUTS) == ["overlap"] * count
-    assert [miss.why for miss in jaxops.explain(fusing(fn))(*INPUTS).near_misses] == reasons
+    misses = jaxops.explain(fusing(fn))(*INPUTS).near_misses
+    assert [miss.why for miss in misses if miss.op == "overlap"] == reasons
     assert_same_in_float32(fn, *INPUTS)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 # A layer of theirs is known by the line that calls it.
-_LIBRARIES = ("equinox", "flax", "haiku", "jax", "jaxlib", "jaxops", "optax")
+_LIBRARIES = ("equinox", "flax", "haiku", "jax", "jaxlib", "jaxops", "keras", "optax")
 _BLAME = "Under autocast, this came from"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 

@@ -9,7 +9,7 @@ from jaxops.base import compat
 from jaxops.base.sources import user_line
 from jaxops.fusion.matcher import Found
 from jaxops.fusion.scopes import NearMiss
-from jaxops.fusion.sites import PRODUCTS, Site, site_at, why_left
+from jaxops.fusion.sites import PRODUCTS, Occurrence, site_at, why_left
 from jaxops.ir.cache import JaxprCache
 from jaxops.ir.calls import Call, call_kind, inner_jaxprs, is_call, trips
 from jaxops.ir.graph import Graph
@@ -37,7 +37,7 @@ def line_of(graph: Graph, eqn: Equation) -> str:
     return user_line([each.source_info.traceback for each in (eqn, *calls)])
 
 
-def _primitive(graph: Graph, site: Site) -> str:
+def _primitive(graph: Graph, site: Occurrence) -> str:
     return graph.written(site.steps[0]).primitive.name
 
 

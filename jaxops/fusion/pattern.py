@@ -12,7 +12,7 @@ from jaxops.dispatch import Op
 from jaxops.ir.custom_rules import Unary
 from jaxops.ir.graph import Graph
 from jaxops.ir.jaxprs import Equation, Var, variables
-from jaxops.ir.terms import Known, Term
+from jaxops.ir.terms import Bindings, Term
 
 
 class Autocast(Protocol):
@@ -105,7 +105,7 @@ class Pattern:
 
 
 def with_terms(
-    operands: Mapping[str, Var], terms: Iterable[Term], run: Callable[[Known, Autocast, Arrays], Arrays]
+    operands: Mapping[str, Var], terms: Iterable[Term], run: Callable[[Bindings, Autocast, Arrays], Arrays]
 ) -> dict[str, Any]:
     """A match's `operands` and `run`, for a function that also evaluates these terms."""
     needed = dict.fromkeys(variables(var for term in terms for var in term.operands))

@@ -18,24 +18,24 @@ _OF_PURPOSES = {
 }
 
 
-class Site(NamedTuple):
+class Occurrence(NamedTuple):
     kind: str  # As the summary has it.
     op: str
     steps: tuple[Equation, ...]  # The first is where its pattern looks for it.
 
 
-def site_at(graph: Graph, eqn: Equation) -> Site | None:
+def site_at(graph: Graph, eqn: Equation) -> Occurrence | None:
     name = eqn.primitive.name
     if name in PRODUCTS or (name == "reduce_sum" and graph.written(eqn).primitive.name in PRODUCTS):
-        return Site("matmuls", "linear", (eqn,))
+        return Occurrence("matmuls", "linear", (eqn,))
     if name == "reduce_sum" and (softmax := graph.analysis(softmax_at, eqn)):
-        return Site(*_OF_PURPOSES[softmax.purpose], (eqn, softmax.exp))
+        return Occurrence(*_OF_PURPOSES[softmax.purpose], (eqn, softmax.exp))
     if name in ROOTS and (root := graph.analysis(root_at, eqn)):
-        return Site("norms", "rms_norm", (eqn, root.sums[0], root.division))
+        return Occurrence("norms", "rms_norm", (eqn, root.sums[0], root.division))
     return None
 
 
-def why_left(site: Site) -> str:
+def why_left(site: Occurrence) -> str:
     """If no pattern has a reason."""
     if site.op == "softmax":
         return "no op takes a softmax that is neither attention nor a loss, so it runs in float32"

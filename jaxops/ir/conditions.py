@@ -15,7 +15,7 @@ from jax import Array
 from jaxops.base.dtypes import FLOAT32
 from jaxops.ir import elementwise
 from jaxops.ir.axes import Axes, Layout, overlap
-from jaxops.ir.terms import Known, Term
+from jaxops.ir.terms import Bindings, Term
 
 _DEEPEST, _MOST_CONDITIONS = 24, 16
 
@@ -56,12 +56,12 @@ def terms_of(conditions: Iterable[Condition]) -> list[Term]:
     return [term for condition in conditions for term in condition.terms]
 
 
-def all_hold(conditions: Iterable[Condition], known: Known, target: Layout) -> Array:
+def all_hold(conditions: Iterable[Condition], known: Bindings, target: Layout) -> Array:
     tests = (each.holds(*(term.evaluated(known, target) for term in each.terms)) for each in conditions)
     return functools.reduce(operator.and_, tests)
 
 
-class Choice(NamedTuple):
+class TwoValued(NamedTuple):
     """An array that is `on` where the conditions hold, and `off` elsewhere. Without any, a constant."""
 
     conditions: Conditions
@@ -77,7 +77,7 @@ class Choice(NamedTuple):
         return (Condition((term,), truth=bool(self.off)),) if bool(self.on) != bool(self.off) else None
 
 
-def _of_choices(term: Term, parts: list[Choice]) -> Choice | None:
+def _of_choices(term: Term, parts: list[TwoValued]) -> TwoValued | None:
     """A step on one or two choices is a choice if a single combination of them differs from the rest."""
     varying = {
         part.conditions: (part, own) for part, own in zip(parts, term.inputs, strict=True) if part.conditions
@@ -94,7 +94,7 @@ def _of_choices(term: Term, parts: list[Choice]) -> Choice | None:
         outcomes.setdefault(float(elementwise.computed(term.step, operands)), []).append(truths)
     on, *others = sorted(outcomes, key=lambda value: len(outcomes[value]))
     if not others:
-        return Choice((), on, on)
+        return TwoValued((), on, on)
     if len(others) > 1 or len(outcomes[on]) > 1:
         return None
     sides: list[Any] = [
@@ -102,7 +102,7 @@ def _of_choices(term: Term, parts: list[Choice]) -> Choice | None:
     ]
     if None in sides or sum(map(len, sides)) > _MOST_CONDITIONS:
         return None
-    return Choice(tuple(dict.fromkeys(itertools.chain(*sides))), on, others[0])
+    return TwoValued(tuple(dict.fromkeys(itertools.chain(*sides))), on, others[0])
 
 
 def _unconverted(term: Term) -> Term:
@@ -126,48 +126,48 @@ def _tested(term: Term, key: Callable[[Any], Any], depth: int) -> Conditions:
     return Condition(tuple(term.inputs), _sign), *(Condition((own,), _sign) for own in term.inputs)
 
 
-def _of_comparison(term: Term, depth: int) -> Choice:
+def _of_comparison(term: Term, depth: int) -> TwoValued:
     name, inputs = term.name, term.inputs
     if name == "convert_element_type" or (name in ("eq", "ne", "gt") and inputs[1].number == 0):
         holds = _tested(inputs[0], _is_positive if name == "gt" else itself, depth)
     elif name in ("eq", "ne") and not any(jnp.issubdtype(own.dtype, jnp.floating) for own in inputs):
-        return Choice((Condition(tuple(inputs)),), name == "eq", name != "eq")
+        return TwoValued((Condition(tuple(inputs)),), name == "eq", name != "eq")
     else:
-        return Choice((Condition((term,)),), True, False)
-    return Choice(holds, name != "eq", name == "eq")
+        return TwoValued((Condition((term,)),), True, False)
+    return TwoValued(holds, name != "eq", name == "eq")
 
 
-def _of_stored(term: Term) -> Choice | None:
+def _of_stored(term: Term) -> TwoValued | None:
     """An array of zeros and one other value."""
     constants = term.graph.constants
     array = constants.array(term.var) if term.var in constants and not term.step else None
     if array is None or len(np.unique(array.flat[:64])) > 2 or len(values := np.unique(array)) != 2:
         return None
-    return Choice((Condition((term,)),), float(values.sum()), 0.0) if 0 in values else None
+    return TwoValued((Condition((term,)),), float(values.sum()), 0.0) if 0 in values else None
 
 
-def choice_of(term: Term, depth: int = _DEEPEST) -> Choice | None:
+def choice_of(term: Term, depth: int = _DEEPEST) -> TwoValued | None:
     """Booleans always are one."""
     if term.number is not None:
-        return Choice((), term.number, term.number)
+        return TwoValued((), term.number, term.number)
     known = term.graph.analysis(_known_choices)
     if term not in known:
         known[term] = _choice(term, depth)
     return known[term]
 
 
-def _known_choices(graph: Any) -> dict[Term, Choice | None]:
+def _known_choices(graph: Any) -> dict[Term, TwoValued | None]:
     return {}
 
 
-def _choice(term: Term, depth: int) -> Choice | None:
+def _choice(term: Term, depth: int) -> TwoValued | None:
     if depth > 0 and term.step:
         parts: list[Any] = list(itertools.takewhile(bool, (choice_of(own, depth - 1) for own in term.inputs)))
         if len(parts) == len(term.inputs) and (found := _of_choices(term, parts)):
             return found
         if term.dtype == np.bool_:
             return _of_comparison(term, depth - 1)
-    return Choice((Condition((term,)),), True, False) if term.dtype == np.bool_ else _of_stored(term)
+    return TwoValued((Condition((term,)),), True, False) if term.dtype == np.bool_ else _of_stored(term)
 
 
 def conditions_for(term: Term, truth: bool) -> Conditions:
@@ -185,7 +185,7 @@ class Weights:
 
     scale: float = 1.0
     conditions: Conditions = ()
-    choices: tuple[Choice, ...] = ()  # Those without a 0.
+    choices: tuple[TwoValued, ...] = ()  # Those without a 0.
     factors: tuple[Term, ...] = ()
     divisors: tuple[Term, ...] = ()
 
@@ -227,7 +227,7 @@ class Weights:
     def applied(
         self,
         array: Array,
-        known: Known,
+        known: Bindings,
         target: Layout,
         guard: Callable[[Array, bool], Array] = lambda x, divides: x,
     ) -> Array:

@@ -17,7 +17,7 @@ from jaxops.ir.jaxprs import Equation, Var
 
 TRANSPARENT = (*VIEWS, "convert_element_type")
 _MOST_VIEWS, _DEEPEST = 16, 6
-Known = Mapping[Var, Array]
+Bindings = Mapping[Var, Array]
 
 
 class Term:
@@ -119,7 +119,7 @@ class Term:
         """Given its variable's array."""
         return arranged(array, self.layout, target)
 
-    def evaluated(self, known: Known, target: Layout) -> Array:
+    def evaluated(self, known: Bindings, target: Layout) -> Array:
         """It has the size 1 along each dimension that it doesn't span. A float may have another width."""
         if (scalar := self.graph.constants.scalar(self.var)) is not None:
             return jnp.full([1] * len(target.dims), scalar, self.dtype)

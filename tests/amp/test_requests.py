@@ -228,8 +228,10 @@ def scoped(x, w):
 @pytest.mark.parametrize("pattern", ["tail", " logits\n", "^tail/log", re.compile("TAIL", re.IGNORECASE)])
 def test_full_scopes_leaves_a_named_region_in_float32(cast, pattern, level):
     fn = cast(scoped, level=level, low=["matmul"], full_scopes=[pattern])
-    assert product_dtypes(fn, X, W) == ["bf16", "bf16", "f32", "f32"]
+    assert sorted(product_dtypes(fn, X, W)) == ["bf16", "bf16", "f32", "f32"]
     assert sorted(reasons(fn, X, W)) == ["", "it is in full_scopes"]
+    body = rounding(cast(head, level=level, low=["matmul"]))(X, W / 8)
+    assert_normwise(rounding(fn)(X, W), f64(body) @ f64(W))
 
 
 @each_call

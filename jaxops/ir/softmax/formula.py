@@ -25,7 +25,7 @@ from jaxops.ir.conditions import (
 )
 from jaxops.ir.graph import Graph, is_rounding
 from jaxops.ir.jaxprs import Equation, Var
-from jaxops.ir.terms import Known, Term
+from jaxops.ir.terms import Bindings, Term
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,13 +35,13 @@ class Bias:
 
 
 @dataclasses.dataclass(frozen=True)
-class Mask:
+class MaskedFill:
     conditions: Conditions  # For the values that it passes on.
     fill: float
 
 
 @dataclasses.dataclass(frozen=True)
-class Rounding:
+class Downcast:
     dtype: np.dtype
 
 
@@ -50,8 +50,8 @@ class Tanh:
     pass
 
 
-Stage = Weights | Bias | Mask | Rounding | Tanh
-Formula = tuple[Stage, ...]
+Adjustment = Weights | Bias | MaskedFill | Downcast | Tanh
+Adjustments = tuple[Adjustment, ...]
 
 
 def weighing(graph: Graph, eqn: Equation, var: Var, layout: Layout) -> Weights | None:
@@ -70,7 +70,7 @@ def weighing(graph: Graph, eqn: Equation, var: Var, layout: Layout) -> Weights |
     )
 
 
-def _overwriting(graph: Graph, scatter: Equation, layout: Layout) -> Mask | None:
+def _overwriting(graph: Graph, scatter: Equation, layout: Layout) -> MaskedFill | None:
     """`x.at[..., constant indices].set(constant)`"""
     (x, indices, updates), numbers = scatter.invars, scatter.params["dimension_numbers"]
     starts, fill = graph.constants.array(indices), graph.number(updates)
@@ -86,16 +86,16 @@ def _overwriting(graph: Graph, scatter: Equation, layout: Layout) -> Mask | None
         return None
     is_kept[starts.reshape(-1, 1) + np.arange(width)] = False
     var = graph.add_constant(is_kept)
-    return Mask((Condition((Term(graph, var, layout.with_dims([layout.dims[cut[0]]])),)),), fill)
+    return MaskedFill((Condition((Term(graph, var, layout.with_dims([layout.dims[cut[0]]])),)),), fill)
 
 
-def stages_of(graph: Graph, eqn: Equation, var: Var, layout: Layout) -> Formula | None:
+def stages_of(graph: Graph, eqn: Equation, var: Var, layout: Layout) -> Adjustments | None:
     """What a step does to `var`, likewise."""
     name, is_first = eqn.primitive.name, eqn.invars[0] is var
     if name == "tanh":
         return (Tanh(),)
     if is_rounding(eqn):
-        return (Rounding(eqn.params["new_dtype"]),)
+        return (Downcast(eqn.params["new_dtype"]),)
     if name == "scatter":
         return (mask,) if is_first and (mask := graph.analysis(_overwriting, eqn, layout)) else None
     if name not in ("add", "div", "mul", "neg", "select_n", "sub"):
@@ -103,7 +103,7 @@ def stages_of(graph: Graph, eqn: Equation, var: Var, layout: Layout) -> Formula 
     others = [Term(graph, each, layout.of_input(each)) for each in eqn.invars if each is not var]
     if name in ("add", "sub"):
         is_taken_away = name == "sub" and is_first
-        stages: Formula = (Weights(-1.0),) if name == "sub" and not is_first else ()
+        stages: Adjustments = (Weights(-1.0),) if name == "sub" and not is_first else ()
         return stages if others[0].number == 0 else (*stages, Bias(others[0], -1.0 if is_taken_away else 1.0))
     if name != "select_n":
         return (weights,) if (weights := weighing(graph, eqn, var, layout)) else None
@@ -115,7 +115,7 @@ def stages_of(graph: Graph, eqn: Equation, var: Var, layout: Layout) -> Formula 
     ):
         return None
     conditions = conditions_for(others[0], eqn.invars[2] is var)
-    return (Mask(conditions, others[1].number),) if conditions else ()
+    return (MaskedFill(conditions, others[1].number),) if conditions else ()
 
 
 @np.errstate(over="ignore")
@@ -128,14 +128,14 @@ class Affine:
     """Stages without a tanh. The constant `scale` comes first, so the others are in the result's units."""
 
     scale: float = 1.0
-    stages: tuple[Weights | Bias | Mask, ...] = ()
+    stages: tuple[Weights | Bias | MaskedFill, ...] = ()
 
     @classmethod
-    def of(cls, formula: Iterable[Stage]) -> "Affine":
+    def of(cls, formula: Iterable[Adjustment]) -> "Affine":
         found = cls()
         for stage in formula:
             assert not isinstance(stage, Tanh)
-            if isinstance(stage, Rounding):
+            if isinstance(stage, Downcast):
                 found = found.times(1.0, stage.dtype)
             elif isinstance(stage, Weights):
                 found = found.times(stage.scale)
@@ -144,13 +144,13 @@ class Affine:
                 found = found.then(stage)
         return found
 
-    def then(self, stage: Weights | Bias | Mask) -> "Affine":
+    def then(self, stage: Weights | Bias | MaskedFill) -> "Affine":
         return Affine(self.scale, (*self.stages, stage))
 
     def times(self, factor: float, dtype: np.dtype = FLOAT32) -> "Affine":
-        def scaled(stage: Weights | Bias | Mask) -> Weights | Bias | Mask:
-            if isinstance(stage, Mask):
-                return Mask(stage.conditions, _stored(stage.fill * factor, dtype))
+        def scaled(stage: Weights | Bias | MaskedFill) -> Weights | Bias | MaskedFill:
+            if isinstance(stage, MaskedFill):
+                return MaskedFill(stage.conditions, _stored(stage.fill * factor, dtype))
             return Bias(stage.term, stage.factor * factor) if isinstance(stage, Bias) else stage
 
         return Affine(self.scale * factor, tuple(map(scaled, self.stages)))
@@ -163,31 +163,32 @@ class Affine:
         )
 
     @property
-    def masks(self) -> list[Mask]:
-        return [stage for stage in self.stages if isinstance(stage, Mask)]
+    def masks(self) -> list[MaskedFill]:
+        return [stage for stage in self.stages if isinstance(stage, MaskedFill)]
 
     @property
     def conditions(self) -> Conditions:
         return tuple(dict.fromkeys(each for mask in self.masks for each in mask.conditions))
 
-    def _offset_stages(self, fill: float) -> list[Weights | Bias | Mask]:
+    def _offset_stages(self, fill: float) -> list[Weights | Bias | MaskedFill]:
         """From the first that makes the offset differ from 0."""
         changes = (
-            isinstance(each, Bias) or (isinstance(each, Mask) and each.fill != fill) for each in self.stages
+            isinstance(each, Bias) or (isinstance(each, MaskedFill) and each.fill != fill)
+            for each in self.stages
         )
         return list(
             self.stages[next((place for place, each in enumerate(changes) if each), len(self.stages)) :]
         )
 
     def offset_terms(self, fill: float = 0.0) -> list[Term]:
-        def terms(stage: Weights | Bias | Mask) -> list[Term]:
-            if isinstance(stage, Mask):
+        def terms(stage: Weights | Bias | MaskedFill) -> list[Term]:
+            if isinstance(stage, MaskedFill):
                 return terms_of(stage.conditions)
             return [stage.term] if isinstance(stage, Bias) else stage.terms
 
         return [term for stage in self._offset_stages(fill) for term in terms(stage)]
 
-    def offset(self, known: Known, target: Layout, fill: float = 0.0) -> Array | None:
+    def offset(self, known: Bindings, target: Layout, fill: float = 0.0) -> Array | None:
         """The result is `where(conditions, scale * weights * product, fill) + offset`. None stands for 0.
 
         The fill must be 0 if weights follow a mask.
@@ -198,7 +199,7 @@ class Affine:
                 bias = stage.term.evaluated(known, target)
                 bias = bias if stage.factor == 1 else bias.astype(FLOAT32) * stage.factor
                 total = bias if total is None else total.astype(FLOAT32) + bias.astype(FLOAT32)
-            elif isinstance(stage, Mask):
+            elif isinstance(stage, MaskedFill):
                 rest = np.float32(0 if stage.fill == fill else _stored(stage.fill - fill))
                 passed = np.float32(0) if total is None else total.astype(FLOAT32)
                 total = jnp.where(all_hold(stage.conditions, known, target), passed, rest)
@@ -208,7 +209,7 @@ class Affine:
         return total
 
 
-def around_tanh(formula: Formula) -> list[Affine]:
+def around_tanh(formula: Adjustments) -> list[Affine]:
     """One part for each side of each tanh."""
     ends = [-1, *(place for place, stage in enumerate(formula) if isinstance(stage, Tanh)), len(formula)]
     return [Affine.of(formula[start + 1 : end]) for start, end in itertools.pairwise(ends)]

@@ -17,7 +17,16 @@ from jaxops.ir.axes import MOVES, Axes, Layout, across, after, covered, joined
 from jaxops.ir.conditions import Weights
 from jaxops.ir.graph import Graph, UnlikeError, fits_our_ops, is_float_cast, is_rounding, why_unfit
 from jaxops.ir.jaxprs import Equation, Var
-from jaxops.ir.softmax.formula import Affine, Formula, Mask, Rounding, Stage, around_tanh, stages_of, weighing
+from jaxops.ir.softmax.formula import (
+    Adjustment,
+    Adjustments,
+    Affine,
+    Downcast,
+    MaskedFill,
+    around_tanh,
+    stages_of,
+    weighing,
+)
 from jaxops.ir.terms import Term
 
 # max(z) has a derivative that no kernel gives, so it must cancel. The stopped ones have none.
@@ -25,18 +34,18 @@ Z, STOPPED_Z, LARGEST, STOPPED_LARGEST, LSE = "z", "stopped z", "largest", "stop
 _JOINS = ("add", "div", "mul", "select_n", "sub")
 
 
-class Sum(dict[Hashable, float]):
+class Combination(dict[Hashable, float]):
     """Coefficients, none of them 0. It is never changed."""
 
-    def plus(self, other: "Sum", factor: float = 1) -> "Sum":
+    def plus(self, other: "Combination", factor: float = 1) -> "Combination":
         totals = {key: self.get(key, 0) + factor * other.get(key, 0) for key in (*self, *other)}
-        return Sum({key: total for key, total in totals.items() if total})
+        return Combination({key: total for key, total in totals.items() if total})
 
-    def times(self, factor: float) -> "Sum":
-        return Sum().plus(self, factor)
+    def times(self, factor: float) -> "Combination":
+        return Combination().plus(self, factor)
 
-    def with_z_as(self, key: Hashable) -> "Sum":
-        return self.plus(Sum({Z: -1, key: 1}), self.get(Z, 0))
+    def with_z_as(self, key: Hashable) -> "Combination":
+        return self.plus(Combination({Z: -1, key: 1}), self.get(Z, 0))
 
     def has_only(self, *keys: Hashable) -> bool:
         return self.keys() <= set(keys)
@@ -50,12 +59,12 @@ class Form(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Value:
+class Quantity:
     layout: Layout
-    terms: Sum
+    terms: Combination
     form: Form = Form.SUM
     weights: Weights = dataclasses.field(default_factory=Weights)
-    pending: Formula = ()  # If it comes before z, the stages that are still to come.
+    pending: Adjustments = ()  # If it comes before z, the stages that are still to come.
 
     @property
     def is_large(self) -> bool:
@@ -66,7 +75,7 @@ class Value:
         return self.form is form and self.weights == Weights()
 
 
-Inputs = Sequence[Value | None]  # None for a variable that isn't made of the product.
+Inputs = Sequence[Quantity | None]  # None for a variable that isn't made of the product.
 
 
 def _passes(eqn: Equation) -> bool:
@@ -85,7 +94,7 @@ class Reader:
         self.factors = Term(graph, self.product.invars[0], left), Term(graph, self.product.invars[1], right)
         self.formula, self.layout = self._along(path, layout)
         self.keys: Axes = self.layout.along(self.total.params["axes"])  # What the softmax is over.
-        self.known = {self.product.outvars[0]: Value(layout, Sum({Z: 1}), pending=self.formula)}
+        self.known = {self.product.outvars[0]: Quantity(layout, Combination({Z: 1}), pending=self.formula)}
         self.dtypes = {self.product.outvars[0].aval.dtype}  # That a large value has had.
         self.strangers: list[Equation] = []  # They take a large value, and have no meaning that we know.
         self._read_all()
@@ -100,9 +109,9 @@ class Reader:
         if not all(isinstance(size, int) and size for size in var.aval.shape):
             raise UnlikeError(eqn, f"the shape {list(var.aval.shape)} is empty or symbolic")
 
-    def _along(self, path: Sequence[Equation], start: Layout) -> tuple[Formula, Layout]:
+    def _along(self, path: Sequence[Equation], start: Layout) -> tuple[Adjustments, Layout]:
         """The stages that make z, and the layout of what is summed."""
-        graph, formula, layout = self.graph, list[Stage](), start
+        graph, formula, layout = self.graph, list[Adjustment](), start
         made = {self.product.outvars[0]}
         for eqn in graph.following(made, made.__contains__):
             if eqn is self.total:
@@ -139,17 +148,17 @@ class Reader:
     def steps_to(self, *ends: Var) -> list[Equation]:
         return self.graph.leading_to(ends, self.known.__contains__)
 
-    def is_over_keys(self, eqn: Equation, value: Value) -> bool:
+    def is_over_keys(self, eqn: Equation, value: Quantity) -> bool:
         return covered(value.layout.along(eqn.params["axes"])) == covered(self.keys)
 
-    def as_z(self, value: Value | None) -> Value | None:
+    def as_z(self, value: Quantity | None) -> Quantity | None:
         """In terms of z, if at most constant factors lie between."""
         if not value or not value.pending:
             return value
         rest, *others = around_tanh(value.pending)
-        return None if others or rest.stages else Value(value.layout, Sum({Z: 1 / rest.scale}))
+        return None if others or rest.stages else Quantity(value.layout, Combination({Z: 1 / rest.scale}))
 
-    def read(self, eqn: Equation, inputs: Inputs) -> Value | None:
+    def read(self, eqn: Equation, inputs: Inputs) -> Quantity | None:
         name, values = eqn.primitive.name, list(filter(None, inputs))
         if name in MOVES:
             layout = after(eqn, values[0].layout)
@@ -165,12 +174,12 @@ class Reader:
         if len(values) == 1 and (pending := values[0].pending):
             stages = stages_of(self.graph, eqn, var, layout)
             if stages is not None and stages == pending[: len(stages)]:
-                self.dtypes.update(stage.dtype for stage in stages if isinstance(stage, Rounding))
+                self.dtypes.update(stage.dtype for stage in stages if isinstance(stage, Downcast))
                 return replace(values[0], layout=layout, pending=pending[len(stages) :])
         if _passes(eqn):
             self.dtypes.update([eqn.outvars[0].aval.dtype] if values[0].is_large else [])
             return values[0] if not is_rounding(eqn) or eqn.params["new_dtype"] in self.dtypes else None
-        operands: list[Value] = [replace(each, layout=layout) for each in map(self.as_z, values) if each]
+        operands: list[Quantity] = [replace(each, layout=layout) for each in map(self.as_z, values) if each]
         if len(operands) < len(values):
             return None
         if len(operands) > 1:
@@ -179,14 +188,18 @@ class Reader:
             return self._weighted(eqn, var, operands[0])
         return self._of_one(eqn, operands[0])
 
-    def _weighted(self, eqn: Equation, var: Var, value: Value) -> Value | None:
+    def _weighted(self, eqn: Equation, var: Var, value: Quantity) -> Quantity | None:
         weights = weighing(self.graph, eqn, var, value.layout) if value.form is not Form.IS_FINITE else None
         if eqn.primitive.name == "div" and not weights and (numerator := self.graph.number(eqn.invars[0])):
-            return self._of_two(eqn, Value(value.layout, Sum(), Form.EXP, Weights(numerator)), value)
+            return self._of_two(
+                eqn, Quantity(value.layout, Combination(), Form.EXP, Weights(numerator)), value
+            )
         if value.is_bare(Form.SUM) and value.terms.get(Z, 0) > 0 and not weights:
             stages = stages_of(self.graph, eqn, var, value.layout) or ()
             is_hidden = [
-                isinstance(each, Mask) and each.fill == -math.inf and set(each.conditions) <= self._hidden()
+                isinstance(each, MaskedFill)
+                and each.fill == -math.inf
+                and set(each.conditions) <= self._hidden()
                 for each in stages
             ]
             return value if is_hidden == [True] else None  # As in log_softmax(where=).
@@ -198,7 +211,7 @@ class Reader:
             value, terms=value.terms.times(weights.scale), weights=value.weights * replace(weights, scale=1.0)
         )
 
-    def _of_two(self, eqn: Equation, a: Value, b: Value) -> Value | None:
+    def _of_two(self, eqn: Equation, a: Quantity, b: Quantity) -> Quantity | None:
         name = eqn.primitive.name
         if name in ("add", "sub") and a.is_bare(Form.SUM) and b.is_bare(Form.SUM):
             return replace(a, terms=a.terms.plus(b.terms, 1 if name == "add" else -1))
@@ -218,7 +231,7 @@ class Reader:
         is_guard = name == "select_n" and a.form is Form.IS_FINITE and self.graph.number(eqn.invars[1]) == 0
         return b if is_guard and b.is_bare(Form.SUM) and a.terms == b.terms else None
 
-    def _of_one(self, eqn: Equation, value: Value) -> Value | None:
+    def _of_one(self, eqn: Equation, value: Quantity) -> Quantity | None:
         name, terms, layout = eqn.primitive.name, value.terms, value.layout
         if value.form is Form.EXP:
             return self._of_exponential(eqn, value)
@@ -228,16 +241,18 @@ class Reader:
         if name == "exp" and terms.get(Z, 1) == 1 and terms.has_only(Z, LARGEST, STOPPED_LARGEST, LSE):
             return replace(value, form=Form.EXP)
         if name == "reduce_max" and terms in ({Z: 1}, {STOPPED_Z: 1}) and self.is_over_keys(eqn, value):
-            return Value(
-                layout.without(eqn.params["axes"]), Sum({LARGEST if Z in terms else STOPPED_LARGEST: 1})
+            return Quantity(
+                layout.without(eqn.params["axes"]),
+                Combination({LARGEST if Z in terms else STOPPED_LARGEST: 1}),
             )
         if name == "stop_gradient" and (is_largest or terms == {Z: 1}):
-            return Value(
-                layout, Sum({STOPPED_LARGEST if is_largest else STOPPED_Z: 1}).times(sum(terms.values()))
+            return Quantity(
+                layout,
+                Combination({STOPPED_LARGEST if is_largest else STOPPED_Z: 1}).times(sum(terms.values())),
             )
         return replace(value, form=Form.IS_FINITE) if name == "is_finite" and is_largest else None
 
-    def _of_exponential(self, eqn: Equation, value: Value) -> Value | None:
+    def _of_exponential(self, eqn: Equation, value: Quantity) -> Quantity | None:
         name, weights = eqn.primitive.name, value.weights
         if name == "reduce_sum" and value.is_large and self.is_over_keys(eqn, value):
             # Where a score is -inf, a mask on its exponential changes nothing.
@@ -247,7 +262,7 @@ class Reader:
             ):
                 return None
             rows = value.layout.without(eqn.params["axes"])
-            return Value(rows, value.terms.with_z_as(LSE), Form.EXP, Weights(weights.scale))
+            return Quantity(rows, value.terms.with_z_as(LSE), Form.EXP, Weights(weights.scale))
         if not value.is_bare(Form.EXP):
             return None
         if name == "integer_pow" and eqn.params["y"] == -1 and not value.is_large:

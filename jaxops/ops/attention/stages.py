@@ -28,7 +28,7 @@ class AttentionStage(Stage):
     - out and its remainder [queries, heads, value size]; and [heads, queries]: the remainder's unit, the
       pivot, and lse, which is largest + log_sum. pivot.py says what the remainder and the pivot are.
 
-    A row whose scores are all -inf has an lse of -inf. Its out is NaN, or with `keep`, 0.
+    A row whose scores are all -inf has an lse of -inf. Its out is NaN, or with `keep`, 0, as its log_sum is.
     """
 
     family = __package__

@@ -22,7 +22,7 @@ ATTRIBUTES = {
 
 HEADS = dict.fromkeys(("query", "key", "value"), np.ones((1, 2, 3, 4), "f4"))
 SCORES = dict.fromkeys(("scale", "cap", "fill", "keep_scale"), np.float32(1))
-SCORES |= dict.fromkeys(("lower", "upper"), np.int32(0))
+SCORES |= dict.fromkeys(("lower", "upper", "masking"), np.int32(0))
 
 
 def invoke(target, operands, results, **attributes):

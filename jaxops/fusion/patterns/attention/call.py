@@ -17,7 +17,7 @@ from jaxops.ir.axes import Layout
 from jaxops.ir.conditions import Conditions, Weights, all_hold, terms_of
 from jaxops.ir.graph import UnlikeError
 from jaxops.ir.jaxprs import Equation
-from jaxops.ir.terms import Known, Term
+from jaxops.ir.terms import Bindings, Term
 from jaxops.ops.attention.call import completed
 from jaxops.ops.attention.scores import Scores
 from jaxops.ops.linear.arguments import make_layer
@@ -75,7 +75,7 @@ class AttentionCall:
             first = common_dtype(first, dtype_for_scaled_operands(autocast, self.products[0]))
         return common_dtype(first, second)
 
-    def run(self, known: Known, autocast: Autocast, operands: Arrays) -> Arrays:
+    def run(self, known: Bindings, autocast: Autocast, operands: Arrays) -> Arrays:
         masks, layouts, result = self.masks, self.masks.roles.layouts, self.products[1]
         inputs = masks.operands(known) | {
             name: self.weights[name].applied(

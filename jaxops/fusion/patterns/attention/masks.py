@@ -17,18 +17,18 @@ from jaxops.fusion.patterns.attention.diagonals import Diagonals
 from jaxops.fusion.patterns.attention.roles import Roles
 from jaxops.ir.axes import Layout, overlap, size_of
 from jaxops.ir.conditions import Condition, Conditions, all_hold, choice_of, itself, terms_of
-from jaxops.ir.softmax.formula import Affine, Bias, Mask
-from jaxops.ir.terms import Known, Term
+from jaxops.ir.softmax.formula import Affine, Bias, MaskedFill
+from jaxops.ir.terms import Bindings, Term
 from jaxops.ops.attention.scores import DEFAULT_FILL, HIDING_BIAS, Band, Masking
 
 
-def _as_penalty(stage: object) -> Mask | None:
+def _as_penalty(stage: object) -> MaskedFill | None:
     """A bias that is 0 on some conditions, and one negative number elsewhere."""
     if not (isinstance(stage, Bias) and (found := choice_of(stage.term)) and found.conditions):
         return None
     low, high = sorted([found.on * stage.factor, found.off * stage.factor])
     conditions = found.where(found.on == 0, stage.term) if low < high == 0 else None
-    return Mask(conditions, low) if conditions else None
+    return MaskedFill(conditions, low) if conditions else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,13 +61,13 @@ class Masks:
             *terms_of(self.of_queries + self.others),
         ]
 
-    def operands(self, known: Known) -> Arrays:
+    def operands(self, known: Bindings) -> Arrays:
         found = {"mask": all_hold(self.others, known, self.roles.scores)} if self.others else {}
         if (bias := self.offsets.offset(known, self.roles.scores, self.fill)) is not None:
             found["bias"] = bias
         return found | self._segment_ids(known) if self.segments or self.of_queries else found
 
-    def _segment_ids(self, known: Known) -> Arrays:
+    def _segment_ids(self, known: Bindings) -> Arrays:
         batch, rows, keys = self.roles.batch, self.roles.queries, self.roles.keys
         layouts = Layout((*batch, rows)), Layout((*batch, keys))
         ids: list[Array] = [jnp.zeros(each.shape, np.int32) for each in layouts]
@@ -104,17 +104,17 @@ class _Meaning(NamedTuple):
     """What the op's mask does, on which conditions, and the stages whose offset is its bias."""
 
     masking: Masking
-    mask: Mask
+    mask: MaskedFill
     offsets: Affine
 
 
-def _of_biases(stages: Sequence[Any], penalties: dict[Any, Mask], roles: Roles) -> _Meaning:
+def _of_biases(stages: Sequence[Any], penalties: dict[Any, MaskedFill], roles: Roles) -> _Meaning:
     """The last penalty that would be as large as the scores becomes the mask."""
     for stage in itertools.takewhile(lambda stage: isinstance(stage, Bias), reversed(stages)):
         if stage in penalties and stage.term.spans(roles.queries) and stage.term.spans(roles.keys):
             rest = tuple(each for each in stages if each is not stage)
             return _Meaning(Masking.ADDS, penalties[stage], Affine(stages=rest))
-    return _Meaning(Masking.REPLACES, Mask((), DEFAULT_FILL), Affine(stages=tuple(stages)))
+    return _Meaning(Masking.REPLACES, MaskedFill((), DEFAULT_FILL), Affine(stages=tuple(stages)))
 
 
 def _meaning(affine: Affine, bands: dict[Condition, Band | None], roles: Roles) -> _Meaning:
@@ -125,7 +125,7 @@ def _meaning(affine: Affine, bands: dict[Condition, Band | None], roles: Roles) 
     sizes = size_of(roles.queries), size_of(roles.keys)
     hide = are_bands and all(mask.fill <= HIDING_BIAS for mask in every)
     if hide and not _intersection(bands.values()).has_empty_rows(*sizes):
-        return _Meaning(Masking.REPLACES, Mask(tuple(bands), DEFAULT_FILL), Affine())
+        return _Meaning(Masking.REPLACES, MaskedFill(tuple(bands), DEFAULT_FILL), Affine())
     infinite = {stage: mask for stage, mask in penalties.items() if mask.fill == -math.inf}
     affine = Affine(stages=tuple(infinite.get(stage, stage) for stage in affine.stages))
     if not affine.masks:
@@ -133,11 +133,11 @@ def _meaning(affine: Affine, bands: dict[Condition, Band | None], roles: Roles) 
     fill = min((mask.fill for mask in affine.masks), key=abs)
     later = Affine(stages=affine.stages[affine.stages.index(affine.masks[0]) :])
     if not later.weights.is_constant or math.inf in (mask.fill for mask in later.masks):
-        return _Meaning(Masking.KEEPS_BIAS, Mask(affine.conditions, 0.0), affine)
+        return _Meaning(Masking.KEEPS_BIAS, MaskedFill(affine.conditions, 0.0), affine)
     if fill != -math.inf and later.offset_terms(fill):
-        return _Meaning(Masking.KEEPS_BIAS, Mask(affine.conditions, fill), affine)
-    rest = tuple(stage for stage in affine.stages if not isinstance(stage, Mask))
-    return _Meaning(Masking.REPLACES, Mask(affine.conditions, fill), Affine(stages=rest))
+        return _Meaning(Masking.KEEPS_BIAS, MaskedFill(affine.conditions, fill), affine)
+    rest = tuple(stage for stage in affine.stages if not isinstance(stage, MaskedFill))
+    return _Meaning(Masking.REPLACES, MaskedFill(affine.conditions, fill), Affine(stages=rest))
 
 
 def _intersection(bands: Iterable[Band | None]) -> Band:

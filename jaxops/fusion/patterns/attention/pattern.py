@@ -21,14 +21,14 @@ from jaxops.ir.conditions import Conditions, Weights
 from jaxops.ir.graph import Graph, UnlikeError
 from jaxops.ir.jaxprs import Equation, Var
 from jaxops.ir.softmax.finding import Purpose
-from jaxops.ir.softmax.formula import Affine, Bias, Mask, around_tanh
-from jaxops.ir.softmax.reader import LSE, Form, Inputs, Reader, Value, Z
+from jaxops.ir.softmax.formula import Affine, Bias, MaskedFill, around_tanh
+from jaxops.ir.softmax.reader import LSE, Form, Inputs, Quantity, Reader, Z
 from jaxops.ir.terms import Term
 from jaxops.ops.attention.scores import HIDING_BIAS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Mixed(Value):
+class _Mixed(Quantity):
     """The product of the exponentials with the values. It is attention once it is divided by their sum."""
 
     product: Equation
@@ -36,7 +36,7 @@ class _Mixed(Value):
 
 
 class _AttentionReader(Reader):
-    def read(self, eqn: Equation, inputs: Inputs) -> Value | None:
+    def read(self, eqn: Equation, inputs: Inputs) -> Quantity | None:
         own = next(filter(None, inputs))
         if eqn.primitive.name == "dot_general" and not all(inputs):
             if own.form is not Form.EXP or not own.is_large or isinstance(own, _Mixed):
@@ -45,7 +45,7 @@ class _AttentionReader(Reader):
             layout = layouts[1 - side]
             assert out and layout
             values = Term(self.graph, eqn.invars[1 - side], layout)
-            found: Value | None = _Mixed(out, own.terms, Form.EXP, own.weights, product=eqn, values=values)
+            found: Quantity | None = _Mixed(out, own.terms, Form.EXP, own.weights, product=eqn, values=values)
         else:
             found = super().read(eqn, inputs)
         mixed = next((each for each in inputs if isinstance(each, _Mixed)), None)
@@ -114,7 +114,7 @@ def _placed(
 def _are_cleared(affine: Affine, kept: Conditions) -> bool:
     """Whether the weights of all the masked keys are set to 0, which matters only in a row with no others."""
     stages = list(itertools.dropwhile(lambda stage: isinstance(stage, Weights), affine.stages))
-    hide = all(isinstance(stage, Mask) and stage.fill <= HIDING_BIAS for stage in stages)
+    hide = all(isinstance(stage, MaskedFill) and stage.fill <= HIDING_BIAS for stage in stages)
     return bool(stages) and hide and set(affine.conditions) <= set(kept)
 
 
@@ -135,7 +135,7 @@ def _match(graph: Graph, path: list[Equation]) -> Iterator[Match]:
     kept = mixed.weights.conditions
     if clears := _are_cleared(affine, kept):
         kept = tuple(each for each in kept if each not in affine.conditions)
-        affine = Affine(stages=(Mask(affine.conditions, -math.inf),))
+        affine = Affine(stages=(MaskedFill(affine.conditions, -math.inf),))
     options = possible_roles(factors, reader.keys, mixed.layout, mixed.product)
     masks = min((masks_of(affine, roles) for roles in options), key=lambda masks: masks.stored)
     if masks.roles.merges_shards:

@@ -21,8 +21,8 @@ from jaxops.fusion.patterns.cross_entropy.tail import Guard, Tail, unguarded
 from jaxops.ir.arranging import arranged
 from jaxops.ir.axes import Layout, size_of
 from jaxops.ir.jaxprs import Var
-from jaxops.ir.softmax.reader import LARGEST, LSE, STOPPED_LARGEST, Sum
-from jaxops.ir.terms import Known
+from jaxops.ir.softmax.reader import LARGEST, LSE, STOPPED_LARGEST, Combination
+from jaxops.ir.terms import Bindings
 from jaxops.ops.cross_entropy.formulas import COEFFICIENTS, STATISTICS, factors, statistics_for
 from jaxops.ops.cross_entropy.loss import is_class
 from jaxops.ops.cross_entropy.rule import LogitSums
@@ -31,7 +31,7 @@ from jaxops.ops.cross_entropy.rule import LogitSums
 _CANCELLED = 1e-12
 
 
-def _coefficients(terms: Sum) -> dict[str, float]:
+def _coefficients(terms: Combination) -> dict[str, float]:
     """Of the op's `factors`, which are measured from the largest logit. That has no derivative."""
     offsets = [terms.get(key, 0) for key in (LSE, PICKED, MEAN, LARGEST, STOPPED_LARGEST)]
     largest = sum(offsets) if abs(sum(offsets)) > _CANCELLED * max(map(abs, offsets)) else 0
@@ -39,7 +39,7 @@ def _coefficients(terms: Sum) -> dict[str, float]:
     return {name: value for name, value in zip(COEFFICIENTS, values, strict=True) if value}
 
 
-def _sum(terms: Sum, factors: Arrays) -> Array:
+def _sum(terms: Combination, factors: Arrays) -> Array:
     products = (coefficient * factors[name] for name, coefficient in _coefficients(terms).items())
     return sum(products, jnp.zeros_like(factors["per_lse"]))
 
@@ -54,7 +54,7 @@ class _Exits:
     """Computes them from the op's `factors`. `frozen` has the same values as `live`, and no derivatives."""
 
     region: Region
-    known: Known
+    known: Bindings
     labels: Array
     is_valid: Array
 
@@ -114,7 +114,7 @@ def _shares(scalar: Callable[[Arrays, Guard], Array], zeros: Arrays, names: Sequ
     return jax.grad(lambda live: scalar(zeros | live, guard).sum())({name: zeros[name] for name in names})
 
 
-def _labels(region: Region, known: Known) -> tuple[Array, Array]:
+def _labels(region: Region, known: Bindings) -> tuple[Array, Array]:
     """As the op takes them, and which are in range."""
     vocab_size = size_of(region.reader.keys)
     labels = jnp.broadcast_to(region.labels.term.evaluated(known, region.tokens), region.tokens.shape)
@@ -130,7 +130,7 @@ def run(
     region: Region,
     tail: Tail | None,
     needed: list[Var],
-    known: Known,
+    known: Bindings,
     autocast: Autocast,
     operands: Arrays,
 ) -> Arrays:

@@ -9,20 +9,20 @@ from jax import lax
 from jaxops.backends.stage import Arrays
 from jaxops.base.dtypes import FLOAT32, common_dtype
 from jaxops.fusion.pattern import Autocast, dtype_for_scaled_operands
-from jaxops.fusion.patterns.linear.dense import Matmul, why_unsupported
+from jaxops.fusion.patterns.linear.dense import Projection, why_unsupported
 from jaxops.ir.axes import Axes, Layout, overlap
 from jaxops.ir.conditions import Weights, all_hold, terms_of
 from jaxops.ir.graph import UnlikeError
 from jaxops.ir.softmax.formula import Affine, Bias, around_tanh
 from jaxops.ir.softmax.reader import Reader
-from jaxops.ir.terms import Known, Term
+from jaxops.ir.terms import Bindings, Term
 from jaxops.ops.cross_entropy.formulas import Head
 from jaxops.ops.linear.arguments import make_layer
 
 
 @dataclasses.dataclass(frozen=True)
 class Logits:
-    matmul: Matmul
+    matmul: Projection
     classes: Axes
     inner: Affine
     outer: Affine | None  # After a soft cap.
@@ -34,7 +34,7 @@ class Logits:
         side = int(reader.factors[1].spans(classes))
         if why := why_unsupported(product):
             raise UnlikeError(product, why)
-        matmul = Matmul.of(product, reader.factors[1 - side], reader.factors[side], side)
+        matmul = Projection.of(product, reader.factors[1 - side], reader.factors[side], side)
         if (
             not matmul
             or matmul.x.spans(classes)
@@ -71,7 +71,7 @@ class Logits:
         return any(isinstance(stage, Bias) for stage in self.inner.stages)
 
     def for_the_op(
-        self, autocast: Autocast, operands: Arrays, known: Known, tokens: Layout
+        self, autocast: Autocast, operands: Arrays, known: Bindings, tokens: Layout
     ) -> tuple[Head, Arrays]:
         matmul, inner, outer, product = self.matmul, self.inner, self.outer, self.matmul.product
         # The op's scale and cap are positive, and its bias is in the units of the product.

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxops.ir.axes import Axes, Layout, size_of
-from jaxops.ir.conditions import Choice, Condition, Weights, itself
+from jaxops.ir.conditions import Condition, TwoValued, Weights, itself
 from jaxops.ir.graph import Graph
 from jaxops.ir.jaxprs import Equation, Var
 from jaxops.ir.terms import Term
@@ -97,12 +97,12 @@ class Targets(NamedTuple):
 def targets_in(weights: Weights, tokens: Axes, classes: Axes) -> Targets | None:
     """What remains may vary along the classes, but then only that of each label counts."""
     found = Targets(None, 1, 1, weights)
-    for choice in (*(Choice((each,), 1, 0) for each in weights.conditions), *weights.choices):
+    for choice in (*(TwoValued((each,), 1, 0) for each in weights.conditions), *weights.choices):
         condition, *others = choice.conditions
         if not others and (labels := _compared(condition, tokens, classes)):
             rest = dataclasses.replace(
                 weights,
-                conditions=tuple(each for each in weights.conditions if Choice((each,), 1, 0) != choice),
+                conditions=tuple(each for each in weights.conditions if TwoValued((each,), 1, 0) != choice),
                 choices=tuple(each for each in weights.choices if each is not choice),
             )
             on, off = (choice.on, choice.off) if condition.truth else (choice.off, choice.on)

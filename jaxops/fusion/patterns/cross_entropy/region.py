@@ -7,7 +7,7 @@ from jaxops.fusion.patterns.cross_entropy.steps import AtLabel, LossReader, Tota
 from jaxops.ir.axes import Layout, covered
 from jaxops.ir.graph import UnlikeError
 from jaxops.ir.jaxprs import Equation, Var, variables
-from jaxops.ir.softmax.reader import LARGEST, Form, Sum, Value
+from jaxops.ir.softmax.reader import LARGEST, Combination, Form, Quantity
 
 _PICKS = ("gather", "mul", "select_n", "dot_general", "reduce_sum")
 
@@ -16,26 +16,26 @@ _PICKS = ("gather", "mul", "select_n", "dot_general", "reduce_sum")
 class Region:
     reader: LossReader
     steps: list[Equation]  # The product first.
-    exits: dict[Var, Value]  # What the rest of the program takes.
+    exits: dict[Var, Quantity]  # What the rest of the program takes.
     labels: Labels
     tokens: Layout  # Those of every exit.
 
 
-def parts_of(terms: Sum) -> tuple[Sum, Sum]:
+def parts_of(terms: Combination) -> tuple[Combination, Combination]:
     """Those that every token has, and those that it has if its label is in range."""
-    at_label = Sum({key.term: value for key, value in terms.items() if isinstance(key, AtLabel)})
-    return Sum({key: value for key, value in terms.items() if not isinstance(key, AtLabel)}), at_label
+    at_label = Combination({key.term: value for key, value in terms.items() if isinstance(key, AtLabel)})
+    return Combination({key: value for key, value in terms.items() if not isinstance(key, AtLabel)}), at_label
 
 
-def _labels_in(value: Value) -> list[Labels]:
+def _labels_in(value: Quantity) -> list[Labels]:
     return [key.labels for key in value.terms if isinstance(key, AtLabel)]
 
 
-def _tokens_of(value: Value) -> Layout:
+def _tokens_of(value: Quantity) -> Layout:
     return value.tokens if isinstance(value, Total) else value.layout
 
 
-def _why_no_exit(value: Value, labels: Labels, tokens: Layout) -> str | None:
+def _why_no_exit(value: Quantity, labels: Labels, tokens: Layout) -> str | None:
     if value.is_large:
         return "the logits" if value.form is Form.SUM else "the exponentials of the logits"
     if value.form in (Form.EXP, Form.IS_FINITE):

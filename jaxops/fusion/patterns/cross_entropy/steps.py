@@ -7,7 +7,7 @@ from jaxops.fusion.patterns.cross_entropy.labels import Labels, gathered, target
 from jaxops.ir.axes import Layout, covered, overlap, size_of
 from jaxops.ir.conditions import Weights
 from jaxops.ir.jaxprs import Equation
-from jaxops.ir.softmax.reader import LSE, STOPPED_Z, Form, Inputs, Reader, Sum, Value, Z
+from jaxops.ir.softmax.reader import LSE, STOPPED_Z, Combination, Form, Inputs, Quantity, Reader, Z
 
 # z[label], mean(z), logsumexp(z)² and argmax(z)
 PICKED, MEAN, SQUARE, ARGMAX = "picked", "mean", "square", "argmax"
@@ -21,18 +21,18 @@ class AtLabel(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Total(Value):
+class Total(Quantity):
     """What is left of a sum over the classes that also weighted the tokens, or summed over them."""
 
     tokens: Layout
 
 
-def _at_label(terms: Sum, labels: Labels) -> Sum:
-    return Sum({AtLabel(key, labels): value for key, value in terms.with_z_as(PICKED).items()})
+def _at_label(terms: Combination, labels: Labels) -> Combination:
+    return Combination({AtLabel(key, labels): value for key, value in terms.with_z_as(PICKED).items()})
 
 
 class LossReader(Reader):
-    def read(self, eqn: Equation, inputs: Inputs) -> Value | None:
+    def read(self, eqn: Equation, inputs: Inputs) -> Quantity | None:
         name, value = eqn.primitive.name, self.as_z(inputs[0])
         if not value or value.form is not Form.SUM:
             return super().read(eqn, inputs)
@@ -45,7 +45,7 @@ class LossReader(Reader):
         ):
             is_in_order = value.layout.along(eqn.params["axes"]) == self.keys
             return (
-                Value(value.layout.without(eqn.params["axes"]), Sum({ARGMAX: 1}), Form.FINAL)
+                Quantity(value.layout.without(eqn.params["axes"]), Combination({ARGMAX: 1}), Form.FINAL)
                 if is_in_order
                 else None
             )
@@ -55,12 +55,12 @@ class LossReader(Reader):
             if name == "reduce_sum":
                 return self._summed(eqn, value)
             found = gathered(self.graph, eqn, value.layout, self.keys) if is_bare else None
-            return found and Value(found[1], _at_label(terms, found[0]))
+            return found and Quantity(found[1], _at_label(terms, found[0]))
         if is_bare and terms.keys() == {LSE} and (factor := self._other_factor(eqn, inputs, value)):
-            return Value(value.layout, Sum({SQUARE: terms[LSE] * factor}))
+            return Quantity(value.layout, Combination({SQUARE: terms[LSE] * factor}))
         return super().read(eqn, inputs)
 
-    def _other_factor(self, eqn: Equation, inputs: Inputs, value: Value) -> float | None:
+    def _other_factor(self, eqn: Equation, inputs: Inputs, value: Quantity) -> float | None:
         """If the step multiplies a multiple of the logsumexp by another."""
         name, other = eqn.primitive.name, inputs[-1]
         exponent = self.graph.number(eqn.invars[1]) if name == "pow" else eqn.params.get("y")
@@ -69,7 +69,7 @@ class LossReader(Reader):
         is_alike = name == "mul" and other and other.is_bare(Form.SUM) and other.layout == value.layout
         return other.terms[LSE] if other and is_alike and other.terms.keys() == {LSE} else None
 
-    def _summed(self, eqn: Equation, value: Value) -> Value | None:
+    def _summed(self, eqn: Equation, value: Quantity) -> Quantity | None:
         layout, axes = value.layout, eqn.params["axes"]
         classes = [place for place, dim in enumerate(layout.dims) if overlap(dim, self.keys)]
         if covered(layout.along(classes)) != covered(self.keys) or not set(classes) <= set(axes):
@@ -81,5 +81,5 @@ class LossReader(Reader):
         if targets.labels:
             terms = terms.plus(_at_label(value.terms, targets.labels), targets.on - targets.off)
         if targets.rest == Weights() and layout.without(axes).axes == tokens.axes:
-            return Value(layout.without(axes), terms)
+            return Quantity(layout.without(axes), terms)
         return Total(layout.without(axes), terms, Form.FINAL, targets.rest, tokens=tokens)

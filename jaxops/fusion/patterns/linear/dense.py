@@ -23,7 +23,7 @@ def _can_merge(axes: Axes) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Matmul:
+class Projection:
     """`x @ w`. It may sum several axes, and have several of features, as for attention heads."""
 
     product: Equation
@@ -35,7 +35,7 @@ class Matmul:
     row_dims: tuple[Axes, ...]
 
     @classmethod
-    def of(cls, product: Equation, x: Term, w: Term, side: int) -> "Matmul | None":
+    def of(cls, product: Equation, x: Term, w: Term, side: int) -> "Projection | None":
         """None if w is a vector, or if an Explicit mesh is in the way."""
         summed = product.params["dimension_numbers"][0]
         depth, rows = w.layout.along(sorted(summed[side])), x.layout.without(summed[1 - side]).dims
@@ -72,7 +72,7 @@ class Matmul:
 
 @dataclasses.dataclass(frozen=True)
 class Dense:
-    matmul: Matmul
+    matmul: Projection
     steps: tuple[Equation, ...]  # The product first.
     layout: Layout  # Of its result.
     bias: Term | None = None
@@ -148,7 +148,7 @@ def _readings(graph: Graph, product: Equation) -> list[Dense]:
     for side in () if why_unsupported(product) else (1, 0):
         *layouts, out = across(product, 1 - side, Layout.of(product.invars[1 - side], "x"), "w")
         x, w = (Term(graph, product.invars[place], layouts[place]) for place in (1 - side, side))  # type: ignore[arg-type]
-        if out and (matmul := Matmul.of(product, x, w, side)):
+        if out and (matmul := Projection.of(product, x, w, side)):
             found.append(Dense(matmul, (product,), out))
 
     def awkwardness(dense: Dense) -> tuple[int, bool]:

@@ -14,11 +14,11 @@ from jaxops.fusion.pattern import Autocast
 from jaxops.fusion.patterns.norm.polynomials import Polynomial
 from jaxops.ir.arranging import arranged
 from jaxops.ir.axes import Layout
-from jaxops.ir.terms import Known, Term
+from jaxops.ir.terms import Bindings, Term
 from jaxops.ops.norm.rule import Norm
 
 
-def _evaluated(polynomial: Polynomial, order: list[Term], known: Known, target: Layout) -> Array:
+def _evaluated(polynomial: Polynomial, order: list[Term], known: Bindings, target: Layout) -> Array:
     """The order of the factors is fixed, since every process must build the same program."""
     terms = []
     for key, coefficient in polynomial.terms.items():
@@ -67,7 +67,7 @@ class NormCall:
             widens_out=autocast.has_wide_cotangent and op.out_dtype == FLOAT32,
         )
 
-    def run(self, known: Known, autocast: Autocast, operands: Arrays) -> Arrays:
+    def run(self, known: Bindings, autocast: Autocast, operands: Arrays) -> Arrays:
         arrays = {name: arranged(array, self.x, self.rows) for name, array in operands.items()}
         for name, polynomial in self.parameters.items():
             target = Layout(() if name == "epsilon" else self.rows.dims[-1:])

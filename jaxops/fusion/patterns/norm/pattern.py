@@ -58,6 +58,14 @@ def _steps(reader: NormReader, out: Var) -> list[Equation]:
     return steps
 
 
+def _is_residual_sum(graph: Graph, add: Equation) -> bool:
+    """A bias belongs to its product or its norm, and XLA needn't write out a broadcast."""
+    out = add.outvars[0]
+    return out not in graph.analysis(_normalised) and all(
+        var.aval.shape == out.aval.shape and not graph.maker(var, "broadcast_in_dim") for var in add.invars
+    )
+
+
 def _matches(
     kind: type[Norm], reader: NormReader, out: Var, affine: dict[str, Polynomial], is_later: bool
 ) -> Iterator[Match]:
@@ -89,15 +97,9 @@ def _matches(
         bias="bias" in parameters,
     )
     # A residual sum is made, and its gradients are added and cast, in the norm's own passes over memory.
-    # A bias belongs to its product, and XLA needn't write out a broadcast.
-    add = (
-        graph.maker(x.var, "add")
-        if x.layout.axes == rows.axes and size_of(rows.axes) != rows.shape[-1]
-        else None
-    )
-    if add and all(
-        var.aval.shape == x.var.aval.shape and not graph.maker(var, "broadcast_in_dim") for var in add.invars
-    ):
+    add = graph.maker(x.var, "add")
+    is_in_place = x.layout.axes == rows.axes and size_of(rows.axes) != rows.shape[-1]
+    if add and is_in_place and _is_residual_sum(graph, add):
         addends = dict(zip(("x", "residual"), map(graph.unwidened, add.invars), strict=True))
         op = dataclasses.replace(op, results=("out", "sum"), sum_dtype=x.dtype)
         call = dataclasses.replace(
@@ -155,6 +157,12 @@ def _readers(graph: Graph, eqn: Equation) -> tuple[Root | None, list[NormReader]
         if _results(reader):
             return root, [reader]
     return root, readers
+
+
+def _normalised(graph: Graph) -> set[Var]:
+    roots = (eqn for eqn in graph.equations if eqn.primitive.name in ROOTS)
+    readers = (reader for eqn in roots for reader in graph.analysis(_readers, eqn)[1])
+    return {var for reader in readers for var, _, _ in _results(reader)}
 
 
 def _find(kind: type[Norm], graph: Graph, eqn: Equation) -> Iterator[Match | Miss]:

@@ -23,7 +23,7 @@ _VARIANCES = {
 }
 
 
-class Value(NamedTuple):
+class Expression(NamedTuple):
     layout: Layout
     polynomial: Polynomial
 
@@ -95,7 +95,7 @@ class NormReader:
         self.radicand: Radicand | None = None
         self.terms: dict[Term, None] = {}  # The other symbols, as they came.
         self.rounded_sums: set[Term] = set()  # What the program adds a constant to in 16 bits.
-        self.known = {x.var: Value(x.layout, Polynomial.single(1, (X, 1)))}
+        self.known = {x.var: Expression(x.layout, Polynomial.single(1, (X, 1)))}
         self.strangers: list[Equation] = []
         for eqn in self.graph.following([x.var], self.known.__contains__):
             value = self._read(eqn) if len(eqn.outvars) == 1 and fits_our_ops(*eqn.outvars) else None
@@ -143,7 +143,7 @@ class NormReader:
         self.terms[term] = None
         return Polynomial.single(1, (term, 1))
 
-    def _read(self, eqn: Equation) -> Value | None:
+    def _read(self, eqn: Equation) -> Expression | None:
         name, params = eqn.primitive.name, eqn.params
         inputs = [None if isinstance(var, Literal) else self.known.get(var) for var in eqn.invars]
         first = next(filter(None, inputs))
@@ -154,7 +154,7 @@ class NormReader:
         if name == "reduce_sum":
             is_over_features = covered(first.layout.along(params["axes"])) == covered(self.features)
             total = self._summed(first.polynomial) if is_over_features else None
-            return Value(first.layout.without(params["axes"]), total) if total else None
+            return Expression(first.layout.without(params["axes"]), total) if total else None
         if eqn is self.root:
             self.radicand = found = Radicand.of(first.polynomial)
             power = exponent_of(self.graph, eqn) or 0
@@ -163,7 +163,7 @@ class NormReader:
             )
         if name not in ("add", "div", "max", "mul", "neg", "sub"):
             raised = first.polynomial.power(exponent_of(self.graph, eqn)) if inputs[0] else None
-            return Value(first.layout, raised) if raised else None
+            return Expression(first.layout, raised) if raised else None
         if not (layout := joined([each.layout for each in inputs if each], eqn.outvars[0].aval.shape)):
             return None
         layout = layout if all(inputs) else self._named(layout)
@@ -172,7 +172,7 @@ class NormReader:
             for each, var in zip(inputs, eqn.invars, strict=True)
         ]
         result = None if None in operands else _arithmetic(name, *operands)
-        return Value(layout, result) if result else None
+        return Expression(layout, result) if result else None
 
     def _summed(self, polynomial: Polynomial) -> Polynomial | None:
         if polynomial.symbols - {X, MEAN} or not isinstance(count := size_of(self.features), int):

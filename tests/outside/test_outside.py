@@ -1,0 +1,91 @@
+"""Other libraries' language models, unmodified. `make test-outside` installs them and runs this."""
+
+import collections
+import functools
+import importlib
+
+import jax
+import numpy as np
+import pytest
+from jax.extend import core
+
+from jaxops import explain
+from tests.fusion.support import fusing
+from tests.outside.batch import IS_REAL, TOKENS
+from tests.support import ROOT
+
+LIBRARIES = {"Transformers": "transformers", "keras-hub": "keras", "Tunix": "tunix", "Haiku": "haiku"}
+MODELS = {
+    (library, name): build
+    for library, module in LIBRARIES.items()
+    for name, build in importlib.import_module(f"tests.outside.{module}_models").MODELS.items()
+}
+each_model = pytest.mark.parametrize("key", MODELS, ids=" ".join)
+# No op takes a sink column, or a floor in epsilon's place.
+LEFT = {
+    ("keras-hub", "GptOss"): {"attention": 2},
+    ("keras-hub", "Gemma3n"): {"norms": 6},
+    ("keras-hub", "RWKV7"): {"norms": 2},
+}
+COLUMNS = ("attention", "losses", "norms", "matmuls")
+
+
+@functools.cache
+def report(key):
+    loss, params = MODELS[key]()
+    return explain(fusing(loss))(params, TOKENS, IS_REAL)
+
+
+def live_products(jaxpr):
+    """Counted without jaxops."""
+
+    def count(eqn):
+        inner = sum(map(live_products, core.jaxprs_in_params(eqn.params))) * eqn.params.get("length", 1)
+        return inner + (eqn.primitive.name in ("dot_general", "conv_general_dilated"))
+
+    return sum(map(count, jaxpr.eqns))
+
+
+@each_model
+def test_all_that_an_op_can_take_is_fused(key):
+    left = {each.kind: each.total - each.fused for each in report(key).coverage}
+    assert {kind: left[kind] for kind in COLUMNS[:3] if left[kind]} == LEFT.get(key, {})
+    reasons = {miss.why for miss in report(key).near_misses if miss.op == "linear"}
+    assert all("batch axes" in why or "conv_general_dilated" in why for why in reasons)
+    assert bool(reasons) == bool(left["matmuls"])
+
+
+@each_model
+def test_every_matmul_is_counted(key):
+    loss, params = MODELS[key]()
+    jaxpr = jax.make_jaxpr(loss)(params, TOKENS, IS_REAL).jaxpr
+    live, _ = jax.interpreters.partial_eval.dce_jaxpr(jaxpr, [True])
+    assert {each.kind: each.total for each in report(key).coverage}["matmuls"] == live_products(live)
+
+
+@each_model
+def test_the_loss_and_its_gradient_are_kept(key):
+    loss, params = MODELS[key]()
+
+    def step(fn):
+        results = jax.jit(jax.value_and_grad(fn))(params, TOKENS, IS_REAL)
+        return np.concatenate([np.float64(x).ravel() for x in jax.tree.leaves(results)])
+
+    def error(**options):
+        return np.linalg.norm(step(fusing(loss, **options)) - exact) / np.linalg.norm(exact)
+
+    exact = step(loss)
+    assert error(policy="c=f32") < 1e-4
+    # At these sizes one rounding can decide which expert or which side of a ReLU a token takes.
+    assert error() < max(1.5 * error(fuse=False), 0.02)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_the_table_in_the_docs_is_current(library):
+    keys, fused, total = [key for key in MODELS if key[0] == library], *map(collections.Counter, ((), ()))
+    for each in (each for key in keys for each in report(key).coverage):
+        fused[each.kind] += each.fused
+        total[each.kind] += each.total
+    cells = (f"{fused[kind]:,} of {total[kind]:,}" for kind in COLUMNS)
+    row = f"| {len(keys)} | {' | '.join(cells)} |"
+    assert row in (ROOT / "docs/fusion.md").read_text(encoding="utf-8")
