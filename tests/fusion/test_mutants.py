@@ -26,7 +26,8 @@ def pytest_generate_tests(metafunc):
 def test_results_and_gradients_are_kept(seed):
     program = Program(seed)
     got, wanted = (jax.jit(step)(*program.inputs) for step in (program.step(in_float32), program.step()))
-    assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, wanted)
+    # As text, since an Auto mesh is no part of a result's meaning.
+    assert str(jax.tree.map(jax.typeof, got)) == str(jax.tree.map(jax.typeof, wanted))
     for ours, plain in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
         # Inputs are near 1, and so are the terms of a gradient that cancels to 0.
         np.testing.assert_allclose(f64(ours), f64(plain), rtol=0, atol=1e-4 * max(np.abs(plain).max(), 1))

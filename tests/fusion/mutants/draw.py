@@ -3,7 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import P, lax
+from jax.ad_checkpoint import checkpoint_name
+
+COPIES = 2  # Of an input that a transformation maps. The others are shared.
+
+
+def mesh():
+    return jax.make_mesh((COPIES,), ("i",), (jax.sharding.AxisType.Auto,))
 
 
 class Draw:
@@ -106,8 +113,31 @@ class Draw:
             lambda: x + self.constant(self.pick(0.0, 0.25), x.shape, widen=False),
             lambda: lax.stop_gradient(x),
             lambda: jax.jit(lambda x: x)(x),
+            lambda: checkpoint_name(x, "saved"),
+            lambda: self._constrained(x),
             lambda: jnp.where(self.mask(x.shape, widen=False), x, 1.0),
         )()
+
+    def _constrained(self, x):
+        axis = self.pick(*range(x.ndim), None)
+        spec = P(
+            *("i" if place == axis and size % COPIES == 0 else None for place, size in enumerate(x.shape))
+        )
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            return x
+        return lax.with_sharding_constraint(x, jax.NamedSharding(mesh(), spec))
+
+    def annotated(self, x):
+        steps = self.shuffled([lambda x: checkpoint_name(x, "saved"), self._constrained, *[lambda x: x] * 6])
+        return steps[0](steps[1](x))
+
+    def called(self, fn, x):
+        """`fn(x)`, now and then in a call of its own. What it closes over is then made outside."""
+
+        def scanned(x):
+            return jax.tree.map(lambda y: y[0], lax.scan(lambda _, x: ((), fn(x)), (), x[None])[1])
+
+        return self.pick(*[fn] * 6, jax.jit(fn), jax.checkpoint(fn), scanned)(x)
 
     def leaked(self, *values):
         """Intermediate values that the program returns too."""

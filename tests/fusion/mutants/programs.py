@@ -7,10 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import P, lax
 
-from tests.fusion.mutants.draw import Draw
+from tests.fusion.mutants.draw import COPIES, Draw, mesh
 from tests.fusion.mutants.spellings import SPELLINGS
-
-COPIES = 2  # Of an input that a transformation maps. The others are shared.
 
 
 def _scanned(fn, mapped, choice):
@@ -30,7 +28,6 @@ def _vmapped(fn, mapped, choice):
 
 def _sharded(fn, mapped, choice):
     """Each result is summed over the devices, or is returned as it is: shared, or once for each."""
-    mesh = jax.make_mesh((COPIES,), ("i",), (jax.sharding.AxisType.Auto,))
 
     def local(*inputs):
         results = fn(*(x[0] if each else x for x, each in zip(inputs, mapped, strict=True)))
@@ -43,13 +40,14 @@ def _sharded(fn, mapped, choice):
         )
 
     specs = tuple(P("i") if each else P() for each in mapped)
-    run = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=(P(), P("i")))
+    run = jax.shard_map(local, mesh=mesh(), in_specs=specs, out_specs=(P(), P("i")))
     return lambda *inputs: jax.tree.leaves(run(*inputs))
 
 
 def _checkpointed(fn, mapped, choice):
     policies = jax.checkpoint_policies
     each = None, policies.dots_saveable, policies.dots_with_no_batch_dims_saveable
+    each += (policies.save_only_these_names("saved"), policies.save_anything_except_these_names("saved"))
     return jax.checkpoint(fn, policy=each[choice % len(each)])
 
 

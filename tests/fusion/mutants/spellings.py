@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
@@ -40,10 +41,39 @@ def activated(draw, z):
     )(z)
 
 
+def _two_of_one_product(draw, x, hidden):
+    """Parts of one layer, which are mostly its two halves."""
+    size, count = x.shape[-1], draw.pick(2, 2, 2, 3)
+    order = draw.pick((0, 1), (0, 1), (1, 0), (0, count - 1), (1, 1))
+
+    def stacked(subscripts, axis, *shape):
+        z = draw.annotated(jnp.einsum(subscripts, x, draw.array(*shape)))
+        z = z + draw.operand(z.shape, widen=False) if draw.chance(0.3) else z
+        return [lax.index_in_dim(z, place, axis, keepdims=False) for place in range(count)]
+
+    def wide():
+        return draw.annotated(dense(draw, x, count * hidden))
+
+    parts = draw.pick(
+        lambda: jnp.split(wide(), count, -1),
+        lambda: [z[..., place::count] for z in [wide()] for place in range(count)],
+        lambda: [z[..., place : place + hidden] for z in [wide()] for place in range(count)],
+        lambda: jnp.unstack((z := wide()).reshape(*z.shape[:-1], count, hidden), axis=-2),
+        lambda: stacked("btd,dnf->btnf", 2, size, count, hidden),
+        lambda: stacked("btd,nfd->btnf", 2, count, hidden, size),
+        lambda: stacked("btd,ndf->nbtf", 0, count, size, hidden),
+    )()
+    return [draw.annotated(parts[place]) for place in order]
+
+
 def mlp(draw):
     batch, length, width, hidden = draw.sizes(4)
     x = draw.array(batch, length, width)
-    gate = dense(draw, x, hidden)
+    if draw.chance(0.35):
+        gate, up = _two_of_one_product(draw, x, hidden)
+        middle = draw.annotated(draw.either_way(jnp.multiply, activated(draw, gate), draw.disturbed(up)))
+        return [dense(draw, middle, width), *draw.leaked(gate, up)]
+    gate = draw.annotated(dense(draw, x, hidden))
     middle = draw.disturbed(activated(draw, gate))
     if draw.chance(0.6):
         up = draw.pick(
@@ -54,12 +84,24 @@ def mlp(draw):
             lambda: gate,
         )()
         middle = draw.disturbed(draw.either_way(jnp.multiply, middle, up))
-    return [dense(draw, middle, width) if draw.chance(0.8) else middle, *draw.leaked(gate, middle)]
+    return [
+        dense(draw, draw.annotated(middle), width) if draw.chance(0.8) else middle,
+        *draw.leaked(gate, middle),
+    ]
 
 
 def norm(draw):
     shape = tuple(size + (size == 2) for size in draw.sizes(3))  # A centred pair is always ±1.
-    x = draw.array(*shape)
+    results = _normalised(draw, draw.array(*shape))
+    return (
+        [*_normalised(draw, results[0]), *results[1:]]
+        if results[0].shape == shape and draw.chance(0.2)
+        else results
+    )
+
+
+def _normalised(draw, x):
+    shape = x.shape
     if has_residual := draw.chance(0.4):
         x = x + (draw.array(*shape) if draw.chance(0.7) else draw.operand(shape, widen=False))
     usual = draw.pick(-1, -1, -1, -1, 1, (1, 2))
@@ -68,6 +110,7 @@ def norm(draw):
         axes = draw.pick(0, 1, 2) if draw.chance(0.05) else usual
         total = value.sum(axes, keepdims=True)
         count = value.size // total.size + draw.chance(0.05)
+        total = jnp.broadcast_to(total, value.shape) if draw.chance(0.15) else draw.annotated(total)
         return draw.disturbed(total / draw.constant(float(count), total.shape, widen=False), 0.04)
 
     is_centred = draw.chance(0.5)
@@ -78,15 +121,20 @@ def norm(draw):
         variance = jnp.maximum(0.0, mean(square(x)) - square(centre))
     else:
         variance = mean(square(draw.disturbed(centred, 0.04)))
-    padded = variance + draw.constant(
-        draw.pick(0.01, 0.1), shape if draw.chance(0.2) else variance.shape, widen=False
-    )
+    epsilon = draw.constant(draw.pick(0.01, 0.1), shape if draw.chance(0.2) else variance.shape, widen=False)
+    if draw.chance(0.25):
+        epsilon = 0.05 + jnp.square(draw.array() if draw.chance(0.7) else draw.operand(shape, widen=False))
+    padded = variance + epsilon
     scale = draw.pick(lambda: draw.along(shape), lambda: 1 + draw.along(shape), lambda: 1.0)()
     y = draw.pick(
         lambda: centred * lax.rsqrt(padded) * scale,
         lambda: scale * (centred / jnp.sqrt(padded)),
         lambda: centred * (lax.rsqrt(padded) * scale),
         lambda: draw.disturbed(centred * padded**-0.5, 0.3) * scale,
+        lambda: x * (factor := lax.rsqrt(padded) * scale) + (draw.along(shape) - centre * factor),
+        lambda: x * lax.rsqrt(padded) * scale - centre * lax.rsqrt(padded) * draw.pick(scale, scale, 1.0),
+        lambda: (x * scale - centre * scale) / jnp.sqrt(padded),
+        lambda: jnp.einsum("...d,d->...d", centred / jnp.sqrt(padded), draw.array(shape[-1])),
     )()
     if draw.chance(0.4):
         y = y + draw.along(y.shape)
@@ -95,67 +143,122 @@ def norm(draw):
 
 
 def _softmax(draw, scores, axis):
-    if draw.chance(0.6):
-        return jax.nn.softmax(scores, axis)
-    if draw.chance(0.3):
-        return jnp.exp(scores - jax.nn.logsumexp(scores, axis, keepdims=True))
+    """The weights, and what is left to divide by."""
+    if draw.chance(0.4):
+        return jax.nn.softmax(scores, axis), None
+    if draw.chance(0.25):
+        return jax.nn.softmax(scores, axis, where=draw.mask(scores.shape, widen=False)), None
+    if draw.chance(0.2):
+        return jnp.exp(scores - jax.nn.logsumexp(scores, axis, keepdims=True)), None
     largest = draw.pick(lax.stop_gradient, lambda x: x)(scores.max(axis, keepdims=True))
     terms = jnp.exp(scores - largest)
-    return draw.disturbed(terms) / terms.sum(axis, keepdims=True)
+    total = terms.sum(axis, keepdims=True)
+    return (terms, total) if draw.chance(0.6) else (draw.disturbed(terms) / total, None)
 
 
-def _masked(draw, scores):
-    queries, keys = scores.shape[-2:]
+def _seen(draw, shape):
+    batch, _, queries, keys = shape
     ahead = jnp.arange(keys) - jnp.arange(queries)[:, None]
-    keep = draw.pick(
-        lambda: ahead <= 0,
-        lambda: ahead <= draw.pick(-1, 1, keys - queries),
-        lambda: (ahead <= 0) & (ahead > -2),
-        lambda: jnp.tril(jnp.ones((queries, keys), bool)) & draw.mask(scores.shape),
-        lambda: draw.mask(scores.shape),
-        lambda: draw.mask(scores.shape),
+
+    def of_vectors(combine):
+        ids = draw.integers((batch, keys), draw.pick(-1, 0, 0), 3)
+        own = ids if queries == keys and draw.chance(0.7) else draw.integers((batch, queries), 0, 3)
+        return combine(own[:, None, :, None], ids[:, None, None])
+
+    def one():
+        return draw.pick(
+            lambda: ahead <= 0,
+            lambda: ahead <= draw.pick(-1, 1, keys - queries),
+            lambda: (ahead <= 0) & (ahead > -2),
+            lambda: jnp.tril(jnp.ones((queries, keys), bool)),
+            lambda: np.tri(queries, keys, draw.pick(0, 0, 1), bool),
+            lambda: draw.mask(shape),
+            lambda: draw.mask(shape),
+            lambda: of_vectors(draw.pick(jnp.equal, jnp.equal, jnp.not_equal, jnp.less_equal)),
+            lambda: of_vectors(lambda a, b: draw.pick(jnp.multiply, jnp.minimum, jnp.add)(a, b) > 0),
+            lambda: of_vectors(lambda a, b: draw.pick(a == b, a > 0) & draw.pick(b > 0, b != 0, a != 0)),
+        )()
+
+    return draw.pick(
+        one,
+        one,
+        lambda: one() & one(),
+        lambda: draw.pick(jnp.multiply, jnp.minimum, jnp.maximum)(1.0 * one(), 1.0 * one()) > 0,
+        lambda: ~(~one() | draw.pick(jnp.logical_not, jnp.asarray)(one())),
     )()
+
+
+def _masked(draw, keep, scores):
     fill = draw.pick(-1e9, -1e9, float(jnp.finfo("f4").min), -30.0, -2.0)
     return draw.pick(
         lambda: jnp.where(keep, scores, draw.constant(fill, scores.shape)),
         lambda: jnp.where(~keep, fill, scores),
+        lambda: jnp.where(jnp.where(keep, 0.0, fill) >= fill / 2, scores, fill),
         # With a larger fill, a row that is wholly masked would keep only its scores' rounding.
         lambda: scores + jnp.where(keep, 0.0, max(fill, -30.0)),
+        lambda: scores + (1.0 - keep) * max(fill, -30.0),
     )()
 
 
-def attention(draw):
-    batch, heads, queries, keys, width = draw.sizes(5)
-    keys = draw.pick(keys, queries)
-    q = draw.array(batch, queries, heads, width)
-    k, v = (draw.array(batch, keys, heads, width) for _ in range(2))
-    if draw.chance(0.2):
-        k, v = (jnp.broadcast_to(draw.pick(x[:1], x[:, :, :1]), x.shape) for x in (k, v))
+def _factor(draw, shape):
+    """For the scores or the weights."""
+    return draw.pick(
+        draw.array,
+        lambda: draw.array(shape[-3], 1, 1),
+        lambda: jnp.ones((shape[-3], 1, 1), draw.pick(np.int32, bool, np.float32)),
+        lambda: draw.integers((shape[-3], 1, 1), 0, 3),
+        lambda: draw.operand(shape),
+    )()
+
+
+def _attended(draw, masks, k, v, q):
     if draw.chance(0.2):
         q = q * draw.constant(0.5, q.shape, widen=False)
-    if draw.chance(0.5):
-        scores = jnp.einsum("bthd,bshd->bhts", q, k)
+    (batch, queries, heads, width), keys = q.shape, k.shape[1]
+    if heads > k.shape[2] and draw.chance(0.6):
+        grouped = q.reshape(batch, queries, k.shape[2], -1, width)
+        scores = jnp.einsum("btkgd,bskd->bkgts", grouped, k).reshape(batch, heads, queries, keys)
+    elif draw.chance(0.5):
+        scores = jnp.einsum("bthd,bshd->bhts", q, jnp.repeat(k, heads // k.shape[2], 2))
     else:
-        scores = q.swapaxes(1, 2) @ k.transpose(0, 2, 3, 1)
+        scores = q.swapaxes(1, 2) @ jnp.repeat(k, heads // k.shape[2], 2).transpose(0, 2, 3, 1)
     steps = [
         lambda s: s * draw.constant(0.6, s.shape),
         lambda s: s / draw.constant(2.0, s.shape),
-        lambda s: draw.either_way(draw.pick(jnp.add, jnp.subtract), s, draw.operand(s.shape)),
+        lambda s: s * jnp.tanh(_factor(draw, s.shape)),
+        *[lambda s: draw.either_way(draw.pick(jnp.add, jnp.subtract), s, draw.operand(s.shape))] * 2,
         lambda s: draw.constant(3.0, s.shape) * jnp.tanh(s / 3),
-        lambda s: _masked(draw, s),
-        lambda s: _masked(draw, s),
+        *(functools.partial(_masked, draw, keep) for keep in masks),
         lambda s: draw.disturbed(s, 0.5),
     ]
-    for step in draw.shuffled(steps)[: draw.pick(0, 1, 2, 2, 3)]:
-        scores = step(scores)
-    weights = draw.disturbed(_softmax(draw, scores, -2 if draw.chance(0.05) else -1))
+    for step in draw.shuffled(steps)[: draw.pick(0, 1, 2, 3, 3, 4)]:
+        scores = draw.annotated(step(scores))
+    weights, total = _softmax(draw, scores, -2 if draw.chance(0.05) else -1)
+    weights = draw.disturbed(weights)
     if draw.chance(0.25):
         keep = draw.mask(weights.shape)
         weights = draw.pick(lambda: jnp.where(keep, weights / 0.75, 0), lambda: weights * keep)()
+    if draw.chance(0.25):
+        weights = weights * _factor(draw, weights.shape)
+    v = draw.pick(*[jnp.repeat] * 4, lambda v, n, _: jnp.tile(v, (n, 1)))(v, heads // v.shape[2], 2)
     # Steps that widened the scores leave more batches, or more queries or keys, than the values have.
     v = jnp.broadcast_to(v, (weights.shape[-4], weights.shape[-1], weights.shape[-3], width))
-    out = jnp.einsum("...hts,...shd->...thd", weights, v) if draw.chance(0.5) else weights @ v.swapaxes(1, 2)
+    out = jnp.einsum("...hts,...shd->...htd", weights, v) if draw.chance(0.5) else weights @ v.swapaxes(1, 2)
+    if total is not None:
+        total = total[..., :1]
+        out = draw.pick(lambda: out / total, lambda: out.swapaxes(-2, -3) * (1 / total).swapaxes(-2, -3))()
     return [out, *draw.leaked(scores, weights)]
+
+
+def attention(draw):
+    batch, key_heads, queries, keys, width = draw.sizes(5)
+    keys, heads = draw.pick(keys, queries), key_heads * draw.pick(1, 1, 2)
+    q = draw.array(batch, queries, heads, width)
+    k, v = (draw.array(batch, keys, key_heads, width) for _ in range(2))
+    if draw.chance(0.2):
+        k, v = (jnp.broadcast_to(draw.pick(x[:1], x[:, :, :1]), x.shape) for x in (k, v))
+    masks = [_seen(draw, (batch, heads, queries, keys)) for _ in range(3)]
+    return draw.called(functools.partial(_attended, draw, masks, k, v), q)
 
 
 def _token_losses(draw, logits, labels):
@@ -185,16 +288,42 @@ def loss(draw):
     batch, length, width = draw.sizes(3)
     classes = draw.pick(max(length, 2), 7, 40)
     x = draw.array(batch, length, width)
-    logits = dense(draw, x, classes) if draw.chance(0.8) else draw.array(batch, length, classes)
+    if draw.chance(0.9):
+        logits = draw.annotated(draw.called(lambda x: dense(draw, jnp.tanh(x), classes), x))
+    else:
+        logits = draw.array(batch, length, classes)
+    is_padded = draw.chance(0.2) and classes > 2
+    if is_padded and draw.chance(0.5):
+        logits = draw.pick(logits[..., :-1], logits[..., 1:], logits[..., ::2])
+    elif is_padded:
+        # A label may be masked, and a larger fill would swamp the others' losses.
+        fill = draw.pick(-30.0, -2.0)
+        logits = draw.pick(
+            lambda: jnp.where(jnp.arange(classes) < classes - 1, logits, fill),
+            lambda: jnp.where(draw.mask(logits.shape, widen=False), logits, fill),
+            lambda: logits.at[..., -1:].set(fill),
+        )()
+    classes = logits.shape[-1]
     logits = draw.pick(
         *[lambda z: z] * 3,
         lambda z: z / draw.constant(0.8, z.shape),
         lambda z: draw.constant(5.0, z.shape) * jnp.tanh(z / 5),
+        lambda z: z / (1 + jnp.square(draw.array() if draw.chance(0.6) else draw.operand(z.shape))),
         lambda z: z[..., :-1, :] if z.shape[-2] > 1 else z,
     )(logits)
     has_padding = draw.chance(0.4)
     labels = draw.integers(logits.shape[:-1], -2 * has_padding, classes)
     is_real = labels >= 0
+    if draw.chance(0.25):
+        weights = draw.pick(is_real[..., None], 1.0 * is_real[..., None], draw.operand(logits.shape))
+        hot, log_softmax = jax.nn.one_hot(labels, classes), jax.nn.log_softmax(logits)
+        terms = draw.pick(
+            lambda: log_softmax * (hot * weights),
+            lambda: log_softmax * weights * hot,
+            lambda: jnp.where(hot > 0, log_softmax, 0) * weights,
+            lambda: log_softmax * ((0.9 * hot + 0.01) * weights),
+        )()
+        return [-terms.sum(draw.pick(None, None, -1, (0, -1))) / 3, *draw.leaked(logits)]
     losses = _token_losses(draw, logits, jnp.maximum(labels, 0) if has_padding else labels)
     if has_padding:
         losses = draw.pick(jnp.where(is_real, losses, 0), losses * is_real)
