@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxops.base import compat
 from jaxops.base.sources import user_line
+from jaxops.fusion import patterns
 from jaxops.fusion.matcher import Found
 from jaxops.fusion.scopes import NearMiss
 from jaxops.fusion.sites import PRODUCTS, Occurrence, site_at, why_left
@@ -50,7 +51,7 @@ def sites_inside(call: Equation, is_opaque: Callable[[Any], bool]) -> Counted:
             body, lambda eqn: eqn.primitive.name in (*PRODUCTS, *ROOTS, "reduce_sum")
         ):
             return found
-        graph = Graph(body, (), is_opaque=is_opaque)
+        graph = Graph(body, patterns.looked_into(), is_opaque=is_opaque)
         for eqn in graph.equations:
             if site := site_at(graph, eqn):
                 found[site.kind, site.op, _primitive(graph, site), line_of(graph, eqn)] += 1

@@ -125,8 +125,8 @@ def rewritten(
     is_backward: bool = False,
 ) -> Program:
     """`why_kept` and `is_opaque` are as in `Graph`. The last two say whether `grad` made the jaxpr."""
-    functions = dict.fromkeys(function for pattern in patterns.PATTERNS for function in pattern.looks_into)
-    graph, found = _read(functools.partial(Graph, jaxpr, functions, why_kept, is_opaque), objection)
+    read_with = functools.partial(Graph, jaxpr, patterns.looked_into(), why_kept, is_opaque)
+    graph, found = _read(read_with, objection)
     while True:
         told = () if is_backward else accounts(graph, found, is_opaque, is_differentiated)
         here, inlined = _placed_here(graph, found, [*found.matches, *told])

@@ -6,5 +6,10 @@ from jaxops.fusion.patterns.gated.mlp import PATTERN as GATED_MLP
 from jaxops.fusion.patterns.gated.pattern import PATTERN as GATED
 from jaxops.fusion.patterns.linear.pattern import PATTERN as LINEAR
 from jaxops.fusion.patterns.norm.pattern import PATTERNS as NORMS
+from jaxops.ir.custom_rules import Unary
 
 PATTERNS = [ATTENTION, CROSS_ENTROPY, *NORMS, GATED_MLP, GATED, LINEAR]
+
+
+def looked_into() -> list[Unary]:
+    return list(dict.fromkeys(function for pattern in PATTERNS for function in pattern.looks_into))

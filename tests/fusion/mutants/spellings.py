@@ -188,8 +188,8 @@ def _seen(draw, shape):
     )()
 
 
-def _masked(draw, keep, scores):
-    fill = draw.pick(-1e9, -1e9, float(jnp.finfo("f4").min), -30.0, -2.0)
+def _masked(draw, keep, lowest, scores):
+    fill = max(lowest, draw.pick(-1e9, -1e9, float(jnp.finfo("f4").min), -30.0, -2.0))
     return draw.pick(
         lambda: jnp.where(keep, scores, draw.constant(fill, scores.shape)),
         lambda: jnp.where(~keep, fill, scores),
@@ -222,13 +222,15 @@ def _attended(draw, masks, k, v, q):
         scores = jnp.einsum("bthd,bshd->bhts", q, jnp.repeat(k, heads // k.shape[2], 2))
     else:
         scores = q.swapaxes(1, 2) @ jnp.repeat(k, heads // k.shape[2], 2).transpose(0, 2, 3, 1)
+    # The gradient of a scale that multiplies a huge fill is only rounding.
+    is_scaled = draw.chance(0.4)
     steps = [
         lambda s: s * draw.constant(0.6, s.shape),
         lambda s: s / draw.constant(2.0, s.shape),
-        lambda s: s * jnp.tanh(_factor(draw, s.shape)),
+        *[lambda s: s * jnp.tanh(_factor(draw, s.shape))] * 2 * is_scaled,
         *[lambda s: draw.either_way(draw.pick(jnp.add, jnp.subtract), s, draw.operand(s.shape))] * 2,
         lambda s: draw.constant(3.0, s.shape) * jnp.tanh(s / 3),
-        *(functools.partial(_masked, draw, keep) for keep in masks),
+        *(functools.partial(_masked, draw, keep, -30.0 if is_scaled else -np.inf) for keep in masks),
         lambda s: draw.disturbed(s, 0.5),
     ]
     for step in draw.shuffled(steps)[: draw.pick(0, 1, 2, 3, 3, 4)]:
