@@ -8,12 +8,13 @@ from typing import Any
 
 from jaxops.base import compat
 from jaxops.base.sources import user_line
+from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.op_call import op_p
 from jaxops.explain.report import Coverage
 from jaxops.fusion.scopes import Fusion, Left, NearMiss, fusion_at, left_at, near_misses_at
-from jaxops.ir.calls import Call, inner_jaxprs, is_call
+from jaxops.ir.calls import Call, body_of, inner_jaxprs, is_call
 from jaxops.ir.jaxprs import Equation
-from jaxops.ir.walk import Visit, walk
+from jaxops.ir.walk import Visit, contains, walk
 
 _KINDS = {
     "dot_product_attention": "attention",
@@ -31,6 +32,13 @@ def _pass_of(visit: Visit) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _runs_an_op(eqn: Equation) -> bool:
+    """Under `grad`, a scan moves the constant part of a call out of its loop, as a call of its own."""
+    if is_call(eqn, Call.JIT):
+        return contains(body_of(eqn), lambda inner: inner.primitive in (op_p, kernel_p))
+    return eqn.primitive is op_p
+
+
 def fusions(visits: Iterable[Visit]) -> dict[tuple[Fusion, int], int]:
     """The calls of each kind, with its number of matmuls.
 
@@ -38,7 +46,7 @@ def fusions(visits: Iterable[Visit]) -> dict[tuple[Fusion, int], int]:
     """
     counts: dict[tuple[Fusion, int], collections.Counter[Any]] = collections.defaultdict(collections.Counter)
     for visit in visits:
-        if (is_call(visit.eqn, Call.JIT) or visit.eqn.primitive is op_p) and (call := fusion_at(visit.eqn)):
+        if (call := fusion_at(visit.eqn)) and _runs_an_op(visit.eqn):
             counts[call][_pass_of(visit)] += visit.repeats
     return {call: max(each.values()) for call, each in counts.items()}
 

@@ -19,7 +19,7 @@ from jaxops.ir.spellings import ANNOTATIONS, passed_on, plainer_spelling
 
 T = TypeVar("T")
 # Running one of these twice on an array gives the same array twice.
-_REPEATABLE = ("convert_element_type", "pvary", "reshape", "transpose")
+_REPEATABLE = ("convert_element_type", "pvary", "reshape", "reshard", "transpose")
 # This keeps the work for each reading bounded. JAX's log_softmax has a dozen steps.
 _MOST_FOLLOWED = 512
 

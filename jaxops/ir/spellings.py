@@ -15,8 +15,8 @@ from jaxops.ir.constants import Constants
 from jaxops.ir.jaxprs import Equation, Var, is_castable
 
 # They say how to keep a value, so a fused op must put them back.
-ANNOTATIONS = ("name", "sharding_constraint")
-_PASS_THEIR_LIKE = ("convert_element_type", "copy", "name", "slice")
+ANNOTATIONS = ("name", "reshard", "sharding_constraint")
+_PASS_THEIR_LIKE = ("convert_element_type", "copy", "name", "reshard", "slice")
 _NEUTRAL = {"mul": 1, "div": 1, "max": -math.inf}
 
 
@@ -59,6 +59,18 @@ def _multiply(numbers: Any, dtype: np.dtype, left: Array, right: Array) -> list[
     return [lax.reduce_sum(product, tuple(range(last, product.ndim))) if summed[0] else product]
 
 
+def _keeps_shards(product: Equation) -> bool:
+    """Whether it sums no sharded axis, and leaves each other axis sharded as it was."""
+    left, right, out = (var.aval.sharding.spec.partitions for var in (*product.invars, *product.outvars))
+    summed, batch = product.params["dimension_numbers"]
+    sides = list(zip((left, right), summed, batch, strict=True))
+    free = [each for spec, *taken in sides for i, each in enumerate(spec) if i not in (*taken[0], *taken[1])]
+    return all(
+        not any(spec[i] for i in over) and (*(spec[i] for i in shared), *free) == out
+        for spec, over, shared in sides
+    )
+
+
 def _slices(cuts: Sequence[Any], squeezed: tuple[int, ...], x: Array, *starts: Array) -> list[Array]:
     return [lax.squeeze(lax.slice(x, first, end), squeezed) for first, end in cuts]
 
@@ -77,7 +89,8 @@ def _plainer(eqn: Equation, constants: Constants) -> tuple[Any, ...] | None:
     if name == "dot_general":
         summed, batch = numbers = params["dimension_numbers"]
         pairs_vectors = all(var.aval.ndim == len(summed[0]) + len(batch[0]) for var in eqn.invars)
-        is_plain = params["out_sharding"] is None and isinstance(params["precision"], tuple | None)
+        is_placed = params["out_sharding"] is None or _keeps_shards(eqn)
+        is_plain = is_placed and isinstance(params["precision"], tuple | None)
         return (_multiply, numbers, out.dtype) if is_plain and (pairs_vectors or not summed[0]) else None
     if not all(isinstance(size, int) for size in shape):
         return None

@@ -111,3 +111,19 @@ def test_a_constraint_on_the_hidden_layer_keeps_the_mlp_parallel():
         ((2, 3, 5), ("data", None, None)),
     }
     assert_same_in_float32(fn, *MLP_INPUTS, transform=differentiated)
+
+
+@pytest.mark.parametrize("spec", [P("data", None, "model"), P("data")], ids=["as it is", "gathered"])
+def test_on_an_explicit_mesh_a_reshard_that_moves_nothing_is_looked_through(spec):
+    def fn(x, w, u, d):
+        y = x * lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-6)
+        y = jnp.einsum("...k,k->...k", y, jnp.arange(4.0), out_sharding=P("data"))
+        gate, up = (jax.reshard(jax.reshard(y, P("data")) @ each, spec) for each in (w, u))
+        return jnp.matmul(jax.nn.silu(gate) * up, jax.reshard(d, P(*spec[2:])), out_sharding=P("data"))
+
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)):
+        inputs = jax.device_put(MLP_INPUTS, [P("data"), P(None, "model"), P(None, "model"), P("model")])
+        report = jaxops.explain(fusing(fn))(*inputs)
+        assert report.summary.endswith("norms 1 of 1, matmuls 3 of 3")
+        assert ("gated_mlp" in [each.op for each in report.fused]) == ("model" in spec)
+        assert_same_in_float32(fn, *inputs)

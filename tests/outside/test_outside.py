@@ -37,11 +37,12 @@ def report(key):
 
 
 def live_products(jaxpr):
-    """Counted without jaxops."""
+    """Counted without jaxops. An einsum that sums nothing is no matmul."""
 
     def count(eqn):
         inner = sum(map(live_products, core.jaxprs_in_params(eqn.params))) * eqn.params.get("length", 1)
-        return inner + (eqn.primitive.name in ("dot_general", "conv_general_dilated"))
+        sums = eqn.primitive.name == "dot_general" and bool(eqn.params["dimension_numbers"][0][0])
+        return inner + (sums or eqn.primitive.name == "conv_general_dilated")
 
     return sum(map(count, jaxpr.eqns))
 
