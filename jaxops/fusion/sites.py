@@ -46,7 +46,7 @@ def why_left(site: Occurrence) -> str:
 
 def _why_no_product(call: Equation | None) -> str:
     if call is None:
-        return "its input doesn't come from a matmul here: compute that in the same loop, branch or shard_map"
+        return "no matmul here makes its input: put both in one checkpoint, loop, branch or shard_map"
     if is_call(call, Call.CUSTOM_RULE):
         return "its input comes from a function with a derivative rule of its own"
     return f"its input comes out of a {call.primitive.name}: move the matmul out of that, or the softmax in"

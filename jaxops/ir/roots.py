@@ -9,8 +9,8 @@ from jaxops.ir.jaxprs import Equation, Var, element_count, variables
 ROOTS = ("pow", "rsqrt", "sqrt")
 _FARTHEST = 24
 _AROUND_A_STATISTIC = (
-    *(*MOVES, "add", "convert_element_type", "div", "gather", "integer_pow", "max", "mul", "neg", "psum"),
-    *("psum_invariant", "select_n", "square", "stop_gradient", "sub"),
+    *(*MOVES, "add", "convert_element_type", "div", "gather", "integer_pow", "max", "mul", "neg", "pow"),
+    *("psum", "psum_invariant", "select_n", "square", "stop_gradient", "sub"),
 )
 
 
@@ -20,6 +20,13 @@ def exponent_of(graph: Graph, eqn: Equation) -> float | None:
     if name in ("integer_pow", "pow"):
         return eqn.params["y"] if name == "integer_pow" else graph.number(eqn.invars[1])
     return {"rsqrt": -0.5, "sqrt": 0.5, "square": 2}.get(name)
+
+
+def numerator_of(graph: Graph, eqn: Equation) -> float | None:
+    """If the step divides a positive constant by an array."""
+    if eqn.primitive.name == "div":
+        return number if (number := graph.number(eqn.invars[0])) and number > 0 else None
+    return 1.0 if exponent_of(graph, eqn) == -1 else None
 
 
 def sums_behind(graph: Graph, var: Var) -> list[Equation]:
@@ -50,9 +57,10 @@ def root_at(graph: Graph, eqn: Equation) -> Root | None:
     if not (sums := sums_behind(graph, eqn.invars[0])):
         return None
     size = min(element_count(total.invars[0]) for total in sums)
-    queue = [(eqn.outvars[0], power == -0.5)]
+    is_inverted = bool((under := graph.maker(eqn.invars[0])) and numerator_of(graph, under))
+    queue = [(eqn.outvars[0], (power == -0.5) != is_inverted)]
     for var, divides in (queue[index] for index in range(_FARTHEST) if index < len(queue)):
-        for user in graph.users(var, "pow", *_AROUND_A_STATISTIC):
+        for user in graph.users(var, *_AROUND_A_STATISTIC):
             name = user.primitive.name
             inverts = (name == "div" and user.invars[1] is var) or exponent_of(graph, user) == -1
             others = [

@@ -71,6 +71,10 @@ def _keeps_shards(product: Equation) -> bool:
     )
 
 
+def _exp2(x: Array) -> list[Array]:
+    return [lax.exp(x * math.log(2))]
+
+
 def _slices(cuts: Sequence[Any], squeezed: tuple[int, ...], x: Array, *starts: Array) -> list[Array]:
     return [lax.squeeze(lax.slice(x, first, end), squeezed) for first, end in cuts]
 
@@ -86,6 +90,8 @@ def _parts(shape: Sequence[int], axis: int, sizes: Sequence[int]) -> tuple[Any, 
 def _plainer(eqn: Equation, constants: Constants) -> tuple[Any, ...] | None:
     """A function and its static arguments."""
     name, params, shape, out = eqn.primitive.name, eqn.params, eqn.invars[0].aval.shape, eqn.outvars[0].aval
+    if name == "exp2":  # In 16 bits, the logarithm of 2 would be rounded.
+        return (_exp2,) if out.dtype == np.float32 else None
     if name == "dot_general":
         summed, batch = numbers = params["dimension_numbers"]
         pairs_vectors = all(var.aval.ndim == len(summed[0]) + len(batch[0]) for var in eqn.invars)
@@ -112,8 +118,8 @@ def _traced(spelling: Any, avals: tuple[Any, ...], context: Any) -> Any:
 
 
 def plainer_spelling(eqn: Equation, constants: Constants) -> Any | None:
-    """A jaxpr of multiplications, sums and static slices that gives the equation's results."""
-    if eqn.primitive.name not in ("dot_general", "dynamic_slice", "split", "unstack"):
+    """A jaxpr of multiplications, sums, exponentials and static slices that gives the equation's results."""
+    if eqn.primitive.name not in ("dot_general", "dynamic_slice", "exp2", "split", "unstack"):
         return None
     spec = eqn.outvars[0].aval.sharding.spec if is_castable(eqn.outvars[0].aval) else None
     if spec is None or spec.reduced or spec.unreduced or not (spelling := _plainer(eqn, constants)):

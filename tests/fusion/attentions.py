@@ -353,7 +353,7 @@ NEAR_MISSES = {
     "a reciprocal": (attending(lambda s, b: 1 / (jnp.abs(s) + 1)), "abs lies between"),
     "a cap after the bias": (attending(lambda s, b: jnp.tanh(s + b)), "put biases and masks after the tanh"),
     "a learned fill": (attending(lambda s, b: jnp.where(causal(s), s, b)), "fill is not a constant"),
-    "nothing is seen": (masking(lambda s: False, -1e9), "doesn't come from a matmul"),
+    "nothing is seen": (masking(lambda s: False, -1e9), "no matmul here makes its input"),
     "weighted weights": (attending(after=lambda p, b: p * b), "differs for each query and key"),
     "divided last by another sum": (dividing_last(divide=lambda out, total: out / total[::-1]), "own sum"),
     "a bias before the division": (dividing_last(divide=lambda out, total: (out + 1) / total), "add changes"),

@@ -18,6 +18,7 @@ from jaxops.ir.conditions import (
     Conditions,
     Weights,
     all_hold,
+    choice_of,
     conditions_for,
     dividing_by,
     terms_of,
@@ -54,6 +55,15 @@ Adjustment = Weights | Bias | MaskedFill | Downcast | Tanh
 Adjustments = tuple[Adjustment, ...]
 
 
+def as_penalty(stage: object) -> MaskedFill | None:
+    """A bias that is 0 on some conditions, and one negative number elsewhere."""
+    if not (isinstance(stage, Bias) and (found := choice_of(stage.term)) and found.conditions):
+        return None
+    low, high = sorted([found.on * stage.factor, found.off * stage.factor])
+    conditions = found.where(found.on == 0, stage.term) if low < high == 0 else None
+    return MaskedFill(conditions, low) if conditions else None
+
+
 def weighing(graph: Graph, eqn: Equation, var: Var, layout: Layout) -> Weights | None:
     """What a step multiplies `var` by. Its other inputs don't depend on that."""
     name, place = eqn.primitive.name, next(i for i, each in enumerate(eqn.invars) if each is var)
@@ -70,23 +80,28 @@ def weighing(graph: Graph, eqn: Equation, var: Var, layout: Layout) -> Weights |
     )
 
 
-def _overwriting(graph: Graph, scatter: Equation, layout: Layout) -> MaskedFill | None:
-    """`x.at[..., constant indices].set(constant)`"""
+def _scattering(graph: Graph, scatter: Equation, layout: Layout) -> MaskedFill | Bias | None:
+    """`x.at[..., constant indices].set(constant)`, or `.add`."""
     (x, indices, updates), numbers = scatter.invars, scatter.params["dimension_numbers"]
     starts, fill = graph.constants.array(indices), graph.number(updates)
-    if starts is None or fill is None or scatter.params["update_jaxpr"] or numbers.operand_batching_dims:
+    if starts is None or fill is None or numbers.operand_batching_dims:
         return None
     widths = iter(updates.aval.shape[place] for place in numbers.update_window_dims)
     window = [1 if place in numbers.inserted_window_dims else next(widths) for place in range(x.aval.ndim)]
     cut = [place for place, size in enumerate(x.aval.shape) if window[place] != size]
     if len(cut) != 1 or list(numbers.scatter_dims_to_operand_dims) != cut:
         return None
-    is_kept, width = np.ones(x.aval.shape[cut[0]], bool), window[cut[0]]
-    if starts.min() < 0 or starts.max() + width > len(is_kept):
+    counts, width = np.zeros(x.aval.shape[cut[0]], FLOAT32), window[cut[0]]
+    if starts.min() < 0 or starts.max() + width > len(counts):
         return None
-    is_kept[starts.reshape(-1, 1) + np.arange(width)] = False
-    var = graph.add_constant(is_kept)
-    return MaskedFill((Condition((Term(graph, var, layout.with_dims([layout.dims[cut[0]]])),)),), fill)
+    np.add.at(counts, starts.reshape(-1, 1) + np.arange(width), 1)
+
+    def term(vector: np.ndarray) -> Term:
+        return Term(graph, graph.add_constant(vector), layout.with_dims([layout.dims[cut[0]]]))
+
+    if scatter.primitive.name == "scatter-add":
+        return Bias(term(counts * np.where(counts, np.float32(fill), 0)))
+    return None if scatter.params["update_jaxpr"] else MaskedFill((Condition((term(counts == 0),)),), fill)
 
 
 def stages_of(graph: Graph, eqn: Equation, var: Var, layout: Layout) -> Adjustments | None:
@@ -96,8 +111,8 @@ def stages_of(graph: Graph, eqn: Equation, var: Var, layout: Layout) -> Adjustme
         return (Tanh(),)
     if is_rounding(eqn):
         return (Downcast(eqn.params["new_dtype"]),)
-    if name == "scatter":
-        return (mask,) if is_first and (mask := graph.analysis(_overwriting, eqn, layout)) else None
+    if name in ("scatter", "scatter-add"):
+        return (stage,) if is_first and (stage := graph.analysis(_scattering, eqn, layout)) else None
     if name not in ("add", "div", "mul", "neg", "select_n", "sub"):
         return None
     others = [Term(graph, each, layout.of_input(each)) for each in eqn.invars if each is not var]
@@ -145,6 +160,10 @@ class Affine:
         return found
 
     def then(self, stage: Weights | Bias | MaskedFill) -> "Affine":
+        if self.stages and (penalty := as_penalty(stage)):
+            zeroings = Weights(conditions=penalty.conditions), MaskedFill(penalty.conditions, 0.0)
+            if self.stages[-1] in zeroings:  # As in s * mask - 1e10 * (1 - mask).
+                return Affine(self.scale, (*self.stages[:-1], penalty))
         return Affine(self.scale, (*self.stages, stage))
 
     def times(self, factor: float, dtype: np.dtype = FLOAT32) -> "Affine":

@@ -14,13 +14,15 @@ from dataclasses import replace
 from jax.extend.core import Literal
 
 from jaxops.ir.axes import MOVES, Axes, Layout, across, after, covered, joined
-from jaxops.ir.conditions import Weights
+from jaxops.ir.conditions import Condition, Conditions, Weights
 from jaxops.ir.graph import Graph, UnlikeError, fits_our_ops, is_float_cast, is_rounding, why_unfit
 from jaxops.ir.jaxprs import Equation, Var
+from jaxops.ir.roots import exponent_of
 from jaxops.ir.softmax.formula import (
     Adjustment,
     Adjustments,
     Affine,
+    Bias,
     Downcast,
     MaskedFill,
     around_tanh,
@@ -34,18 +36,29 @@ Z, STOPPED_Z, LARGEST, STOPPED_LARGEST, LSE = "z", "stopped z", "largest", "stop
 _JOINS = ("add", "div", "mul", "select_n", "sub")
 
 
+def _snapped(value: float) -> float:
+    """A factor and its reciprocal must cancel."""
+    return math.copysign(1, value) if math.isclose(abs(value), 1, rel_tol=1e-12) else value
+
+
 class Combination(dict[Hashable, float]):
     """Coefficients, none of them 0. It is never changed."""
 
     def plus(self, other: "Combination", factor: float = 1) -> "Combination":
         totals = {key: self.get(key, 0) + factor * other.get(key, 0) for key in (*self, *other)}
-        return Combination({key: total for key, total in totals.items() if total})
+        return Combination({key: _snapped(total) for key, total in totals.items() if total})
 
     def times(self, factor: float) -> "Combination":
         return Combination().plus(self, factor)
 
+    def renamed(self, names: dict[str, Hashable]) -> "Combination":
+        found = self
+        for old, new in names.items():
+            found = found.plus(Combination({old: -1, new: 1}), self.get(old, 0))
+        return found
+
     def with_z_as(self, key: Hashable) -> "Combination":
-        return self.plus(Combination({Z: -1, key: 1}), self.get(Z, 0))
+        return self.renamed({Z: key})
 
     def has_only(self, *keys: Hashable) -> bool:
         return self.keys() <= set(keys)
@@ -92,7 +105,9 @@ class Reader:
         left, right, layout = across(self.product, 0, Layout.of(self.product.invars[0]))
         assert left and right and layout
         self.factors = Term(graph, self.product.invars[0], left), Term(graph, self.product.invars[1], right)
-        self.formula, self.layout = self._along(path, layout)
+        self.formula, conditions, self.layout = self._along(path, layout)
+        # The terms that count in every sum. Where a score is -inf, a mask on its term changes nothing.
+        self.summed = tuple(each for each in conditions if each not in self._hidden())
         self.keys: Axes = self.layout.along(self.total.params["axes"])  # What the softmax is over.
         self.known = {self.product.outvars[0]: Quantity(layout, Combination({Z: 1}), pending=self.formula)}
         self.dtypes = {self.product.outvars[0].aval.dtype}  # That a large value has had.
@@ -109,15 +124,15 @@ class Reader:
         if not all(isinstance(size, int) and size for size in var.aval.shape):
             raise UnlikeError(eqn, f"the shape {list(var.aval.shape)} is empty or symbolic")
 
-    def _along(self, path: Sequence[Equation], start: Layout) -> tuple[Adjustments, Layout]:
-        """The stages that make z, and the layout of what is summed."""
+    def _along(self, path: Sequence[Equation], start: Layout) -> tuple[Adjustments, Conditions, Layout]:
+        """The stages that make z, the masks on its exponentials, and the layout of what is summed."""
         graph, formula, layout = self.graph, list[Adjustment](), start
         made = {self.product.outvars[0]}
         for eqn in graph.following(made, made.__contains__):
             if eqn is self.total:
                 break
             made.update(eqn.outvars)
-        is_before_z = True
+        is_before_z, is_before_exp, sharpness, conditions = True, True, 1.0, list[Condition]()
         for earlier, eqn in itertools.pairwise(path[:-1]):
             var, name = earlier.outvars[0], eqn.primitive.name
             moved = after(eqn, layout) if name in MOVES else layout
@@ -125,13 +140,22 @@ class Reader:
                 raise UnlikeError(eqn, f"{name} changes the shape between the matmul and the softmax")
             self.check_type(eqn, eqn.outvars[0])
             layout, count = moved, sum(not isinstance(each, Literal) and each in made for each in eqn.invars)
-            is_before_z &= name != "exp" and not (count > 1 and name in ("add", "sub"))
-            if name in MOVES or not is_before_z or (_passes(eqn) and not is_rounding(eqn)):
+            is_before_exp &= name != "exp"
+            is_before_z &= is_before_exp and not (count > 1 and name in ("add", "sub"))
+            if name in MOVES or (_passes(eqn) and not is_rounding(eqn)):
                 continue
-            if count > 1 or (stages := stages_of(graph, eqn, var, layout)) is None:
-                raise UnlikeError(eqn, _why_no_stage(name))
-            formula += stages
-        return tuple(formula), layout
+            if is_before_z:
+                if count > 1 or (stages := stages_of(graph, eqn, var, layout)) is None:
+                    raise UnlikeError(eqn, _why_no_stage(name))
+                formula += stages
+            elif count == 1 and (weights := weighing(graph, eqn, var, layout)):
+                sharpness *= weights.scale if is_before_exp else 1
+                conditions += () if is_before_exp else weights.conditions
+        # As in exp((s - max) / t). Before the shift, a factor over 1 might take a fill or a bias to -inf.
+        may_overflow = sharpness > 1 and any(isinstance(each, Bias | MaskedFill) for each in formula)
+        if sharpness > 0 and sharpness != 1 and not may_overflow:
+            formula.append(Weights(sharpness))
+        return tuple(formula), tuple(dict.fromkeys(conditions)), layout
 
     def _read_all(self) -> None:
         for eqn in self.graph.following(list(self.known), self.known.__contains__):
@@ -237,35 +261,29 @@ class Reader:
             return self._of_exponential(eqn, value)
         if not value.is_bare(Form.SUM):
             return None
-        is_largest = terms.has_only(LARGEST, STOPPED_LARGEST)
         if name == "exp" and terms.get(Z, 1) == 1 and terms.has_only(Z, LARGEST, STOPPED_LARGEST, LSE):
             return replace(value, form=Form.EXP)
-        if name == "reduce_max" and terms in ({Z: 1}, {STOPPED_Z: 1}) and self.is_over_keys(eqn, value):
-            return Quantity(
-                layout.without(eqn.params["axes"]),
-                Combination({LARGEST if Z in terms else STOPPED_LARGEST: 1}),
-            )
-        if name == "stop_gradient" and (is_largest or terms == {Z: 1}):
-            return Quantity(
-                layout,
-                Combination({STOPPED_LARGEST if is_largest else STOPPED_Z: 1}).times(sum(terms.values())),
-            )
-        return replace(value, form=Form.IS_FINITE) if name == "is_finite" and is_largest else None
+        if not terms.has_only(Z, STOPPED_Z, LARGEST, STOPPED_LARGEST):
+            return None
+        if name == "reduce_max" and self.is_over_keys(eqn, value):
+            rises = [terms[key] > 0 for key in (Z, STOPPED_Z) if key in terms] == [True]
+            largest = terms.renamed({Z: LARGEST, STOPPED_Z: STOPPED_LARGEST})
+            return Quantity(layout.without(eqn.params["axes"]), largest) if rises else None
+        if name == "stop_gradient":
+            return Quantity(layout, terms.renamed({Z: STOPPED_Z, LARGEST: STOPPED_LARGEST}))
+        return replace(value, form=Form.IS_FINITE) if name == "is_finite" and not value.is_large else None
 
     def _of_exponential(self, eqn: Equation, value: Quantity) -> Quantity | None:
         name, weights = eqn.primitive.name, value.weights
         if name == "reduce_sum" and value.is_large and self.is_over_keys(eqn, value):
-            # Where a score is -inf, a mask on its exponential changes nothing.
-            if (
-                weights != Weights(weights.scale, weights.conditions)
-                or not set(weights.conditions) <= self._hidden()
-            ):
+            is_masked = weights == Weights(weights.scale, weights.conditions)
+            if not is_masked or set(weights.conditions) - self._hidden() != set(self.summed):
                 return None
             rows = value.layout.without(eqn.params["axes"])
             return Quantity(rows, value.terms.with_z_as(LSE), Form.EXP, Weights(weights.scale))
         if not value.is_bare(Form.EXP):
             return None
-        if name == "integer_pow" and eqn.params["y"] == -1 and not value.is_large:
+        if exponent_of(self.graph, eqn) == -1 and not value.is_large:
             return replace(value, terms=value.terms.times(-1))
         return {"abs": value, "log": replace(value, form=Form.SUM)}.get(name)
 

@@ -16,19 +16,10 @@ from jaxops.backends.stage import Arrays
 from jaxops.fusion.patterns.attention.diagonals import Diagonals
 from jaxops.fusion.patterns.attention.roles import Roles
 from jaxops.ir.axes import Layout, overlap, size_of
-from jaxops.ir.conditions import Condition, Conditions, all_hold, choice_of, itself, terms_of
-from jaxops.ir.softmax.formula import Affine, Bias, MaskedFill
+from jaxops.ir.conditions import Condition, Conditions, all_hold, itself, terms_of
+from jaxops.ir.softmax.formula import Affine, Bias, MaskedFill, as_penalty
 from jaxops.ir.terms import Bindings, Term
 from jaxops.ops.attention.scores import DEFAULT_FILL, HIDING_BIAS, Band, Masking
-
-
-def _as_penalty(stage: object) -> MaskedFill | None:
-    """A bias that is 0 on some conditions, and one negative number elsewhere."""
-    if not (isinstance(stage, Bias) and (found := choice_of(stage.term)) and found.conditions):
-        return None
-    low, high = sorted([found.on * stage.factor, found.off * stage.factor])
-    conditions = found.where(found.on == 0, stage.term) if low < high == 0 else None
-    return MaskedFill(conditions, low) if conditions else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +109,7 @@ def _of_biases(stages: Sequence[Any], penalties: dict[Any, MaskedFill], roles: R
 
 
 def _meaning(affine: Affine, bands: dict[Condition, Band | None], roles: Roles) -> _Meaning:
-    penalties = {stage: mask for stage in affine.stages if (mask := _as_penalty(stage))}
+    penalties = {stage: mask for stage in affine.stages if (mask := as_penalty(stage))}
     every = [*affine.masks, *penalties.values()]
     # Where each query sees some key, it doesn't matter how the others were hidden.
     are_bands = len(every) == len(affine.stages) and all(bands.values())
@@ -146,7 +137,7 @@ def _intersection(bands: Iterable[Band | None]) -> Band:
 
 def masks_of(affine: Affine, roles: Roles) -> Masks:
     diagonals = Diagonals(Layout((*roles.batch, roles.heads, roles.group)).axes, roles.queries, roles.keys)
-    masks = [*affine.masks, *filter(None, map(_as_penalty, affine.stages))]
+    masks = [*affine.masks, *filter(None, map(as_penalty, affine.stages))]
     bands = {each: diagonals.band(each) for mask in masks for each in mask.conditions}
     masking, mask, offsets = _meaning(affine, bands, roles)
     conditions = mask.conditions

@@ -111,11 +111,17 @@ def _placed(
     return dict(zip(names, (of_keys, rest), strict=True))
 
 
-def _are_cleared(affine: Affine, kept: Conditions) -> bool:
-    """Whether the weights of all the masked keys are set to 0, which matters only in a row with no others."""
+def _cleared(affine: Affine, kept: Conditions) -> Affine | None:
+    """With fills of -inf, if masked keys' weights are set to 0. That matters only in a row with no others."""
+    if not affine.masks or not set(affine.conditions) <= set(kept):
+        return None
     stages = list(itertools.dropwhile(lambda stage: isinstance(stage, Weights), affine.stages))
-    hide = all(isinstance(stage, MaskedFill) and stage.fill <= HIDING_BIAS for stage in stages)
-    return bool(stages) and hide and set(affine.conditions) <= set(kept)
+    if all(isinstance(stage, MaskedFill) and stage.fill <= HIDING_BIAS for stage in stages):
+        return Affine(stages=(MaskedFill(affine.conditions, -math.inf),))
+    later = Affine(stages=affine.stages[affine.stages.index(affine.masks[0]) :])
+    return (
+        affine if later.weights.is_constant and {mask.fill for mask in later.masks} == {-math.inf} else None
+    )
 
 
 def _match(graph: Graph, path: list[Equation]) -> Iterator[Match]:
@@ -133,9 +139,12 @@ def _match(graph: Graph, path: list[Equation]) -> Iterator[Match]:
     factors = dict(zip(read, (query, *without_repeats(query, key, mixed.values)), strict=True))
 
     kept = mixed.weights.conditions
-    if clears := _are_cleared(affine, kept):
-        kept = tuple(each for each in kept if each not in affine.conditions)
-        affine = Affine(stages=(MaskedFill(affine.conditions, -math.inf),))
+    if reader.summed:
+        if not set(reader.summed) <= set(kept):
+            raise UnlikeError(reader.total, "a mask hides terms of the softmax's sum, but not their weights")
+        affine = affine.then(MaskedFill(reader.summed, -math.inf))
+    if cleared := _cleared(affine, kept):
+        kept, affine = tuple(each for each in kept if each not in affine.conditions), cleared
     options = possible_roles(factors, reader.keys, mixed.layout, mixed.product)
     masks = min((masks_of(affine, roles) for roles in options), key=lambda masks: masks.stored)
     if masks.roles.merges_shards:
@@ -154,7 +163,7 @@ def _match(graph: Graph, path: list[Equation]) -> Iterator[Match]:
         masks,
         kept,
         keep_scale,
-        clears,
+        cleared is not None,
         mixed.layout,
     )
     steps = reader.steps_to(out)

@@ -53,7 +53,6 @@ def _find(graph: Graph, total: Equation) -> Iterator[Match | Miss]:
     return each_reading(graph, total, Purpose.LOSS, functools.partial(_matches, graph))
 
 
-# Some versions of JAX give it a custom rule.
-PATTERN = Pattern(
-    "linear_cross_entropy", _find, (functools.partial(jax.nn.logsumexp, axis=-1),), ("reduce_sum",)
-)
+# Some versions of JAX give them a custom rule.
+_LOGSUMEXPS = (lambda x: jax.nn.logsumexp(x, -1), lambda x: jax.nn.logsumexp(x, -1, where=x > 0))
+PATTERN = Pattern("linear_cross_entropy", _find, _LOGSUMEXPS, ("reduce_sum",))

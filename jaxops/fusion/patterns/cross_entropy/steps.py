@@ -4,8 +4,10 @@ import dataclasses
 from typing import NamedTuple
 
 from jaxops.fusion.patterns.cross_entropy.labels import Labels, gathered, targets_in
-from jaxops.ir.axes import Layout, covered, overlap, size_of
+from jaxops.ir.arranging import refined
+from jaxops.ir.axes import Layout, size_of
 from jaxops.ir.conditions import Weights
+from jaxops.ir.graph import UnlikeError
 from jaxops.ir.jaxprs import Equation
 from jaxops.ir.softmax.reader import LSE, STOPPED_Z, Combination, Form, Inputs, Quantity, Reader, Z
 
@@ -32,6 +34,11 @@ def _at_label(terms: Combination, labels: Labels) -> Combination:
 
 
 class LossReader(Reader):
+    def _read_all(self) -> None:
+        if self.summed:
+            raise UnlikeError(self.total, "a mask hides terms of the sum: put -inf in the logits instead")
+        super()._read_all()
+
     def read(self, eqn: Equation, inputs: Inputs) -> Quantity | None:
         name, value = eqn.primitive.name, self.as_z(inputs[0])
         if not value or value.form is not Form.SUM:
@@ -71,10 +78,13 @@ class LossReader(Reader):
 
     def _summed(self, eqn: Equation, value: Quantity) -> Quantity | None:
         layout, axes = value.layout, eqn.params["axes"]
-        classes = [place for place, dim in enumerate(layout.dims) if overlap(dim, self.keys)]
-        if covered(layout.along(classes)) != covered(self.keys) or not set(classes) <= set(axes):
+        if not (pair := refined(layout, Layout((self.keys,)))):
             return None
-        tokens = layout.without(classes)
+        layout, classes = pair[0], set(pair[1].axes)
+        if not classes <= set(layout.along(axes)):
+            return None
+        rests = ((dim, tuple(axis for axis in dim if axis not in classes)) for dim in layout.dims)
+        tokens = layout.with_dims(rest for dim, rest in rests if rest or not dim)
         if (targets := targets_in(value.weights, tokens.axes, self.keys)) is None:
             return None
         terms = value.terms.with_z_as(MEAN).times(targets.off * size_of(self.keys))

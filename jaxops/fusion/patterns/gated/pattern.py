@@ -12,6 +12,8 @@ from jaxops.ir.graph import Graph, fits_our_ops, is_rounding
 from jaxops.ir.jaxprs import Equation, Var, variables
 from jaxops.ops.gated.rule import Gated
 
+_MOST_FACTORS = 4  # Those of a GELU, and one more.
+
 
 @dataclasses.dataclass(frozen=True)
 class Gating:
@@ -31,10 +33,33 @@ class Gating:
         return None if gate == up else f"it multiplies the shape {list(gate)} by {list(up)}, not by its like"
 
 
+def _regrouped(graph: Graph, product: Equation) -> Iterator[Gating]:
+    """As in `up * z * sigmoid(z)`, where no step gives the activation."""
+    activations, factors, steps = graph.analysis(Activations), [], [product]
+    for var in (var for step in steps for var in step.invars):
+        inner = graph.maker(var, "mul")
+        if (
+            inner
+            and len(steps) < _MOST_FACTORS - 1
+            and var not in graph.constants
+            and not activations.ending_at(var)
+        ):
+            steps.append(inner)
+        else:
+            factors.append(var)
+    out = product.outvars[0].aval
+    for place, up in enumerate(factors) if len(factors) > 2 else ():
+        found = up not in graph.constants and activations.product_of(factors[:place] + factors[place + 1 :])
+        if found and up not in activations.functions_of(found.z) and up.aval.shape == out.shape:
+            own = sorted({*found.steps, *steps[1:]}, key=graph.places.__getitem__)
+            yield Gating(dataclasses.replace(found, steps=tuple(own)), up, product, found.z, None)
+
+
 def gatings(graph: Graph, var: Var) -> Iterator[Gating]:
     product, activations = graph.maker(var, "mul"), graph.analysis(Activations)
     if product is None or not fits_our_ops(var, *product.invars) or activations.ending_at(var):
         return
+    yield from _regrouped(graph, product)
     for activated, up in itertools.permutations(variables(product.invars), 2):
         cast = eqn if (eqn := graph.maker(activated)) and is_rounding(eqn) else None
         for activation in activations.ending_at(cast.invars[0] if cast else activated):

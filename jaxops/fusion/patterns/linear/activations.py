@@ -147,6 +147,21 @@ class Activations(_ElementwiseReader):
     def ending_at(self, var: Var) -> Sequence[Activation]:
         return () if isinstance(var, Literal) else self._by_result.get(var, ())
 
+    def product_of(self, factors: Sequence[Var]) -> Activation | None:
+        """If the program never multiplies just these. Its steps only make the factors."""
+        numbers = list(map(self._graph.number, factors))
+        arrays = [var for var, number in zip(factors, numbers, strict=True) if number is None]
+        for z in arrays if len(variables(arrays)) == len(arrays) else ():
+            known = self.functions_of(z)
+            formula: Any = formulas.constant(math.prod(number for number in numbers if number is not None))
+            for var in arrays:
+                formula = formula and var in known and formulas.RULES["mul"](formula, known[var])
+            if formula and formula.function and (name := _name(formula, z.aval.dtype)):
+                later = known.keys() - {z}
+                steps = self._graph.leading_to(later & set(arrays), later.__contains__)
+                return Activation(name, z, tuple(steps), False)
+        return None
+
     def _applied_to(self, z: Var) -> Iterator[Activation]:
         steps: dict[Var, tuple[Any, ...]] = {}
         names = {}

@@ -141,7 +141,8 @@ def _why_no_norm(reader: NormReader, root: Root) -> Miss:
     if not reader.radicand and step is None:
         return Miss(at, "what is under the root is not a variance or a mean square, plus epsilon")
     if step is None or step is root.division:
-        if (added := next(iter(graph.users(at.outvars[0], "add")), None)) in near:
+        later = graph.following(at.outvars, lambda var: graph.maker(var) in near)
+        if added := next((eqn for eqn in later if eqn in near and eqn.primitive.name == "add"), None):
             return Miss(added, "epsilon is added after the square root, and the op adds it before")
         return Miss(at, "the variance is not that of the array that it divides")
     if step.primitive.name == "reduce_sum":

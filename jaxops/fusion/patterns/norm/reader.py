@@ -11,7 +11,7 @@ from jaxops.fusion.patterns.norm.polynomials import ZERO, Polynomial, monomial
 from jaxops.ir.axes import VIEWS, Axes, Layout, after, covered, joined, overlap, size_of
 from jaxops.ir.graph import Graph, fits_our_ops, is_float_cast
 from jaxops.ir.jaxprs import Equation, Var, element_count
-from jaxops.ir.roots import Root, exponent_of, sums_behind
+from jaxops.ir.roots import Root, exponent_of, numerator_of, sums_behind
 from jaxops.ir.terms import Term
 
 # x, the means of x and of x² over the features, and 1 / sqrt(variance + epsilon).
@@ -55,11 +55,11 @@ class Radicand(NamedTuple):
 
 
 def _squared(term: Term, reach: int = 4) -> Term | None:
-    """What it is the square of, apart from constant factors and casts."""
+    """What it is the square of, apart from constants and casts."""
     varying = [each for each in term.inputs if each.number is None]
     if term.step and (exponent_of(term.graph, term.step) == 2 or (term.name == "mul" and len(varying) == 2)):
-        return varying[0]
-    passes = term.name in ("convert_element_type", "div", "mul") and len(varying) == 1
+        return varying[0].inputs[0] if varying[0].name == "abs" else varying[0]
+    passes = term.name in ("add", "convert_element_type", "div", "mul") and len(varying) == 1
     return _squared(varying[0], reach - 1) if passes and reach else None
 
 
@@ -93,6 +93,7 @@ class NormReader:
         self.graph, self.x, self.features, self.root = x.graph, x, features, root
         self.rows = tuple(axis for axis in x.layout.axes if not overlap([axis], features))
         self.radicand: Radicand | None = None
+        self._numerator: float | None = None  # If the root is of a reciprocal.
         self.terms: dict[Term, None] = {}  # The other symbols, as they came.
         self.rounded_sums: set[Term] = set()  # What the program adds a constant to in 16 bits.
         self.known = {x.var: Expression(x.layout, Polynomial.single(1, (X, 1)))}
@@ -127,13 +128,13 @@ class NormReader:
         dims = dict(zip(places, named.dims, strict=True)) if named else {}
         return layout.with_dims(dims.get(place, dim) for place, dim in enumerate(layout.dims))
 
-    def _outside(self, var: Var, layout: Layout) -> Polynomial | None:
+    def _outside(self, var: Var, layout: Layout, divides: bool) -> Polynomial | None:
         term = Term(self.graph, var, layout.of_input(var))
         if term.number is not None:
             return Polynomial.single(term.number) if math.isfinite(term.number) else None
         if term.layout.is_broadcast:
             return None
-        for inner, offset in (term.inputs, term.inputs[::-1]) if term.name == "add" else ():
+        for inner, offset in (term.inputs, term.inputs[::-1]) if term.name == "add" and not divides else ():
             if offset.number is not None and math.isfinite(offset.number):
                 self.rounded_sums.update([inner] if inner.dtype != FLOAT32 and offset.number else [])
                 return self._symbol(inner) + Polynomial.single(offset.number)
@@ -156,11 +157,15 @@ class NormReader:
             total = self._summed(first.polynomial) if is_over_features else None
             return Expression(first.layout.without(params["axes"]), total) if total else None
         if eqn is self.root:
-            self.radicand = found = Radicand.of(first.polynomial)
-            power = exponent_of(self.graph, eqn) or 0
-            return found and first._replace(
-                polynomial=Polynomial.single(found.factor**power, (RSTD, int(-2 * power)))
-            )
+            return self._rooted(first, exponent_of(self.graph, eqn) or 0)
+        if eqn.outvars[0] is self.root.invars[0] and (numerator := numerator_of(self.graph, eqn)):
+            if len(self.graph.users(eqn.outvars[0])) > 1:
+                return None
+            self._numerator = numerator
+            return first  # Only the root reads it, and inverts it then.
+        if name == "abs":
+            is_squared = all(exponent_of(self.graph, user) == 2 for user in self.graph.users(eqn.outvars[0]))
+            return first if is_squared else None
         if name not in ("add", "div", "max", "mul", "neg", "sub"):
             raised = first.polynomial.power(exponent_of(self.graph, eqn)) if inputs[0] else None
             return Expression(first.layout, raised) if raised else None
@@ -168,11 +173,18 @@ class NormReader:
             return None
         layout = layout if all(inputs) else self._named(layout)
         operands: list[Any] = [
-            each.polynomial if each else self._outside(var, layout)
+            each.polynomial if each else self._outside(var, layout, name == "div" and var is eqn.invars[1])
             for each, var in zip(inputs, eqn.invars, strict=True)
         ]
         result = None if None in operands else _arithmetic(name, *operands)
         return Expression(layout, result) if result else None
+
+    def _rooted(self, value: Expression, power: float) -> Expression | None:
+        self.radicand = found = Radicand.of(value.polynomial)
+        factor, power = (self._numerator**power, -power) if self._numerator else (1.0, power)
+        return found and value._replace(
+            polynomial=Polynomial.single(factor * found.factor**power, (RSTD, int(-2 * power)))
+        )
 
     def _summed(self, polynomial: Polynomial) -> Polynomial | None:
         if polynomial.symbols - {X, MEAN} or not isinstance(count := size_of(self.features), int):
