@@ -113,11 +113,13 @@ def autocast(  # type: ignore[misc]
     fused bias and activation give the compute dtype, except at OD, and `squared_relu` in float16 at O1 gives
     float32. A float32 policy changes no dtype and no `precision`.
 
-    A fused pattern can't cross the boundary of a loop, a conditional, `jax.checkpoint` or `shard_map`. It can
+    A fused pattern can't cross the boundary of a loop, a conditional or `shard_map`. It crosses that of a
+    `jax.checkpoint` only where the checkpoint's last matmul makes the input of a softmax outside. It can
     cross a `jit`, unless that names shardings, layouts or compiler options, or returns a constant or one
     array twice. To keep matching quick, it also can't cross one of more than 64 steps that has several
-    callers or lies more than 8 calls deep. If a checkpoint's policy saves a matmul, that is fused without its
-    bias and activation, which would take more memory.
+    callers or lies more than 8 calls deep, except as it would a checkpoint. A mask or a constant of up to 64
+    steps is seen from inside a `scan`, a `jit` or a checkpoint that takes it. If a checkpoint's policy saves
+    a matmul, that is fused without its bias and activation, which would take more memory.
 
     Args:
         fn: A JAX function, traced as by `jax.jit`. Arguments and results that aren't arrays stay static.
@@ -136,8 +138,8 @@ def autocast(  # type: ignore[misc]
         full: More ops to run in float32. Fusion leaves these alone, so `full=["rms_norm", "layer_norm"]`
             keeps every norm out of it.
         fuse: Whether to replace attention, the cross-entropy loss, norms, dense layers, gated activations and
-            gated MLPs with jaxops' ops, even under a float32 policy. `explain` lists what was fused, or
-            nearly was.
+            gated MLPs with jaxops' ops, even under a float32 policy. `explain` lists what was fused, and
+            why the rest wasn't.
         full_scopes: Regions to leave in float32. Each is a regular expression, searched for in an op's name
             stack (`jax.named_scope`, Flax module names) and in its "file.py:line". One that matches nothing
             raises.

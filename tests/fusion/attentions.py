@@ -114,6 +114,15 @@ def dividing_last(before=lambda s, b: s, divide=jnp.divide, after=lambda e, b: e
     return fn
 
 
+def masked_exponentials(mask, numerator=None):
+    def fn(q, k, v, b):
+        s = scores(q, k)
+        e = jnp.exp(s - s.max(-1, keepdims=True))
+        return mix(e * (numerator or mask)(b) / (e * mask(b)).sum(-1, keepdims=True), v)
+
+    return fn
+
+
 def split_heads(q, k, v, b):
     q, k, v = (x.swapaxes(1, 2).reshape(B * N, -1, H) for x in (q, k, v))
     return jax.nn.softmax(((q @ k.mT).reshape(b.shape) + b).reshape(B * N, T, S)) @ v
@@ -178,6 +187,11 @@ BANDS = {
         attending(lambda s, b: jnp.where(ahead(s) > -3, s - 1e9 * (ahead(s) > 0), -jnp.inf)),
         (-2, 0),
     ),
+    "zeroed, then subtracted": (
+        attending(lambda s, b: s * causal(s) - 1e10 * (1 - jnp.tri(T, S))),
+        (None, 0),
+    ),
+    "masked exponentials": (masked_exponentials(causal), (None, 0)),
     "ones over the heads": (
         attending(after=lambda p, b: jnp.einsum("bhqk,h->bhqk", p, jnp.ones(N, jnp.int32))),
         (None, None),
@@ -195,6 +209,10 @@ VECTORS = {
     "real keys, where=": lambda q, k, v, b: mix(
         jax.nn.softmax(scores(q, k), where=real_keys(b) & causal(b)), v
     ),
+    "real keys, where= after a bias": lambda q, k, v, b: mix(
+        jax.nn.softmax(scores(q, k) + b[:1, :, :1], where=real_keys(b) & causal(b)), v
+    ),
+    "real keys, on the exponentials": masked_exponentials(lambda b: real_keys(b) & causal(b)),
     "real keys, added, then a band": attending(
         lambda s, b: jnp.where(causal(s), s + jnp.where(real_keys(b), 0, -1e9), -1e9)
     ),
@@ -271,6 +289,14 @@ OTHERS = {
     ),
     "no maximum": attending(softmax=lambda s: (e := jnp.exp(s)) / e.sum(-1, keepdims=True)),
     "exp of log_softmax": attending(softmax=lambda s: jnp.exp(jax.nn.log_softmax(s))),
+    "the maximum taken off twice": attending(lambda s, b: s - s.max(-1, keepdims=True)),
+    "a temperature after the maximum": attending(
+        softmax=lambda s: (e := jnp.exp((s - s.max(-1, keepdims=True)) / 0.7)) / e.sum(-1, keepdims=True)
+    ),
+    "powers of two": attending(
+        softmax=lambda s: (e := jnp.exp2(s - s.max(-1, keepdims=True))) / e.sum(-1, keepdims=True)
+    ),
+    "the sum to the power of -1": dividing_last(divide=lambda out, total: out * total**-1.0),
     "an axis is split": split_heads,
     "times the reciprocal, last": dividing_last(divide=lambda out, total: (1 / total) * out),
     "dropout, divided last": dividing_last(after=dropped),
@@ -342,6 +368,10 @@ NEAR_MISSES = {
             )
         ),
         "own sum",
+    ),
+    "a mask on the sum alone": (
+        masked_exponentials(causal, lambda b: causal(b, 1)),
+        "but not their weights",
     ),
     "a user's rule": (attending(softmax=straight_softmax), None),
     "stopped scores": (attending(lambda s, b: lax.stop_gradient(s)), "stop_gradient lies between"),

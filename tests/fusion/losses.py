@@ -115,6 +115,8 @@ SUMMED = {
     "one einsum": lambda z, labels: (
         -jnp.einsum("btv,btv,bt->", log_softmax(z), hot(z, labels), jnp.cos(labels))
     ),
+    "vdot": lambda z, labels: -jnp.vdot(hot(z, labels), log_softmax(z)),
+    "flattened whole": lambda z, labels: -(hot(z, labels).ravel() * log_softmax(z).ravel()).sum(),
     "class weights": lambda z, labels: (
         -(hot(z, labels) * jnp.linspace(1, 2, z.shape[-1]) * log_softmax(z)).sum()
     ),
@@ -128,6 +130,7 @@ SUMMED = {
     "padding at a weak fill": lambda z, labels: integer(padded(z, 0.5), labels).mean(),
     "padding, added": lambda z, labels: integer(z + padded(jnp.zeros(z.shape[-1]), -1e9), labels // 2).mean(),
     "padding, set": lambda z, labels: integer(z.at[..., -3:].set(-1e9), labels // 2).mean(),
+    "a class raised twice": lambda z, labels: integer(z.at[..., np.array([1, 4, 1])].add(0.5), labels).mean(),
     "padding, where=": lambda z, labels: (
         -pick(log_softmax(z, where=jnp.arange(z.shape[-1]) < 30), labels % 30).mean()
     ),
@@ -221,6 +224,10 @@ NEAR_MISSES = {
     "masked logits": (
         lambda z, labels: integer(jnp.where(labels[..., None] > 1, z, 0), labels).mean(),
         "differs from token to token",
+    ),
+    "a masked logsumexp": (
+        lambda z, labels: (logsumexp(z, -1, where=jnp.arange(z.shape[-1]) < 30) - pick(z, labels)).mean(),
+        "mask",
     ),
     "an activation": (lambda z, labels: integer(jnp.sin(z), labels).mean(), "sin lies between"),
     "the cap of the sum alone": (

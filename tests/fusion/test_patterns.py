@@ -169,6 +169,7 @@ CASES = {
     "glu": (lambda x, w: jax.nn.glu(x @ w), ["gated sigmoid", "linear"]),
     "mlp": (mlp, MLP),
     "mlp, up first": (lambda x, w, u, d: ((x @ u) * silu(x @ w)) @ d, MLP),
+    "mlp, regrouped": (lambda x, w, u, d: ((x @ u) * (z := x @ w) * jax.nn.sigmoid(z)) @ d, MLP),
     "mlp, mixed storage": (lambda x, wt, u, dt: mlp(x, wt.T, u, dt.T), MLP),
     "mlp, vmapped": (lambda x, wt, ut, dt: per_example(lambda v: dt @ (silu(wt @ v) * (ut @ v)))(x), MLP),
     "mlp, vmapped with biases": (

@@ -83,7 +83,10 @@ def mlp(draw):
             lambda: draw.operand(middle.shape),
             lambda: gate,
         )()
-        middle = draw.disturbed(draw.either_way(jnp.multiply, middle, up))
+        if draw.chance(0.15):
+            middle = functools.reduce(jnp.multiply, draw.shuffled([up, gate, jax.nn.sigmoid(gate)]))
+        else:
+            middle = draw.disturbed(draw.either_way(jnp.multiply, middle, up))
     return [
         dense(draw, draw.annotated(middle), width) if draw.chance(0.8) else middle,
         *draw.leaked(gate, middle),
@@ -116,11 +119,12 @@ def _normalised(draw, x):
     is_centred = draw.chance(0.5)
     centre = mean(x) if is_centred else 0.0
     centred = x - centre if is_centred else x
-    square = draw.pick(jnp.square, lambda v: v * v, lambda v: v**2)
+    square = draw.pick(jnp.square, lambda v: v * v, lambda v: v**2, lambda v: abs(v) ** 2)
     if is_centred and draw.chance(0.3):
         variance = jnp.maximum(0.0, mean(square(x)) - square(centre))
     else:
-        variance = mean(square(draw.disturbed(centred, 0.04)))
+        squares = square(draw.disturbed(centred, 0.04))
+        variance = mean(squares + 0.02 if draw.chance(0.1) else squares)
     epsilon = draw.constant(draw.pick(0.01, 0.1), shape if draw.chance(0.2) else variance.shape, widen=False)
     if draw.chance(0.25):
         epsilon = 0.05 + jnp.square(draw.array() if draw.chance(0.7) else draw.operand(shape, widen=False))
@@ -130,6 +134,7 @@ def _normalised(draw, x):
         lambda: centred * lax.rsqrt(padded) * scale,
         lambda: scale * (centred / jnp.sqrt(padded)),
         lambda: centred * (lax.rsqrt(padded) * scale),
+        lambda: centred * jnp.sqrt(draw.pick(1, 2) / padded) / (2 + scale**2),
         lambda: draw.disturbed(centred * padded**-0.5, 0.3) * scale,
         lambda: x * (factor := lax.rsqrt(padded) * scale) + (draw.along(shape) - centre * factor),
         lambda: x * lax.rsqrt(padded) * scale - centre * lax.rsqrt(padded) * draw.pick(scale, scale, 1.0),
@@ -142,6 +147,10 @@ def _normalised(draw, x):
     return [y, *[x] * (has_residual and draw.chance(0.7)), *draw.leaked(variance, centred)]
 
 
+def _is_first(x, axis):
+    return lax.broadcasted_iota(int, x.shape, axis % x.ndim) == 0
+
+
 def _softmax(draw, scores, axis):
     """The weights, and what is left to divide by."""
     if draw.chance(0.4):
@@ -151,7 +160,9 @@ def _softmax(draw, scores, axis):
     if draw.chance(0.2):
         return jnp.exp(scores - jax.nn.logsumexp(scores, axis, keepdims=True)), None
     largest = draw.pick(lax.stop_gradient, lambda x: x)(scores.max(axis, keepdims=True))
-    terms = jnp.exp(scores - largest)
+    terms = draw.pick(jnp.exp, jnp.exp, jnp.exp2, lambda s: jnp.exp(s / 2))(scores - largest)
+    if draw.chance(0.15):  # With the cap and the first key, no sum is 0.
+        terms = jnp.exp(jnp.tanh(scores)) * (draw.mask(scores.shape, widen=False) | _is_first(scores, axis))
     total = terms.sum(axis, keepdims=True)
     return (terms, total) if draw.chance(0.6) else (draw.disturbed(terms) / total, None)
 
@@ -197,6 +208,7 @@ def _masked(draw, keep, lowest, scores):
         # With a larger fill, a row that is wholly masked would keep only its scores' rounding.
         lambda: scores + jnp.where(keep, 0.0, max(fill, -30.0)),
         lambda: scores + (1.0 - keep) * max(fill, -30.0),
+        lambda: scores * keep + (1.0 - keep) * max(fill, -1e9),
     )()
 
 
@@ -232,6 +244,7 @@ def _attended(draw, masks, k, v, q):
         lambda s: draw.constant(3.0, s.shape) * jnp.tanh(s / 3),
         *(functools.partial(_masked, draw, keep, -30.0 if is_scaled else -np.inf) for keep in masks),
         lambda s: draw.disturbed(s, 0.5),
+        lambda s: s - s.max(draw.pick(-1, -1, -2), keepdims=True),
     ]
     for step in draw.shuffled(steps)[: draw.pick(0, 1, 2, 3, 3, 4)]:
         scores = draw.annotated(step(scores))
@@ -304,6 +317,7 @@ def loss(draw):
             lambda: jnp.where(jnp.arange(classes) < classes - 1, logits, fill),
             lambda: jnp.where(draw.mask(logits.shape, widen=False), logits, fill),
             lambda: logits.at[..., -1:].set(fill),
+            lambda: logits.at[..., np.array([1, 0, 1])].add(fill / 4),
         )()
     classes = logits.shape[-1]
     logits = draw.pick(
@@ -325,6 +339,8 @@ def loss(draw):
             lambda: jnp.where(hot > 0, log_softmax, 0) * weights,
             lambda: log_softmax * ((0.9 * hot + 0.01) * weights),
         )()
+        if draw.chance(0.15):
+            return [-jnp.vdot(draw.pick(hot, hot, hot.swapaxes(0, 1)), log_softmax)]
         return [-terms.sum(draw.pick(None, None, -1, (0, -1))) / 3, *draw.leaked(logits)]
     losses = _token_losses(draw, logits, jnp.maximum(labels, 0) if has_padding else labels)
     if has_padding:
