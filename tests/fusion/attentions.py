@@ -118,7 +118,8 @@ def masked_exponentials(mask, numerator=None):
     def fn(q, k, v, b):
         s = scores(q, k)
         e = jnp.exp(s - s.max(-1, keepdims=True))
-        return mix(e * (numerator or mask)(b) / (e * mask(b)).sum(-1, keepdims=True), v)
+        kept = e * mask(b)
+        return mix((e * numerator(b) if numerator else kept) / kept.sum(-1, keepdims=True), v)
 
     return fn
 
@@ -188,7 +189,7 @@ BANDS = {
         (-2, 0),
     ),
     "zeroed, then subtracted": (
-        attending(lambda s, b: s * causal(s) - 1e10 * (1 - jnp.tri(T, S))),
+        attending(lambda s, b: s * (m := jnp.tri(T, S)) - 1e10 * (1 - m)),
         (None, 0),
     ),
     "masked exponentials": (masked_exponentials(causal), (None, 0)),
