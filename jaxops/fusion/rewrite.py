@@ -165,7 +165,7 @@ def rewritten(
         return var in shut.outvars
 
     def is_fused_inside(eqn: Equation) -> bool:
-        if not is_call(eqn, Call.JIT | Call.CHECKPOINT | Call.SCAN) or why_shut(graph, eqn):
+        if not is_call(eqn, Call.EXTENSIBLE) or why_shut(graph, eqn):
             return False
         call = graph.nesting.calls.get(eqn)
         if call or _has_product(eqn):

@@ -27,6 +27,8 @@ class Call(enum.Flag):
     FUNCTION = JIT | CUSTOM_JVP
     # The body takes the call's operands, and gives its results.
     DIRECT = JIT | CHECKPOINT | CLOSED | CUSTOM_RULE | SHARD_MAP
+    # `with_first_operands` can give these more operands.
+    EXTENSIBLE = JIT | CHECKPOINT | SCAN
     LOOP = SCAN | WHILE
     CONTROL_FLOW = LOOP | COND
 
@@ -53,7 +55,7 @@ def call_kind(eqn: Equation) -> Call:
 
 
 def is_call(eqn: Equation, kinds: Call) -> bool:
-    return bool(call_kind(eqn) & kinds)
+    return eqn.primitive.name in _CALLS and call_kind(eqn) in kinds
 
 
 def body_of(eqn: Equation) -> Any:
@@ -120,9 +122,9 @@ def with_alternatives(eqn: Equation, change: Callable[[Any], Any]) -> dict[str, 
 def inner_jaxprs(eqn: Equation) -> list[Any]:
     """All that an equation runs, whether or not its primitive is listed here, without their constants."""
     # The jaxpr of a scatter or reduction only says how elements combine.
-    if eqn.primitive.name.startswith(("scatter", "reduce")):
+    if not eqn.params or eqn.primitive.name.startswith(("scatter", "reduce")):
         return []
-    if is_call(eqn, Call.JIT | Call.CHECKPOINT | Call.SCAN):  # Fusion may have made the body a `Program`.
+    if is_call(eqn, Call.EXTENSIBLE):  # Fusion may have made the body a `Program`.
         return [opened(body_of(eqn))]
     return list(jaxprs_in_params(eqn.params))
 

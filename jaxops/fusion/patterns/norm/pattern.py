@@ -116,12 +116,12 @@ def _matches(
     yield match
 
 
-def _results(reader: NormReader) -> list[tuple[Var, dict[str, Polynomial], bool]]:
+def _results(graph: Graph, reader: NormReader) -> list[tuple[Var, dict[str, Polynomial], bool]]:
     """The longest first. Only if none has the op's own scale and bias, the shortest of the others."""
     own: list[tuple[Var, dict[str, Polynomial], bool]] = []
     others = own.copy()
     for var in list(reader.known)[1:] if reader.radicand else ():
-        eqn: Equation = reader.graph.maker(var)
+        eqn: Equation = graph.maker(var)
         if (
             not (eqn.primitive.name in VIEWS or is_widening(eqn))
             and (affine := _affine(reader, var)) is not None
@@ -155,7 +155,7 @@ def _readers(graph: Graph, eqn: Equation) -> tuple[Root | None, list[NormReader]
     readers: list[NormReader] = []
     for x, features in inputs_of(graph, root) if (root := graph.analysis(root_at, eqn)) else ():
         readers.append(reader := NormReader(x, features, eqn))
-        if _results(reader):
+        if graph.analysis(_results, reader):
             return root, [reader]
     return root, readers
 
@@ -163,7 +163,7 @@ def _readers(graph: Graph, eqn: Equation) -> tuple[Root | None, list[NormReader]
 def _normalised(graph: Graph) -> set[Var]:
     roots = (eqn for eqn in graph.equations if eqn.primitive.name in ROOTS)
     readers = (reader for eqn in roots for reader in graph.analysis(_readers, eqn)[1])
-    return {var for reader in readers for var, _, _ in _results(reader)}
+    return {var for reader in readers for var, _, _ in graph.analysis(_results, reader)}
 
 
 def _find(kind: type[Norm], graph: Graph, eqn: Equation) -> Iterator[Match | Miss]:
@@ -174,7 +174,7 @@ def _find(kind: type[Norm], graph: Graph, eqn: Equation) -> Iterator[Match | Mis
         raise UnlikeError(eqn, why_unfit(eqn.outvars[0]))
     if not readers:
         raise UnlikeError(eqn, "the sum under the root is not of squares")
-    results = _results(reader := readers[0])
+    results = graph.analysis(_results, reader := readers[0])
     for place, result in enumerate(results, 1):
         try:
             # Only the shortest reading is a near miss. What follows a norm needn't be a scale or a bias.
