@@ -272,7 +272,7 @@ CASES = [
     Case(covariance, 12, "rounding", dtype="bf16"),
     Case(finite_difference, 2000, "rounding"),
     Case(common_cotangent, 300, "rounding", "backward", "bf16"),
-    Case(fourier_features, 200, "rounding", dtype="bf16"),
+    Case(fourier_features, 200, "rounding", dtype="bf16", options={"low": ["matmul"]}),
     Case(power_iteration, 250, "overflow"),
     Case(tiny_weights, 1e7, "underflow"),
     Case(weighted_loss, 1e-6, "underflow", "backward"),

@@ -185,6 +185,8 @@ def _case(fault, k, kind, direction, host, dtype="f16", options=None):
 
 
 FUSED = {"fuse": True}
+# Without it, autocast keeps distances and phases in float32, and those faults never happen.
+ALL_LOW = {"low": ["matmul"]}
 CASES = [
     _case(large_result, 600, "overflow", "forward", "mlp"),
     _case(large_result, 600, "overflow", "forward", "scan"),
@@ -206,9 +208,9 @@ CASES = [
     _case(difference_of_products, 300, "rounding", "forward", "mlp", "bf16"),
     _case(difference_of_products, 3000, "rounding", "forward", "scan"),
     _case(difference_of_products, 500, "rounding", "forward", "relu", "bf16", FUSED),
-    _case(squared_distances, 8, "rounding", "forward", "residual", "bf16"),
-    _case(squared_distances, 20, "rounding", "forward", "checkpoint"),
+    _case(squared_distances, 8, "rounding", "forward", "residual", "bf16", ALL_LOW),
+    _case(squared_distances, 20, "rounding", "forward", "checkpoint", options=ALL_LOW),
     _case(large_mean, 200, "rounding", "forward", "attention", "bf16"),
     _case(large_mean, 1000, "rounding", "forward", "jit"),
-    _case(high_frequency, 10, "rounding", "forward", "mlp", "bf16"),
+    _case(high_frequency, 10, "rounding", "forward", "mlp", "bf16", ALL_LOW),
 ]

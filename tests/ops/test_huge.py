@@ -16,6 +16,13 @@ pytestmark = pytest.mark.slow
 ROWS, COLS = 2**21 + 1, 1024
 
 
+@pytest.fixture
+def implementation(implementation):
+    if implementation.startswith("pallas"):
+        pytest.skip("the kernels refuse so long an axis, and their interpreters would run out of memory")
+    return implementation
+
+
 def ones_ending_in_3(shape):
     """Built in place. NumPy takes the elements, since indexing in JAX stops at 2**31."""
     memory = np.empty(np.prod(shape) + 32, BF16)
