@@ -76,15 +76,42 @@ def _exp2(x: Array) -> list[Array]:
 
 
 def _slices(cuts: Sequence[Any], squeezed: tuple[int, ...], x: Array, *starts: Array) -> list[Array]:
-    return [lax.squeeze(lax.slice(x, first, end), squeezed) for first, end in cuts]
+    return [lax.squeeze(lax.slice(x, *cut), squeezed) for cut in cuts]
 
 
-def _parts(shape: Sequence[int], axis: int, sizes: Sequence[int]) -> tuple[Any, ...]:
+def _cut(shape: Sequence[int], axis: int, start: int, end: int, step: int = 1) -> tuple[Any, ...]:
     def with_axis(others: Sequence[int], value: int) -> tuple[int, ...]:
         return *others[:axis], int(value), *others[axis + 1 :]
 
+    return with_axis([0] * len(shape), start), with_axis(shape, end), with_axis([1] * len(shape), step)
+
+
+def _parts(shape: Sequence[int], axis: int, sizes: Sequence[int]) -> tuple[Any, ...]:
     ends = zip(itertools.accumulate(sizes), sizes, strict=True)
-    return tuple((with_axis([0] * len(shape), end - size), with_axis(shape, end)) for end, size in ends)
+    return tuple(_cut(shape, axis, end - size, end) for end, size in ends)
+
+
+def _taken(gather: Equation, constants: Constants) -> tuple[Any, ...] | None:
+    """If it takes evenly spaced places along one axis, and leaves the axes in their order."""
+    (x, starts), numbers = (var.aval for var in gather.invars), gather.params["dimension_numbers"]
+    if len(numbers.start_index_map) != 1 or numbers.operand_batching_dims or starts.ndim > 2:
+        return None
+    (axis,), indices = numbers.start_index_map, constants.array(gather.invars[1])
+    others = tuple(place for place in range(x.ndim) if place != axis)
+    if (
+        indices is None
+        or indices.size != starts.size
+        or x.sharding.spec.partitions[axis]
+        or gather.params["slice_sizes"] != (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        or tuple(numbers.collapsed_slice_dims) != (axis,)
+        or (starts.ndim == 2 and tuple(numbers.offset_dims) != others)
+    ):
+        return None
+    indices = indices.ravel().astype(np.int64)
+    step, *other_steps = set(np.diff(indices)) or {1}
+    if other_steps or step < 1 or indices[0] < 0 or indices[-1] >= x.shape[axis]:
+        return None
+    return _slices, (_cut(x.shape, axis, indices[0], indices[-1] + 1, step),), (axis,) * (starts.ndim == 1)
 
 
 def _plainer(eqn: Equation, constants: Constants) -> tuple[Any, ...] | None:
@@ -100,6 +127,8 @@ def _plainer(eqn: Equation, constants: Constants) -> tuple[Any, ...] | None:
         return (_multiply, numbers, out.dtype) if is_plain and (pairs_vectors or not summed[0]) else None
     if not all(isinstance(size, int) for size in shape):
         return None
+    if name == "gather":
+        return _taken(eqn, constants)
     if name == "split":
         return _slices, _parts(shape, params["axis"], params["sizes"]), ()
     if name == "unstack":
@@ -119,10 +148,11 @@ def _traced(spelling: Any, avals: tuple[Any, ...], context: Any) -> Any:
 
 def plainer_spelling(eqn: Equation, constants: Constants) -> Any | None:
     """A jaxpr of multiplications, sums, exponentials and static slices that gives the equation's results."""
-    if eqn.primitive.name not in ("dot_general", "dynamic_slice", "exp2", "split", "unstack"):
+    if eqn.primitive.name not in ("dot_general", "dynamic_slice", "exp2", "gather", "split", "unstack"):
         return None
     spec = eqn.outvars[0].aval.sharding.spec if is_castable(eqn.outvars[0].aval) else None
     if spec is None or spec.reduced or spec.unreduced or not (spelling := _plainer(eqn, constants)):
         return None
     jaxpr = _traced(spelling, tuple(var.aval for var in eqn.invars), eqn.ctx)
-    return jaxpr if jaxpr.eqns else None
+    is_alike = list(map(_type, jaxpr.jaxpr.outvars)) == list(map(_type, eqn.outvars))
+    return jaxpr if jaxpr.eqns and is_alike else None

@@ -27,6 +27,10 @@ def by_hand(z, labels, stop=lambda largest: largest):
     return (jnp.log(jnp.exp(z).sum(-1)) - pick(z, labels)).mean()
 
 
+def less_the_maximum(z, labels):
+    return integer((z - z.max(-1, keepdims=True)) / 1.5, labels).mean()
+
+
 def stopped_before_the_maximum(z, labels):
     z = z - lax.stop_gradient(z).max(-1, keepdims=True)
     return jnp.log(jnp.exp(z).sum(-1)).mean() - (hot(z, labels) * z).sum(-1).mean()
@@ -121,6 +125,7 @@ SUMMED = {
         -(hot(z, labels) * jnp.linspace(1, 2, z.shape[-1]) * log_softmax(z)).sum()
     ),
     "the first classes": lambda z, labels: integer(z[..., :-3], labels // 2).mean(),
+    "classes by index": lambda z, labels: integer(z[..., np.arange(1, 33, 2)], labels // 4).mean(),
     "some classes of some tokens": lambda z, labels: integer(z[:, 1:, 2:30], labels[:, 1:] // 2).mean(),
     "padding at -inf": lambda z, labels: -pick(log_softmax(padded(z, -jnp.inf)), labels % 30).mean(),
     "padding at -inf, picked by masked tokens": lambda z, labels: (
@@ -203,7 +208,7 @@ NEAR_MISSES = {
     ),
     "two labels": (
         lambda z, labels: (integer(z, labels) + integer(z, labels[::-1])).mean(),
-        "gather also needs the logits",
+        "also needs the logits, for other labels",
     ),
     "softmax over tokens": (lambda z, labels: -pick(log_softmax(z, 1), labels).mean(), None),
     "one label for each sequence": (lambda z, labels: -pick(log_softmax(z), labels[:, :1]).mean(), "gather"),
@@ -228,6 +233,14 @@ NEAR_MISSES = {
     "a masked logsumexp": (
         lambda z, labels: (logsumexp(z, -1, where=jnp.arange(z.shape[-1]) < 30) - pick(z, labels)).mean(),
         "mask",
+    ),
+    "shuffled classes": (
+        lambda z, labels: integer(z[..., np.array([0, 2, 1, 3])], labels % 4).mean(),
+        "gather changes the shape",
+    ),
+    "classes past the end": (
+        lambda z, labels: integer(z.take(2 + np.arange(z.shape[-1]), -1, mode="clip"), labels).mean(),
+        "gather lies between",
     ),
     "an activation": (lambda z, labels: integer(jnp.sin(z), labels).mean(), "sin lies between"),
     "the cap of the sum alone": (

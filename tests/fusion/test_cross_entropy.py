@@ -67,9 +67,21 @@ def test_spellings(name):
         assert_same(*step(*inputs(), labels))
 
 
-def test_a_maximum_with_a_derivative_cancels():
-    assert ops(model(losses.by_hand), *inputs()) == [OP]
-    assert_same_in_float32(model(losses.by_hand), *inputs())
+@pytest.mark.parametrize("loss", [losses.by_hand, losses.less_the_maximum])
+def test_a_maximum_with_a_derivative_cancels(loss):
+    """It doesn't for a label out of range, but that token's loss is NaN."""
+    assert ops(model(loss), *inputs()) == [OP]
+    assert_same_in_float32(model(loss), *inputs())
+
+
+def test_a_maximum_with_a_derivative_leaves_no_gradient_in_a_masked_token():
+    def masked(z, labels):
+        z = z - z.max(-1, keepdims=True)
+        return jnp.where((labels >= 0) & (labels < z.shape[-1]), losses.integer(z, labels), 0).sum()
+
+    fn = functools.partial(model(masked), labels=OUT_OF_RANGE)
+    assert ops(fn, *inputs()) == [OP]
+    assert_same_in_float32(fn, *inputs())
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)

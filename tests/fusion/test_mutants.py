@@ -25,9 +25,9 @@ def pytest_generate_tests(metafunc):
 @pytest.mark.long
 def test_results_and_gradients_are_kept(seed):
     program = Program(seed)
-    got = jax.jit(program.step(in_float32))(*program.inputs)
     # XLA may compute an array twice, once with an FMA. Its maximum then has a gradient of NaN.
-    wanted = jax.jit(program.step(), compiler_options={"xla_disable_hlo_passes": "fusion"})(*program.inputs)
+    jit = functools.partial(jax.jit, compiler_options={"xla_disable_hlo_passes": "fusion"})
+    got, wanted = (jit(step)(*program.inputs) for step in (program.step(in_float32), program.step()))
     # As text, since an Auto mesh is no part of a result's meaning.
     assert str(jax.tree.map(jax.typeof, got)) == str(jax.tree.map(jax.typeof, wanted))
     for ours, plain in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):

@@ -197,6 +197,12 @@ CASES = {
         lambda x, w, u, d: gating(*jnp.unstack(jnp.tensordot(x, jnp.stack([w, u], 1), 1), axis=-2)) @ d,
         MLP,
     ),
+    "mlp, stacked and taken": (
+        lambda x, w, u, d: (
+            gating((z := jnp.tensordot(x, jnp.stack([w, u], 1), 1)).take(0, 2), z.take(-1, 2)) @ d
+        ),
+        MLP,
+    ),
     "mlp, split": (lambda x, w, u, d: gating(*jnp.split(x @ jnp.hstack([w, u]), 2, -1)) @ d, MLP),
     "mlp, split with a bias": (
         lambda x, w, u, b, c, d: (

@@ -27,6 +27,7 @@ LEFT = {
     ("keras-hub", "Gemma3n"): {"norms": 6},
     ("keras-hub", "RWKV7"): {"norms": 2},
 }
+IN_BFLOAT16 = "Tunix", "Qwen3 in bfloat16"
 COLUMNS = ("attention", "losses", "norms", "matmuls")
 
 
@@ -64,21 +65,28 @@ def test_every_matmul_is_counted(key):
     assert {each.kind: each.total for each in report(key).coverage}["matmuls"] == live_products(live)
 
 
-@each_model
+def step(loss, params):
+    results = jax.jit(jax.value_and_grad(loss))(params, TOKENS, IS_REAL)
+    return np.concatenate([np.float64(x).ravel() for x in jax.tree.leaves(results)])
+
+
+@pytest.mark.parametrize("key", [key for key in MODELS if key != IN_BFLOAT16], ids=" ".join)
 def test_the_loss_and_its_gradient_are_kept(key):
     loss, params = MODELS[key]()
 
-    def step(fn):
-        results = jax.jit(jax.value_and_grad(fn))(params, TOKENS, IS_REAL)
-        return np.concatenate([np.float64(x).ravel() for x in jax.tree.leaves(results)])
-
     def error(**options):
-        return np.linalg.norm(step(fusing(loss, **options)) - exact) / np.linalg.norm(exact)
+        return np.linalg.norm(step(fusing(loss, **options), params) - exact) / np.linalg.norm(exact)
 
-    exact = step(loss)
+    exact = step(loss, params)
     assert error(policy="c=f32") < 1e-4
     # At these sizes one rounding can decide which expert or which side of a ReLU a token takes.
     assert error() < max(1.5 * error(fuse=False), 0.02)
+
+
+def test_a_model_in_bfloat16_gets_no_further_from_its_gradient_in_float32():
+    exact, (loss, params) = step(*MODELS["Tunix", "Qwen3"]()), MODELS[IN_BFLOAT16]()
+    own, ours = (np.linalg.norm(step(each, params) - exact) for each in (loss, fusing(loss)))
+    assert ours <= own
 
 
 @pytest.mark.parametrize("library", LIBRARIES)

@@ -49,7 +49,8 @@ def _two_of_one_product(draw, x, hidden):
     def stacked(subscripts, axis, *shape):
         z = draw.annotated(jnp.einsum(subscripts, x, draw.array(*shape)))
         z = z + draw.operand(z.shape, widen=False) if draw.chance(0.3) else z
-        return [lax.index_in_dim(z, place, axis, keepdims=False) for place in range(count)]
+        take = draw.pick(functools.partial(lax.index_in_dim, keepdims=False), jnp.take)
+        return [take(z, place, axis) for place in range(count)]
 
     def wide():
         return draw.annotated(dense(draw, x, count * hidden))
@@ -309,7 +310,9 @@ def loss(draw):
         logits = draw.array(batch, length, classes)
     is_padded = draw.chance(0.2) and classes > 2
     if is_padded and draw.chance(0.5):
-        logits = draw.pick(logits[..., :-1], logits[..., 1:], logits[..., ::2])
+        kept = draw.pick(slice(-1), slice(1, None), slice(None, None, 2))
+        places = np.arange(classes)[kept]
+        logits = logits[..., draw.pick(kept, kept, places, places - classes, np.roll(places, 1))]
     elif is_padded:
         # A label may be masked, and a larger fill would swamp the others' losses.
         fill = draw.pick(-30.0, -2.0)
