@@ -42,6 +42,8 @@ class Chain:
     body: Program = dataclasses.field(compare=False)
     # For each result: whether it is an activation that one product reads, and nothing else.
     is_operand: tuple[bool, ...]
+    # And whether any product reads it.
+    is_multiplied: tuple[bool, ...]
 
 
 def _identity(eqn: Equation) -> Hashable | None:
@@ -184,15 +186,16 @@ def _chain(steps: Sequence[Equation], results: list[Var], grouping: _Grouping) -
     rounding = (eqn for eqn in steps if any(var.aval.dtype in (FLOAT16, BFLOAT16) for var in eqn.outvars))
     lines = tuple(user_line([eqn.source_info.traceback]) for eqn in (*rounding, last))
     signature = _signature(body, map(grouping.identities.get, steps)), lines
-    operands = {
-        var
+    activations = {
+        var: use
         for eqn in steps
         for var, use in zip(eqn.outvars, plan_of(eqn).uses, strict=True)
-        if use.only_feeds_products
-        and use.products == 1
-        and any(each.follows_product for each in plan_of(eqn).origins)
+        if use.products and any(each.follows_product for each in plan_of(eqn).origins)
     }
-    chain = Chain(signature, body, tuple(var in operands for var in results))
+    operands = {var for var, use in activations.items() if use.only_feeds_products and use.products == 1}
+    chain = Chain(
+        signature, body, *(tuple(var in each for var in results) for each in (operands, activations))
+    )
     return last.replace(
         primitive=chain_p,
         invars=inputs,

@@ -11,9 +11,10 @@ from jax.custom_derivatives import SymbolicZero
 from jaxops.amp import lists
 from jaxops.amp.calls import Interpret
 from jaxops.amp.chains import Chain
+from jaxops.amp.rectified import results_that_show
 from jaxops.amp.requests import static_size
 from jaxops.amp.rules import Rules
-from jaxops.amp.values import Role, Value
+from jaxops.amp.values import Role, Value, cast
 from jaxops.base import compat
 from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, rounded_in_float32
 from jaxops.ir import jaxprs
@@ -111,8 +112,12 @@ def _pinned(array: Array) -> Array:
 
 
 def _jvp(
-    function: Callable[..., list[Array]], primals: Sequence[Array], tangents: Sequence[Any]
+    function: Callable[..., list[Array]],
+    copied: Sequence[int],
+    primals: Sequence[Array],
+    tangents: Sequence[Any],
 ) -> tuple[list[Array], list[Any]]:
+    """`copied` has the places of the results that a product saves in bfloat16. XLA keeps one such copy."""
     varied = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)}
 
     def both(primals: Sequence[Array], tangents: dict[int, Array]) -> Any:
@@ -131,20 +136,25 @@ def _jvp(
 
     backward = live_equations(program.eqns, live)
     kept = _reductions(backward, linear)
-    kept += _decisions(backward, inputs, kept, live)
+    decisions = _decisions(backward, inputs, kept, live)
+    shown = results_that_show(program, [program.outvars[place] for place in copied], decisions)
+    kept += [test for test in decisions if test not in shown]
 
     def as_inputs(arrays: Sequence[Array]) -> dict[Var, Array]:
         return dict(zip(inputs, map(_pinned, arrays), strict=True))
 
     values = _run(program, as_inputs(primals), [*program.outvars[:count], *kept])
     results, saved = values[:count], values[count:]
+    copies = [cast(results[program.outvars.index(var)], BFLOAT16) for var in shown.values()]
 
     @jax.checkpoint
-    def recomputed(arrays: Sequence[Array], saved: list[Array], tangents: list[Array]) -> list[Array]:
+    def recomputed(
+        arrays: Sequence[Array], saved: list[Array], copies: list[Array], tangents: list[Array]
+    ) -> list[Array]:
         known = as_inputs(arrays) | dict(zip([*kept, *input_tangents], [*saved, *tangents], strict=True))
-        return _run(program, known, live)
+        return _run(program, known | {test: x > 0 for test, x in zip(shown, copies, strict=True)}, live)
 
-    computed = dict(zip(live, recomputed(primals, saved, list(varied.values())), strict=True))
+    computed = dict(zip(live, recomputed(primals, saved, copies, list(varied.values())), strict=True))
     return results, [
         computed[var]
         if variables([var]) and var in computed
@@ -168,8 +178,11 @@ def jaxops_chain(
 
     if not rules.recomputes:
         return function(*arrays)
+    # float16 rounds small numbers to 0, and a scan would stack each copy.
+    shares_copies = rules.half == BFLOAT16 and not rules.is_in_loop
+    copied = [place for place, is_read in enumerate(chain.is_multiplied) if is_read and shares_copies]
     with_rule = jax.custom_jvp(function)
-    with_rule.defjvp(functools.partial(_jvp, function), symbolic_zeros=True)
+    with_rule.defjvp(functools.partial(_jvp, function, copied), symbolic_zeros=True)
     return with_rule(*arrays)
 
 

@@ -165,6 +165,32 @@ def test_a_stream_that_is_only_compared_and_multiplied_is_not_saved_in_float32()
     assert set(activations(fn, X, W)) == {"bfloat16", "bool"}
 
 
+def rectified_stream(x, w):
+    h = relu(x @ w)
+    h = relu(h + h @ w)
+    return h @ w + h
+
+
+@both_ways
+@pytest.mark.parametrize(("policy", "saves_a_mask"), [("c=bf16", False), ("c=f16", True)])
+def test_a_relu_reads_its_sign_from_the_next_products_copy_unless_that_may_underflow(
+    policy, saves_a_mask, fuse
+):
+    assert ("bool" in activations(rectified_stream, X, W, policy=policy, fuse=fuse)) == saves_a_mask
+
+
+@both_ways
+@pytest.mark.parametrize(("policy", "size"), [("c=bf16", 1e-30), ("c=bf16", 1), ("c=f16", 1e-9)])
+def test_a_rectified_stream_keeps_its_gradient_however_small_it_is(policy, size, fuse):
+    def loss(stream):
+        h = relu(stream + 0 * (X @ W))
+        return ((h @ W + h) * X).sum()
+
+    got = rounding(jax.grad(autocast(loss, policy=policy, fuse=fuse)))(X * size)
+    np.testing.assert_array_equal(got != 0, X > 0)
+    assert_tracks_float32([got], [jax.grad(loss)(X * size)])
+
+
 def top_two(z):
     gates = softmax(z)
     return jnp.where(gates >= lax.top_k(gates, 2)[0][:, -1:], gates, 0), gates
