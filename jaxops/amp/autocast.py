@@ -96,7 +96,8 @@ def autocast(  # type: ignore[misc]
 
     At O1, a chain of steps between matmuls ends at a loop, a conditional, a collective, an effect,
     `checkpoint_name` or a derivative rule of your own. Where the backward needs only a comparison, as in
-    `relu(x + residual)`, it saves the outcome in place of the inputs.
+    `relu(x + residual)`, it saves the outcome in place of the inputs, or in bfloat16 reads it from the next
+    matmul's operand.
 
     With `promote=False`, or anything but matmuls in `low`, O1 has no chains and recomputes nothing. Each op
     then takes its widest input's dtype. But exp, log, powers, squares, reciprocals, rsqrt, sums, cumulative
