@@ -194,7 +194,10 @@ def _chain(steps: Sequence[Equation], results: list[Var], grouping: _Grouping) -
     }
     operands = {var for var, use in activations.items() if use.only_feeds_products and use.products == 1}
     chain = Chain(
-        signature, body, *(tuple(var in each for var in results) for each in (operands, activations))
+        signature,
+        body,
+        is_operand=tuple(var in operands for var in results),
+        is_multiplied=tuple(var in activations for var in results),
     )
     return last.replace(
         primitive=chain_p,

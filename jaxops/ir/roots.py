@@ -22,11 +22,13 @@ def exponent_of(graph: Graph, eqn: Equation) -> float | None:
     return {"rsqrt": -0.5, "sqrt": 0.5, "square": 2}.get(name)
 
 
-def numerator_of(graph: Graph, eqn: Equation) -> float | None:
-    """If the step divides a positive constant by an array."""
-    if eqn.primitive.name == "div":
-        return number if (number := graph.number(eqn.invars[0])) and number > 0 else None
-    return 1.0 if exponent_of(graph, eqn) == -1 else None
+def numerator_under(graph: Graph, root: Equation) -> float | None:
+    """If it is the root of a positive constant over an array."""
+    if (under := graph.maker(root.invars[0])) is None:
+        return None
+    if under.primitive.name == "div":
+        return number if (number := graph.number(under.invars[0])) and number > 0 else None
+    return 1.0 if exponent_of(graph, under) == -1 else None
 
 
 def sums_behind(graph: Graph, var: Var) -> list[Equation]:
@@ -57,8 +59,7 @@ def root_at(graph: Graph, eqn: Equation) -> Root | None:
     if not (sums := sums_behind(graph, eqn.invars[0])):
         return None
     size = min(element_count(total.invars[0]) for total in sums)
-    is_inverted = bool((under := graph.maker(eqn.invars[0])) and numerator_of(graph, under))
-    queue = [(eqn.outvars[0], (power == -0.5) != is_inverted)]
+    queue = [(eqn.outvars[0], (power == -0.5) != bool(numerator_under(graph, eqn)))]
     for var, divides in (queue[index] for index in range(_FARTHEST) if index < len(queue)):
         for user in graph.users(var, *_AROUND_A_STATISTIC):
             name = user.primitive.name

@@ -6,6 +6,7 @@ exp(z - lse), however it was reached.
 
 import dataclasses
 import enum
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
@@ -107,7 +108,7 @@ class Reader:
         self.factors = Term(graph, self.product.invars[0], left), Term(graph, self.product.invars[1], right)
         self.formula, conditions, self.layout = self._along(path, layout)
         # The terms that count in every sum. Where a score is -inf, a mask on its term changes nothing.
-        self.summed = tuple(each for each in conditions if each not in self._hidden())
+        self.summed = tuple(each for each in conditions if each not in self._hidden)
         self.keys: Axes = self.layout.along(self.total.params["axes"])  # What the softmax is over.
         self.known = {self.product.outvars[0]: Quantity(layout, Combination({Z: 1}), pending=self.formula)}
         self.dtypes = {self.product.outvars[0].aval.dtype}  # That a large value has had.
@@ -223,7 +224,7 @@ class Reader:
             is_hidden = [
                 isinstance(each, MaskedFill)
                 and each.fill == -math.inf
-                and set(each.conditions) <= self._hidden()
+                and set(each.conditions) <= self._hidden
                 for each in stages
             ]
             return value if is_hidden == [True] else None  # As in log_softmax(where=).
@@ -277,7 +278,7 @@ class Reader:
         name, weights = eqn.primitive.name, value.weights
         if name == "reduce_sum" and value.is_large and self.is_over_keys(eqn, value):
             is_masked = weights == Weights(weights.scale, weights.conditions)
-            if not is_masked or set(weights.conditions) - self._hidden() != set(self.summed):
+            if not is_masked or set(weights.conditions) - self._hidden != set(self.summed):
                 return None
             rows = value.layout.without(eqn.params["axes"])
             return Quantity(rows, value.terms.with_z_as(LSE), Form.EXP, Weights(weights.scale))
@@ -287,6 +288,7 @@ class Reader:
             return replace(value, terms=value.terms.times(-1))
         return {"abs": value, "log": replace(value, form=Form.SUM)}.get(name)
 
+    @functools.cached_property
     def _hidden(self) -> set[object]:
         last: Affine = around_tanh(self.formula)[-1]
         is_plain = last.weights.is_constant and all(mask.fill == -math.inf for mask in last.masks)

@@ -11,7 +11,7 @@ from jaxops.fusion.patterns.norm.polynomials import ZERO, Polynomial, monomial
 from jaxops.ir.axes import VIEWS, Axes, Layout, after, covered, joined, overlap, size_of
 from jaxops.ir.graph import Graph, fits_our_ops, is_float_cast
 from jaxops.ir.jaxprs import Equation, Var, element_count
-from jaxops.ir.roots import Root, exponent_of, numerator_of, sums_behind
+from jaxops.ir.roots import Root, exponent_of, numerator_under, sums_behind
 from jaxops.ir.terms import Term
 
 # x, the means of x and of x² over the features, and 1 / sqrt(variance + epsilon).
@@ -93,7 +93,7 @@ class NormReader:
         self.graph, self.x, self.features, self.root = x.graph, x, features, root
         self.rows = tuple(axis for axis in x.layout.axes if not overlap([axis], features))
         self.radicand: Radicand | None = None
-        self._numerator: float | None = None  # If the root is of a reciprocal.
+        self._numerator = numerator_under(self.graph, root)
         self.terms: dict[Term, None] = {}  # The other symbols, as they came.
         self.rounded_sums: set[Term] = set()  # What the program adds a constant to in 16 bits.
         self.known = {x.var: Expression(x.layout, Polynomial.single(1, (X, 1)))}
@@ -158,11 +158,8 @@ class NormReader:
             return Expression(first.layout.without(params["axes"]), total) if total else None
         if eqn is self.root:
             return self._rooted(first, exponent_of(self.graph, eqn) or 0)
-        if eqn.outvars[0] is self.root.invars[0] and (numerator := numerator_of(self.graph, eqn)):
-            if len(self.graph.users(eqn.outvars[0])) > 1:
-                return None
-            self._numerator = numerator
-            return first  # Only the root reads it, and inverts it then.
+        if self._numerator and eqn.outvars[0] is self.root.invars[0]:
+            return first if len(self.graph.users(eqn.outvars[0])) == 1 else None  # The root inverts it.
         if name == "abs":
             is_squared = all(exponent_of(self.graph, user) == 2 for user in self.graph.users(eqn.outvars[0]))
             return first if is_squared else None
