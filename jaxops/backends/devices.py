@@ -1,7 +1,9 @@
 """What kind of device a program is being built for."""
 
+import contextlib
 import platform as host
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -32,6 +34,15 @@ def _attached(platform: str) -> list[Any]:
         return jax.local_devices(backend=platform)
     except RuntimeError:
         return []
+
+
+def on_mesh_of(avals: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Puts the arrays' mesh in use, if none is."""
+    in_use = jax.sharding.get_abstract_mesh()
+    mesh = next((aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty), None)
+    if mesh is None or not in_use.empty or in_use.abstract_device:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(mesh)
 
 
 def kind(platform: str) -> str | None:

@@ -9,10 +9,14 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from jaxops.backends.shards import AxisLabels, Shapes, Shards
+from jaxops.base.dtypes import working_dtype
+
 Arrays = dict[str, jax.Array]
 Avals = Mapping[str, Any]  # Anything with a shape and a dtype.
 Refs = dict[str, Any]  # Inside a Pallas kernel.
 Shape = tuple[int, ...]
+Run = Callable[["Stage", Arrays], Arrays]
 
 
 class Batchable:
@@ -40,6 +44,8 @@ class Stage(Batchable, abc.ABC):
     left_to_xla: ClassVar[tuple[str, ...]] = ()
     # If it computes in a dtype that autocast chooses, the name in autocast's lists that decides which.
     listed_as: ClassVar[str | None] = None
+    # Whether its XLA kernels loop over blocks, which must then be cut from each device's shard.
+    runs_in_blocks: ClassVar[bool] = False
     result_dtypes: tuple[tuple[str, np.dtype], ...]
 
     @abc.abstractmethod
@@ -55,8 +61,22 @@ class Stage(Batchable, abc.ABC):
         return self.xla(operands)
 
     def xla_in_shards(self, operands: Arrays, shards: int, platform: str) -> Arrays:
-        """The same where XLA may split the arrays into this many shards, as on an Auto mesh."""
+        """The same where XLA may split the arrays into this many shards, in a way that we can't see."""
         return self.xla(operands)
+
+    def labels(self, shapes: Shapes) -> AxisLabels | None:
+        """As in `Op.labels`. Without them, no kernel runs on an Auto mesh."""
+        return None
+
+    def for_sending(self, operands: Arrays) -> Arrays:
+        """The operands, with those rounded already that devices may have to gather."""
+        return operands
+
+    def on_shards(self, run: Run, operands: Arrays, shards: Shards) -> Arrays:
+        """On one device of an Auto mesh. Parts of a sum are added up before they are rounded."""
+        dtypes = ((name, working_dtype(x) if shards.summed[name] else x) for name, x in self.result_dtypes)
+        parts = run(dataclasses.replace(self, result_dtypes=tuple(dtypes)), operands)
+        return {name: shards.total(name, parts[name]).astype(dtype) for name, dtype in self.result_dtypes}
 
     @property
     def results(self) -> tuple[str, ...]:  # type: ignore[override]

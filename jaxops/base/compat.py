@@ -1,6 +1,9 @@
 """Everything that differs between the supported versions of JAX, or that JAX keeps private."""
 
 import contextlib
+import dataclasses
+import inspect
+import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -8,16 +11,18 @@ import jax
 import jax.ad_checkpoint
 import jax.numpy as jnp
 from jax import Array, lax
-from jax._src import cloud_tpu_init, sharding_impls, source_info_util
+from jax._src import cloud_tpu_init, custom_partitioning, sharding_impls, source_info_util
 from jax._src import config as private_config
 from jax._src import core as private_core
 from jax._src.interpreters import ad as private_ad
 from jax._src.interpreters import partial_eval as private_partial_eval
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import partial_eval
+from jax.interpreters import mlir, partial_eval
 
 # One of JAX's primitives, with the types of its operands and its parameters.
 StandIn = tuple[Primitive, Sequence[Any], dict[str, Any]]
+# A mesh, one device's function, and the shardings of its results and of its operands.
+Partition = tuple[Any, Callable[..., Any], list[Any], list[Any]]
 NO_SHARDING = sharding_impls.UNSPECIFIED
 
 
@@ -67,6 +72,61 @@ def show_to_checkpoint_policies(primitive: Primitive, stand_in: Callable[[Any], 
         return eqn, None, [False] * count, [False] * count, []
 
     private_partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
+
+
+@dataclasses.dataclass
+class _PartitionCallback:
+    """Stands for JAX's `_ShardingCallbackInfo`, and hands on the compiler's shardings as they are."""
+
+    function: Callable[[Sequence[Any], Sequence[Any]], Partition]
+    in_tree: Any
+    out_tree: Any
+    module_context: Any
+    static_args = ()
+    mesh = propagate_user_sharding = None
+
+    def unflatten_arg_shapes(self, shapes: Any, shardings: Any) -> Any:
+        return shardings
+
+    unflatten_arg_shape = unflatten_arg_shapes
+
+    def partition(self, mesh: None, operands: Sequence[Any], results: Sequence[Any]) -> Partition:
+        return self.function(operands, results)
+
+
+# JAX's table holds them weakly, and a lowered program may be compiled at any later time.
+_partition_callbacks: dict[str, _PartitionCallback] = {}
+
+
+def partitioned_call(
+    ctx: Any,
+    values: Sequence[Any],
+    digest: str,
+    rule: Any,
+    partition: Callable[[Sequence[Any], Sequence[Any]], Partition],
+) -> Sequence[Any]:
+    """What `custom_partitioning` lowers to, for a `partition` that takes the `HloSharding`s.
+
+    JAX's own needs the program's devices, so it refuses an `AbstractMesh` and two meshes in one program. And
+    it names its callback by an address, so a program would never be found in the compilation cache.
+    """
+    module = types.SimpleNamespace(
+        platforms=ctx.platforms or ctx.module_context.platforms, backend=ctx.module_context.backend
+    )
+    trees = (jax.tree.structure([0] * len(avals)) for avals in (ctx.avals_in, ctx.avals_out))
+    callback = _partition_callbacks[digest] = _PartitionCallback(partition, next(trees), next(trees), module)
+    custom_partitioning._sharding_callbacks[digest.encode()] = callback
+    results = [mlir.ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in ctx.avals_out]
+    call = custom_partitioning.hlo.CustomCallOp(
+        results, list(values), "CustomSPMDPartitioning", backend_config=mlir.ir.StringAttr.get(digest)
+    )
+    operands = [value.type for value in values]
+    call.attributes["sdy.sharding_rule"] = custom_partitioning.sdy_sharding_rule_to_mlir(
+        rule, operands, results
+    )
+    # With jax_remove_custom_partitioning_ptr_from_cache_key, the cache doesn't see the `backend_config`.
+    call.attributes["jaxops.digest"] = mlir.ir.StringAttr.get(digest)
+    return call.results
 
 
 def vmapped_mesh_axes() -> frozenset[Hashable]:
@@ -207,35 +267,51 @@ def cudnn_version() -> int | None:
         return None
 
 
-def compute_capability() -> tuple[int, ...] | None:
-    """Of this process's NVIDIA GPUs, which JAX's attention consults whatever a program is compiled for."""
-    try:
-        return tuple(map(int, jax.local_devices(backend="cuda")[0].compute_capability.split(".")))
-    except RuntimeError:
-        return None
+def cudnn_finds_hopper() -> bool:
+    """JAX's attention asks the GPUs that are attached, whatever a program is compiled for."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    return cudnn.check_compute_capability("9.0")
+
+
+def cudnn_has_score_mod() -> bool:
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    return "score_mod" in inspect.signature(cudnn.dot_product_attention).parameters
 
 
 def cudnn_attention(
-    query: Array, key: Array, value: Array, scale: float, is_causal: bool, window: int | None
+    *arrays: Array, is_causal: bool, lengths: Sequence[Array] = (), **options: Any
 ) -> tuple[Array, Array]:
-    """The output, and the float32 logsumexp, [batch, heads, queries], which `jax.nn` would round."""
+    """What `jax.nn.dot_product_attention` calls. That would round the logsumexp, and has no `score_mod`.
+
+    It takes the query, key, value and any bias. It gives the output, and [batch, heads, queries] in float32.
+    """
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-    mask_type = cudnn.MaskType.CAUSAL if is_causal else cudnn.MaskType.NO_MASK
+    kind = "_".join(["PADDING"] * bool(lengths) + ["CAUSAL"] * is_causal) or "NO_MASK"
+    options |= dict(zip(("q_seqlen", "kv_seqlen"), lengths, strict=False))
     return cudnn.dot_product_attention(
-        query,
-        key,
-        value,
-        scale=scale,
-        mask_type=mask_type,
-        sliding_window_length=window,
-        return_residual=True,
+        *arrays, mask_type=cudnn.MaskType[kind], return_residual=True, **options
     )
 
 
 def is_partitioned_cudnn_call(eqn: JaxprEqn) -> bool:
-    """Such a primitive needs the program's devices to lower. Its `impl` binds the bare call."""
+    """Such a primitive needs the program's devices to lower."""
     return eqn.primitive.name in ("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
+
+
+def bare_cudnn_call(eqn: JaxprEqn, inputs: Sequence[Any], is_used: Sequence[bool]) -> Sequence[Any]:
+    """Without the partitioning, or a gradient of the bias that nothing reads. That one is costly."""
+    if list(is_used[3:]) == [False]:
+        return [*eqn.primitive.impl(*inputs, **eqn.params | {"variadic_args": (True, False)}), None]
+    return eqn.primitive.impl(*inputs, **eqn.params)
+
+
+def usable_under_jit(splash_kernel: Any) -> Any:
+    """With a mask that is an array, splash attention makes a flag into a tracer, and then branches on it."""
+    splash_kernel.fwd_mask_info = splash_kernel.fwd_mask_info._replace(is_dynamic_mask=None)
+    return splash_kernel
 
 
 def why_no_mosaic_gpu() -> str | None:

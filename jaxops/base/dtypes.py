@@ -53,6 +53,12 @@ def rounded_in_float32(array: jax.Array, dtype: np.dtype) -> jax.Array:
 rounded_in_float32.defjvp(lambda dtype, arrays, tangents: (rounded_in_float32(arrays[0], dtype), tangents[0]))
 
 
+def stored_as(array: jax.Array, dtype: np.dtype) -> jax.Array:
+    """A cast that XLA won't skip, so it is this copy that all its readers share. It still fuses with them."""
+    bits = jnp.finfo(dtype)
+    return lax.reduce_precision(array.astype(dtype), bits.nexp, bits.nmant)
+
+
 def result_dtype(*arrays: jax.Array) -> np.dtype:
     """The promoted dtype of arrays. Weakly typed ones, such as Python scalars, don't widen it."""
     strong = [array for array in arrays if not jax.typeof(array).weak_type]

@@ -1,7 +1,7 @@
 """`vmap` for ops and stages alike: fold the batch into their rows if they can take it, or else map them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import batching
 
+from jaxops.backends.shards import AxisLabels
 from jaxops.backends.stage import Arrays, Avals, Batchable
 
 # One entry for each vmap that didn't fold, outermost first: the operands that it maps, along axis 0.
@@ -66,6 +67,15 @@ def one_example(operands: Avals, maps: Maps) -> Avals:
         name: jax.ShapeDtypeStruct(operand.shape[depth(maps, name) :], operand.dtype)
         for name, operand in operands.items()
     }
+
+
+def mapped_labels(labels: AxisLabels, maps: Maps, operands: Collection[str]) -> AxisLabels:
+    """Adds the maps' axes to the labels of one example. Each result has them all."""
+
+    def of_maps(name: str) -> tuple[Hashable, ...]:
+        return tuple(("map", i) for i, mapped in enumerate(maps) if name in mapped or name not in operands)
+
+    return {name: of_maps(name) + axes for name, axes in labels.items()}
 
 
 def vectorised(function: ArraysFunction, maps: Maps, operands: Arrays) -> Arrays:

@@ -23,6 +23,7 @@ class Choice:
     implementation: str = "xla"
     kernel: Kernel = _XLA
     why: str = ""
+    is_partitioned: bool = False  # Whether the kernel takes one device's shards of an Auto mesh.
 
 
 @functools.cache
@@ -35,7 +36,7 @@ def _candidates(
 ) -> Iterator[Kernel | str]:
     """Each kernel that fits, or the reason why it doesn't, best first."""
     is_default = not settings.implementation
-    if why := site.why_not_program(backend, operands):
+    if why := site.why_not_program(backend, stage, operands):
         yield why
         return
     kernels = backend.kernels(stage, settings.interpret)
@@ -140,8 +141,11 @@ def choose(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Cho
         choice = (_named if settings.implementation else _default)(stage, operands, settings, site)
     if isinstance(choice, str):
         raise ValueError(f"implementation={settings.implementation!r} can't run {stage.name}: {choice}")
+    needs_shards = site.shards > 1 and (choice.kernel is not _XLA or stage.runs_in_blocks)
+    if needs_shards and not site.why_not_partitioned(stage, operands):
+        choice = dataclasses.replace(choice, is_partitioned=True)
     # This comes first: an accelerator's kernel would have XLA add up parts that are already rounded.
-    if choice.kernel is _XLA and site.shards > 1:
+    elif site.shards > 1:
         kernel = Kernel(lambda stage, operands: stage.xla_in_shards(operands, site.shards, site.platform))
         return dataclasses.replace(choice, kernel=kernel)
     if choice.kernel is _XLA and site.platform != "cpu":

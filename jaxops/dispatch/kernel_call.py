@@ -3,6 +3,7 @@
 The reference gives it shapes and derivatives. The kernel is chosen when lowering, per platform.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -14,12 +15,15 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
+from jaxops.backends import devices
+from jaxops.backends.shards import Shards
 from jaxops.backends.stage import Arrays, Stage
 from jaxops.backends.table import BACKENDS
 from jaxops.base import compat
 from jaxops.base.settings import Settings
-from jaxops.dispatch.batching import Maps, batch, looped, one_example, vectorised
+from jaxops.dispatch.batching import Maps, batch, looped, mapped_labels, one_example, vectorised
 from jaxops.dispatch.choice import Choice, choose
+from jaxops.dispatch.partition import Partitioner, UnfitShardError
 from jaxops.dispatch.site import Site
 from jaxops.dispatch.tangents import jvp_of_perturbed
 
@@ -43,7 +47,8 @@ class KernelCall:
         if self.maps and choice.implementation != "xla" and not self.settings.implementation:
             largest = max(math.prod(operand.shape) for operand in example.values())
             if largest < _LOOP_THRESHOLD:
-                return Choice(why="this vmap would need a call per small example")
+                by_xla = choose(self.stage, example, Settings("xla"), site)
+                return dataclasses.replace(by_xla, why="this vmap would need a call per small example")
         return choice
 
     def evaluate(self, *operands: Array, choice: Choice | None = None) -> list[Array]:
@@ -52,6 +57,16 @@ class KernelCall:
         mapped = looped if choice and choice.implementation != "xla" else vectorised
         results = mapped(function, self.maps, dict(zip(self.names, operands, strict=True)))
         return [results[name] for name in self.stage.results]
+
+    def on_shards(self, choice: Choice, operands: Arrays, shards: Shards) -> Arrays:
+        def run(stage: Stage, operands: Arrays) -> Arrays:
+            if shards.axes and choice.kernel.why_unsupported(stage, operands):
+                raise UnfitShardError
+            with compat.default_flags() if choice.kernel.needs_plain_jax else contextlib.nullcontext():
+                return choice.kernel.run(stage, operands)
+
+        mapped = vectorised if choice.implementation == "xla" else looped
+        return mapped(lambda example: self.stage.on_shards(run, example, shards), self.maps, operands)
 
 
 kernel_p = Primitive("jaxops_kernel")
@@ -79,10 +94,50 @@ def _lower(platform: str | None, ctx: Any, *operands: Any, call: KernelCall) -> 
     site = Site(
         platform or (ctx.platforms or module.platforms)[0],
         shards=_shards(module.axis_context),
+        is_in_shard_map=isinstance(module.axis_context, mlir.SPMDAxisContext),
         exported=module.lowering_parameters.for_export,
         lowering=True,
     )
-    choice = call.choose(ctx.avals_in, site)
+    with devices.on_mesh_of(ctx.avals_in):
+        choice = call.choose(ctx.avals_in, site)
+        if choice.is_partitioned:
+            return _lower_partitioned(ctx, operands, call, choice, site)
+        return _lower_whole(ctx, operands, call, choice)
+
+
+def _lower_partitioned(ctx: Any, values: Sequence[Any], call: KernelCall, choice: Choice, site: Site) -> Any:
+    def types(names: Sequence[str], avals: Sequence[Any]) -> dict[str, jax.ShapeDtypeStruct]:
+        return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in zip(names, avals, strict=True)}
+
+    def for_sending(*arrays: Array) -> list[Array]:
+        sent = call.stage.for_sending(dict(zip(call.names, arrays, strict=True)))
+        return [sent[name] for name in call.names]
+
+    mesh, has_x64 = jax.sharding.get_abstract_mesh(), jax.enable_x64.value
+
+    def local(operands: Arrays, shards: Shards) -> Arrays:
+        """The compiler calls this, outside the user's contexts."""
+        one_device = jax.sharding.AbstractMesh((), (), abstract_device=mesh.abstract_device)
+        with jax.enable_x64(has_x64), jax.sharding.use_abstract_mesh(one_device):
+            return call.on_shards(choice, operands, shards)
+
+    avals = jax.make_jaxpr(for_sending)(*ctx.avals_in).out_avals
+    operands = types(call.names, avals)
+    labels = call.stage.labels({name: x.shape for name, x in one_example(operands, call.maps).items()})
+    assert labels is not None
+    partitioner = Partitioner(
+        local,
+        operands,
+        types(call.stage.results, ctx.avals_out),
+        mapped_labels(labels, call.maps, operands),
+        mesh.axis_sizes if mesh.size == site.shards else (site.shards,),
+        site.platform,
+    )
+    values = mlir.lower_fun(for_sending)(ctx.replace(avals_out=avals), *values)
+    return partitioner.lower(ctx, values, repr(call.stage))
+
+
+def _lower_whole(ctx: Any, operands: Sequence[Any], call: KernelCall, choice: Choice) -> Any:
     lower = mlir.lower_fun(functools.partial(call.evaluate, choice=choice))
     if not choice.kernel.needs_plain_jax:
         return lower(ctx, *operands)

@@ -8,13 +8,11 @@ from typing import Any, ClassVar
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxops.backends.stage import Arrays, Batchable, Stage
+from jaxops.backends.shards import AxisLabels, Shapes
+from jaxops.backends.stage import Arrays, Batchable, Run
 
-Run = Callable[[Stage, Arrays], Arrays]
 # The gradients to compute, by operand. The dtype is float32 where a sum across devices follows.
 Wanted = Mapping[str, jax.ShapeDtypeStruct]
-Shapes = Mapping[str, tuple[int, ...]]
-AxisLabels = Mapping[str, tuple[Hashable, ...]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

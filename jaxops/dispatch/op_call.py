@@ -14,13 +14,14 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxops.backends.shards import AxisLabels
 from jaxops.backends.stage import Arrays
 from jaxops.base import compat
 from jaxops.base.dtypes import FLOATS, working_dtype
 from jaxops.base.settings import Settings
-from jaxops.dispatch.batching import Maps, batch, depth, vectorised
+from jaxops.dispatch.batching import Maps, batch, depth, mapped_labels, vectorised
 from jaxops.dispatch.kernel_call import as_product, kernel_p
-from jaxops.dispatch.op import AxisLabels, Op
+from jaxops.dispatch.op import Op
 from jaxops.dispatch.rule import differentiable, has_own_rule
 from jaxops.dispatch.sharding import explicit_mesh, on_local_shards
 from jaxops.dispatch.tangents import for_reverse_mode, jvp_of_perturbed
@@ -53,13 +54,7 @@ class OpCall:
 
     def _labels(self, operands: Arrays) -> AxisLabels:
         labels = self.op.labels({name: x.shape[depth(self.maps, name) :] for name, x in operands.items()})
-
-        def of_maps(name: str) -> tuple[Hashable, ...]:
-            return tuple(
-                ("map", i) for i, mapped in enumerate(self.maps) if name in mapped or name not in operands
-            )
-
-        return {name: of_maps(name) + axes for name, axes in labels.items()}
+        return mapped_labels(labels, self.maps, operands)
 
 
 op_p = Primitive("jaxops_op")

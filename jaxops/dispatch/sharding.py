@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxops.backends.shards import AxisLabels
 from jaxops.backends.stage import Arrays
 from jaxops.base import compat
-from jaxops.dispatch.op import AxisLabels
 
 
 def varying_axes(*arrays: Array) -> frozenset[Any]:

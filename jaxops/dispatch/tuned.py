@@ -47,7 +47,7 @@ def offers(
 ) -> Iterator[tuple[str, Candidate]]:
     """Every kernel of the platform, by its name in a tuning file."""
     for backend in (each for each in BACKENDS if each.platform == site.platform and each.listed(stage)):
-        why_none = site.why_not_hardware_of(backend) or site.why_not_program(backend, operands)
+        why_none = site.why_not_hardware_of(backend) or site.why_not_program(backend, stage, operands)
         for place, kernel in enumerate([] if why_none else backend.kernels(stage, interpret), 1):
             why = kernel.why_unsupported(stage, operands) or backend.why_not_installed()
             offer = Candidate(

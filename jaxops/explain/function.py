@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 
 from jaxops.amp import lists
 from jaxops.amp.verdicts import reason_in
+from jaxops.backends import devices
 from jaxops.base import validate
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.site import Site
@@ -26,13 +27,14 @@ _DTYPES = ("float16", "bfloat16", "float32")
 _PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda", "rocm": "rocm", "tpu": "tpu"}
 
 
-def _shards(visit: Visit, devices: int) -> int:
-    """How many devices XLA may split its arrays over."""
+def _site(visit: Visit, platform: str, count: int) -> Site:
+    """In a program for so many devices."""
     maps = [call for call in visit.callers if is_call(call, Call.SHARD_MAP) and body_of(call).outvars]
     if not maps:
-        return devices
+        return Site(platform, count)
     mesh = body_of(maps[-1]).outvars[0].aval.sharding.mesh
-    return math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+    shards = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+    return Site(platform, shards, is_in_shard_map=True)
 
 
 def _devices(eqn: JaxprEqn) -> int:
@@ -51,7 +53,7 @@ def _dtype(eqn: JaxprEqn) -> str:
 
 
 def _rows(visits: Sequence[Visit], platform: str) -> tuple[Row, ...]:
-    devices = max((_devices(visit.eqn) for visit in visits), default=1)
+    device_count = max((_devices(visit.eqn) for visit in visits), default=1)
     counts: dict[tuple[str, str, str], collections.Counter[str]] = collections.defaultdict(
         collections.Counter
     )
@@ -64,10 +66,14 @@ def _rows(visits: Sequence[Visit], platform: str) -> tuple[Row, ...]:
             reason_in(visit.scopes) if eqn.primitive.name in lists.PRODUCTS else "",
         )
         if eqn.primitive is kernel_p:
-            call, shards = eqn.params["call"], _shards(visit, devices)
-            choice = call.choose([var.aval for var in eqn.invars], Site(platform, shards))
+            call, avals = eqn.params["call"], [var.aval for var in eqn.invars]
+            site = _site(visit, platform, device_count)
+            with devices.on_mesh_of(avals):
+                choice = call.choose(avals, site)
             request = reason_in(visit.scopes) if call.stage.listed_as else ""
-            whys = filter(None, [request, choice.why, call.stage.remark(shards)])
+            whys = filter(
+                None, [request, choice.why, call.stage.remark(1 if choice.is_partitioned else site.shards)]
+            )
             key = (call.stage.name, choice.implementation, "; ".join(whys))
         dtype = _dtype(eqn)
         counts[key][dtype if dtype in _DTYPES else "other"] += visit.repeats

@@ -125,3 +125,8 @@ def dtype_for_scaled_operands(autocast: Autocast, product: Equation) -> np.dtype
     """
     rounds = autocast.casts and autocast.product_result(product) == BFLOAT16
     return autocast.operand_dtype(product) if rounds else FLOAT32
+
+
+def rounds_result(autocast: Autocast, product: Equation, dtype: np.dtype) -> bool:
+    """Whether the product, left unfused, would give this 16-bit dtype."""
+    return autocast.casts and dtype.itemsize == 2 and autocast.product_result(product) == dtype

@@ -94,14 +94,14 @@ def test_sharding(subject, layout, engine):
     with jax.set_mesh(mesh):
         if engine.startswith("shard_map"):
             expected = in_float64(differentiated(plain), inputs)
-        with jaxops.config(implementation=None if engine == "auto" else subject.implementation):
+        with jaxops.config(implementation=subject.implementation):
             lowered = jax.jit(differentiated(ours)).lower(*inputs)
         compiled = lowered.compile()
         plain_text = compiled_text(differentiated(plain), *inputs)
         results = compiled(*inputs)
 
     assert_matches(results, expected)
-    assert sorted(kernels_in(compiled.as_text())) == ([] if engine == "auto" else sorted(subject.kernels))
+    assert sorted(kernels_in(compiled.as_text())) == sorted(subject.kernels)
     # The loss computes its logits again in the backward, where XLA gathers a sharded bias again.
     again = {"all-gather": (subject.name, engine, layout) == ("linear_cross_entropy", "auto", "fsdp")}
     assert collectives(compiled.as_text()) <= collectives(plain_text) + collections.Counter(again)

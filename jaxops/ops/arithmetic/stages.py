@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops.backends.shards import AxisLabels, Shapes
 from jaxops.backends.stage import Arrays, Avals, Stage
 from jaxops.backends.table import EVERY_BACKEND
 from jaxops.backends.xla import rounded, widened
@@ -84,6 +85,9 @@ class ArithmeticBackward(Stage):
         return rounded(
             self, {name: lazy[name]().sum(self.summed_axes(name), keepdims=True) for name in self.results}
         )
+
+    def labels(self, shapes: Shapes) -> AxisLabels:
+        return dict.fromkeys(("dout", *shapes, *self.results), tuple(range(len(shapes["dout"]))))
 
     def summed_axes(self, result: str) -> tuple[int, ...]:
         return self.dx_axes if result == "dx" else self.dy_axes

@@ -1,9 +1,11 @@
 """Makes our two stages of an attention that JAX ships, which has a derivative rule of its own."""
 
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn
 from jax.interpreters import partial_eval
@@ -12,53 +14,55 @@ from jaxops.backends.stage import Arrays, Avals
 from jaxops.base import compat
 from jaxops.ir import jaxprs
 from jaxops.ir.calls import Call, body_of, is_call
-from jaxops.ops.attention.layout import STATISTICS
+from jaxops.ops.attention.scores import HIDING_BIAS, Masking
 from jaxops.ops.attention.stages import AttentionStage
 
-_IN_WORDS = {
-    "bias": "a bias",
-    "mask": "a mask",
-    "query_lengths": "lengths",
-    "key_lengths": "lengths",
-    "keep": "a given dropout mask",
-    "dropout_key": "our dropout mask",
-    "key_segments": "segments",
-    "first_query": "a sharded sequence",
-}
+# A library takes a mask as an array that all heads share. Past this size for one example, blocks do better.
+_LARGEST_MASK = 2**30
 
 
 def resumed_gradients(
-    attend: Callable[..., Array], factors: list[Array], saved: list[Array], dout: Array
+    attend: Callable[..., Array], inputs: list[Array], saved: list[Array], dout: Array
 ) -> tuple[Array, ...]:
-    """The gradients of `attend(*factors)`, given the output and the logsumexp that its forward would save.
+    """The gradients of `attend(*inputs)`, given the output and the logsumexp that its forward would save.
 
     Each takes the place of the one residual of its type, so the forward is dead code and doesn't run again.
     """
-    residuals, structure = jax.tree.flatten(jax.vjp(attend, *factors)[1])
-    computed = [
-        index for index, each in enumerate(residuals) if all(each is not factor for factor in factors)
-    ]
+    residuals, structure = jax.tree.flatten(jax.vjp(attend, *inputs)[1])
+    computed = [index for index, each in enumerate(residuals) if all(each is not given for given in inputs)]
     for array in saved:
-        alike = [
+        (index,) = (
             i for i in computed if (residuals[i].shape, residuals[i].dtype) == (array.shape, array.dtype)
-        ]
-        if len(alike) == 1:
-            residuals[alike[0]] = array
+        )
+        residuals[index] = array
     return jax.tree.unflatten(structure, residuals)(dout)
 
 
 def on_one_batch_axis(function: Callable[[Arrays], Arrays], operands: Arrays) -> Arrays:
+    """What the whole batch shares keeps a size of 1."""
     batch = operands["query"].shape[:-3]
-    found = function({name: each.reshape(-1, *each.shape[len(batch) :]) for name, each in operands.items()})
-    return {name: each.reshape(*batch, *each.shape[1:]) for name, each in found.items()}
+
+    def flat(array: Array) -> Array:
+        own, rest = array.shape[: len(batch)], array.shape[len(batch) :]
+        return (array if math.prod(own) == 1 else jnp.broadcast_to(array, batch + rest)).reshape(-1, *rest)
+
+    def restored(array: Array) -> Array:
+        return array.reshape(*(batch if len(array) > 1 else [1] * len(batch)), *array.shape[1:])
+
+    return jax.tree.map(restored, function(jax.tree.map(flat, operands)))
 
 
-def _step(eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
-    if is_call(eqn, Call.CUSTOM_VJP):
-        return jaxprs.evaluate(body_of(eqn), inputs, _step)
-    if compat.is_partitioned_cudnn_call(eqn):
-        return eqn.primitive.impl(*inputs, **eqn.params)
-    return jaxprs.bind(eqn, inputs)
+def _evaluate(closed: Any, inputs: Sequence[Any]) -> list[Any]:
+    used = set(jaxprs.variables([*closed.outvars, *(var for eqn in closed.eqns for var in eqn.invars)]))
+
+    def step(eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+        if is_call(eqn, Call.CUSTOM_VJP):
+            return _evaluate(body_of(eqn), inputs)
+        if compat.is_partitioned_cudnn_call(eqn):
+            return compat.bare_cudnn_call(eqn, inputs, [var in used for var in eqn.outvars])
+        return jaxprs.bind(eqn, inputs)
+
+    return jaxprs.evaluate(closed, inputs, step)
 
 
 def run_locally(function: Callable[[Arrays], Arrays], operands: Arrays) -> Arrays:
@@ -67,24 +71,28 @@ def run_locally(function: Callable[[Arrays], Arrays], operands: Arrays) -> Array
     live = closed.replace(
         jaxpr=partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(types), instantiate=True)[0]
     )
-    return jax.tree.unflatten(
-        jax.tree.structure(types), jaxprs.evaluate(live, jax.tree.leaves(operands), _step)
-    )
+    return jax.tree.unflatten(jax.tree.structure(types), _evaluate(live, jax.tree.leaves(operands)))
 
 
-def why_another_meaning(
-    stage: AttentionStage, operands: Avals, kernel: str, takes: Collection[str] = ()
-) -> str | None:
-    """They differ from us in a row that is wholly masked, and their results are in the compute dtype."""
-    if extra := next(
-        (words for name, words in _IN_WORDS.items() if name in operands and name not in takes), None
+def why_another_meaning(stage: AttentionStage, operands: Avals, kernel: str) -> str | None:
+    scores = stage.scores
+    if "dropout_key" in operands or ("keep" in operands and operands["keep"].shape[-1] > 1):
+        return f"{kernel} can't be given a dropout mask"
+    if scores.keep_scale != 1:
+        return f"{kernel} takes no factor on the weights; got {scores.keep_scale}"
+    if scores.may_be_faint and scores.fill > HIDING_BIAS and scores.masking is not Masking.ADDS:
+        return f"{kernel} gives no weight to masked keys, and a fill of {scores.fill:g} might"
+    if scores.cap is not None and (
+        "bias" in operands or (scores.may_be_faint and scores.masking is Masking.ADDS)
     ):
-        return f"{kernel} would not give the same results with {extra}"
-    if stage.scores.may_be_faint:
-        return f"{kernel} gives no weight to masked keys, and here a query might see no others"
-    given = (each for each in stage.result_dtypes if each[0] not in (*STATISTICS, "remainder"))
-    if wide := [name for name, dtype in given if dtype != stage.compute_dtype]:
-        return f"{kernel} would round {wide[0]} to {stage.compute_dtype}, and it is {stage.dtypes[wide[0]]}"
+        return f"{kernel} takes no bias or added mask after a soft cap"
     if 0 in operands["query"].shape:
         return f"{kernel} takes no empty arrays"
+    return None
+
+
+def why_mask_is_too_large(operands: Avals, kernel: str) -> str | None:
+    queries, keys = operands["query"].shape[-3], operands["key"].shape[-3]
+    if queries * keys > _LARGEST_MASK:
+        return f"{kernel} would need the mask as an array of {queries} by {keys}"
     return None

@@ -30,6 +30,11 @@ class Formulas:
     # Whether the products take 16-bit operands, as matrix units need. If not, the weights are never rounded.
     is_narrow: bool = False
 
+    @property
+    def rounds_products(self) -> bool:
+        """Whether the scores and the weights' gradient are stored in 16 bits, as they would be unfused."""
+        return self.is_narrow and self.scores.layer.may_round
+
     def _factor(self, array: Array) -> Array:
         dtype = self.scores.layer.compute_dtype
         return array.astype(dtype) if self.is_narrow else rounded_to(array, dtype)
@@ -49,7 +54,9 @@ class Formulas:
             product, unit = self._product(axes, a * (_FLOAT16_PEAK / peak), b), peak / _FLOAT16_PEAK
             return product * (unit[..., 0] if np.ndim(unit) > product.ndim else unit)
         precision = layer.precision if self.is_narrow or layer.compute_dtype == dtype else "highest"
-        return jnp.einsum(axes, a.astype(b.dtype), b, precision=precision, preferred_element_type=dtype)
+        stored = layer.compute_dtype if self.rounds_products else dtype
+        product = jnp.einsum(axes, a.astype(b.dtype), b, precision=precision, preferred_element_type=stored)
+        return product.astype(dtype)
 
     def seen(self, tile: Arrays) -> Array | None:
         """None stands for all."""
@@ -62,19 +69,27 @@ class Formulas:
         tests += [tile["query_segments"] == tile["key_segments"]] if "key_segments" in tile else []
         return functools.reduce(operator.and_, tests) if tests else None
 
+    def _products(self, tile: Arrays) -> Array:
+        return self._product(_SCORES, self._factor(tile["query"]), self._factor(tile["key"]))
+
     def _scores(self, tile: Arrays) -> tuple[Array, Array | float]:
         """And the slope of the cap. Where `is_new` is false, another tile has counted them."""
         scores = self.scores
-        z = self._product(_SCORES, self._factor(tile["query"]), self._factor(tile["key"])) * scores.scale
-        z, slope = capped(z, scores.cap)
-        seen = self.seen(tile)
+        products = tile["products"] if "products" in tile else self._products(tile)
+        z, slope = capped(products.astype(scores.dtype) * scores.scale, scores.cap)
+        z = self.masked(tile, z)
+        return jnp.where(tile["is_new"], z, -math.inf) if "is_new" in tile else z, slope
+
+    def masked(self, tile: Arrays, z: Array) -> Array:
+        """With the bias too."""
+        scores, seen = self.scores, self.seen(tile)
         if seen is not None and scores.masking is Masking.KEEPS_BIAS:
             z = jnp.where(seen, z, scores.fill)
         if "bias" in tile:
             z = z + tile["bias"].astype(z.dtype)
         if seen is not None and scores.masking is not Masking.KEEPS_BIAS:
             z = jnp.where(seen, z, z + scores.fill if scores.masking is Masking.ADDS else scores.fill)
-        return jnp.where(tile["is_new"], z, -math.inf) if "is_new" in tile else z, slope
+        return z
 
     def _dropped(self, tile: Arrays, array: Array) -> Array:
         """Not yet scaled."""
@@ -114,6 +129,43 @@ class Formulas:
             "own": jnp.exp(jnp.where(has_pivot, at_pivot(z) - largest, -math.inf)),
             "value": self._dropped(tile | of_pivot, value),
         }
+
+    def sums_of_rows(self, strip: Arrays) -> Arrays:
+        """`sums` in fewer passes, for a backward that has whole rows too. The pivot stays in them."""
+        z, _ = self._scores(strip)
+        largest = jnp.maximum(z.max(-1, keepdims=True), jnp.finfo(z.dtype).min)
+        pivot = lax.argmax(z, z.ndim - 1, np.int32)[..., None] + strip["keys"][..., :1]
+        weights = self._as_multiplied(jnp.exp(z - largest), 1.0)
+        out = self._product(_MIX, self._dropped(strip, weights), self._factor(strip["value"]), 1.0)
+        return {
+            "largest": largest,
+            "total": weights.sum(-1, keepdims=True),
+            "out": out,
+            "pivot": jnp.where(
+                (largest > jnp.finfo(z.dtype).min) & (largest != self.scores.fill), pivot, NO_PIVOT
+            ),
+            "own": jnp.zeros_like(largest),
+            "value": jnp.zeros_like(out),
+        }
+
+    def _softmax(self, strip: Arrays, z: Array) -> Array:
+        exponentials = jnp.exp(z - jnp.maximum(z.max(-1, keepdims=True), jnp.finfo(z.dtype).min))
+        total = exponentials.sum(-1, keepdims=True)
+        return exponentials / (jnp.maximum(total, 0.5) if "keep" in strip else total)
+
+    def _kept_weights(self, strip: Arrays) -> Array:
+        return self._dropped(strip, self._softmax(strip, self._scores(strip)[0]) * self.scores.keep_scale)
+
+    def kept_output(self, strip: Arrays) -> Array:
+        out = self._product(_MIX, self._kept_weights(strip), self._factor(strip["value"]))
+        return jnp.where(is_live(strip), out, 0) if "query_lengths" in strip else out
+
+    def kept_gradients(self, strip: Arrays, results: Collection[str]) -> Arrays:
+        """XLA takes the products and the dropped weights from the forward, which has the same steps."""
+        products = lax.optimization_barrier(self._products(strip).astype(self.scores.layer.compute_dtype))
+        z, slope = self._scores(strip | {"products": products})
+        found = self._gradients(strip, set(results) - {"dvalue"}, self._softmax(strip, z), slope)
+        return found | {"dvalue": self._product(_BY_KEY, self._kept_weights(strip), self.dout(strip))}
 
     def merged(self, before: Arrays, later: Arrays) -> Arrays:
         """The `sums` of two tiles, of which the second had the first's `largest` as its floor."""
@@ -168,6 +220,8 @@ class Formulas:
         if "along" in tile:
             is_pivot = self._dropped(tile, tile["keys"] == tile["pivot"])
             return jnp.where(is_pivot, tile["excess"], dweights - tile["along"])
+        if self.rounds_products:
+            return dweights - (weights * dweights).sum(-1, keepdims=True)
         total = jnp.maximum(weights.sum(-1, keepdims=True), jnp.finfo(weights.dtype).tiny)
         for _ in range(2):  # The second time takes away what float32 couldn't hold of the mean.
             dweights -= (weights * dweights).sum(-1, keepdims=True) / total
@@ -184,8 +238,13 @@ class Formulas:
         return {name: term.sum(-1, keepdims=True) * units[name] for name, term in terms.items()}
 
     def gradients(self, tile: Arrays, results: Collection[str]) -> Arrays:
-        (z, slope), dout, scores = self._scores(tile), self.dout(tile), self.scores
-        weights = jnp.exp(z - tile["largest"] - tile["log_sum"])
+        z, slope = self._scores(tile)
+        return self._gradients(tile, results, jnp.exp(z - tile["largest"] - tile["log_sum"]), slope)
+
+    def _gradients(
+        self, tile: Arrays, results: Collection[str], weights: Array, slope: Array | float
+    ) -> Arrays:
+        dout, scores = self.dout(tile), self.scores
         dweights = self._dropped(tile, self._product(_SCORES, dout, self._factor(tile["value"])))
         # A masked value may be large enough to overflow.
         dweights = jnp.where(weights == 0, 0, dweights * scores.keep_scale)

@@ -3,18 +3,49 @@
 The last axis of the query and its like is their head's. Keys and values are [*batch, key heads, keys, size].
 """
 
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops.backends.shards import AxisLabels, Shapes, with_gradients
 from jaxops.backends.stage import Arrays
 from jaxops.ops.attention.scores import PLANES
 
+FACTORS = ("query", "key", "value")
 LIKE_QUERY = ("query", "out", "remainder", "dout", "dquery", "pivot_key")
 LIKE_KEY = ("key", "value", "dkey", "dvalue")
 STATISTICS = ("lse", "largest", "log_sum", "pivot", "unit")
+_AXES: dict[str, tuple[str | None, ...]] = {
+    **dict.fromkeys(("query", "out", "remainder"), ("queries", "heads", None)),
+    **dict.fromkeys(("key", "value"), (None, "heads", None)),
+    **dict.fromkeys(PLANES, ("heads", "queries", None)),
+    **dict.fromkeys(("key_segments", "dropout_key"), (None,)),
+    **dict.fromkeys(STATISTICS, ("heads", "queries")),
+    **dict.fromkeys(("query_lengths", "key_lengths", "first_query"), ()),
+    "query_segments": ("queries",),
+    "dropout_rows": ("heads",),
+}
+
+
+def axis_labels(shapes: Shapes) -> AxisLabels:
+    """Of the stages' arrays. What is broadcast, such as a single head of keys, is whole on every device."""
+    batch = tuple(range(-len(shapes["query"]) + 3, 0))
+    labels = {name: (*batch, *axes) for name, axes in _AXES.items()}
+    for name in labels.keys() & shapes.keys():
+        pairs = zip(labels[name], shapes[name], strict=True)
+        labels[name] = tuple(None if size == 1 else label for label, size in pairs)
+    return with_gradients(labels)
+
+
+def with_first_query(operands: Arrays, mesh_axes: Mapping[Hashable, Any]) -> Arrays:
+    if "queries" not in mesh_axes:
+        return operands
+    *batch, queries, _, _ = operands["query"].shape
+    first = lax.axis_index(mesh_axes["queries"]).astype(np.int32) * queries
+    return operands | {"first_query": jnp.broadcast_to(first, batch)}
 
 
 def grouped(operands: Arrays) -> Arrays:

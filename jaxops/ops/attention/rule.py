@@ -4,26 +4,14 @@ import dataclasses
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxops.backends.stage import Arrays
 from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
+from jaxops.ops.attention.layout import FACTORS, axis_labels, with_first_query
 from jaxops.ops.attention.pivot import NO_PIVOT, remainder_dtype
 from jaxops.ops.attention.scores import PLANES, Scores
 from jaxops.ops.attention.stages import AttentionBackward, AttentionForward
-
-FACTORS = ("query", "key", "value")
-_AXES: dict[str, tuple[str | None, ...]] = {
-    **dict.fromkeys(("query", "out"), ("queries", "heads", None)),
-    **dict.fromkeys(("key", "value"), (None, "heads", None)),
-    **dict.fromkeys(PLANES, ("heads", "queries", None)),
-    **dict.fromkeys(("key_segments", "dropout_key"), (None,)),
-    "lse": ("heads", "queries"),
-    "query_segments": ("queries",),
-    "dropout_rows": ("heads",),
-}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,19 +64,9 @@ class Attention(Op):
         return operand in PLANES
 
     def labels(self, shapes: Shapes) -> AxisLabels:
-        batch = tuple(range(-len(shapes["query"]) + 3, 0))
-        labels = {name: (*batch, *_AXES.get(name, ())) for name in ("query", *shapes, *self.results)}
-        # What is broadcast, such as a single head of keys, is whole on every device.
-        return labels | {
-            name: tuple(None if size == 1 else label for label, size in zip(labels[name], shape, strict=True))
-            for name, shape in shapes.items()
-        }
+        return axis_labels(shapes)
 
     def on_shards(
         self, call: Callable[[Op, Arrays], Arrays], operands: Arrays, mesh_axes: Mapping[Hashable, Any]
     ) -> Arrays:
-        if "queries" in mesh_axes:
-            *batch, queries, _, _ = operands["query"].shape
-            first = lax.axis_index(mesh_axes["queries"]).astype(np.int32) * queries
-            operands = operands | {"first_query": jnp.broadcast_to(first, batch)}
-        return call(self, operands)
+        return call(self, with_first_query(operands, mesh_axes))

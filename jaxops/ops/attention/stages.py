@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.backends.stage import Arrays, Avals, Stage
-from jaxops.ops.attention.formulas import Formulas, leaks_undone
-from jaxops.ops.attention.layout import grouped, ungrouped
+from jaxops.backends.shards import AxisLabels, Shapes, Shards
+from jaxops.backends.stage import Arrays, Avals, Run, Stage
+from jaxops.ops.attention.formulas import Formulas
+from jaxops.ops.attention.layout import axis_labels, grouped, ungrouped, with_first_query
 from jaxops.ops.attention.scores import PLANES, Scores
-from jaxops.ops.attention.xla import Tiling
+from jaxops.ops.attention.strips import Strips
+from jaxops.ops.attention.tiles import Tiling
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,7 @@ class AttentionStage(Stage):
 
     family = __package__
     listed_as = "dot_product_attention"
+    runs_in_blocks = True
     scores: Scores
     gathered_bytes: int = 0  # Of keys and values, on each device.
 
@@ -52,6 +55,12 @@ class AttentionStage(Stage):
             return self
         return dataclasses.replace(self, scores=self.scores.in_dtype(dtype))
 
+    def labels(self, shapes: Shapes) -> AxisLabels:
+        return axis_labels(shapes)
+
+    def on_shards(self, run: Run, operands: Arrays, shards: Shards) -> Arrays:
+        return super().on_shards(run, with_first_query(operands, shards.axes), shards)
+
     def remark(self, shards: int) -> str:
         if self.gathered_bytes:
             size = f"{self.gathered_bytes:,} bytes"
@@ -59,12 +68,14 @@ class AttentionStage(Stage):
         return "if the sequence is sharded, XLA gathers it and each device does all its work" * (shards > 1)
 
     @abc.abstractmethod
-    def _on_grouped(self, formulas: Formulas, arrays: Arrays, tiling: Tiling | None) -> Arrays: ...
+    def _on_grouped(self, formulas: Formulas, arrays: Arrays, tiling: Tiling | Strips | None) -> Arrays: ...
 
     def _run(self, operands: Arrays, platform: str | None = None, shards: int = 1) -> Arrays:
         """Without a platform, on whole arrays."""
         formulas, arrays = Formulas(self.scores, platform not in (None, "cpu")), grouped(operands)
-        tiling = Tiling.of(formulas, arrays, shards, platform) if platform else None
+        tiling: Tiling | Strips | None = Tiling.of(formulas, arrays, shards) if platform == "cpu" else None
+        if formulas.is_narrow:
+            tiling = Strips.of(formulas, arrays, shards, "first_query" not in operands)
         found = self._on_grouped(formulas, arrays, tiling)
         return {name: ungrouped(name, found[name], dtype) for name, dtype in self.result_dtypes}
 
@@ -86,7 +97,7 @@ class AttentionForward(AttentionStage):
 
     name = "attention_forward"
 
-    def _on_grouped(self, formulas: Formulas, arrays: Arrays, tiling: Tiling | None) -> Arrays:
+    def _on_grouped(self, formulas: Formulas, arrays: Arrays, tiling: Tiling | Strips | None) -> Arrays:
         out_dtype = self.dtypes.get("out", self.scores.dtype)
         if tiling:
             return tiling.forward(arrays, self.dtypes, out_dtype)
@@ -108,9 +119,5 @@ class AttentionBackward(AttentionStage):
 
     name = "attention_backward"
 
-    def _on_grouped(self, formulas: Formulas, arrays: Arrays, tiling: Tiling | None) -> Arrays:
-        if tiling:
-            return tiling.backward(arrays, self.results)
-        # With whole rows, only a rounding of the factors leaks.
-        arrays = arrays | (formulas.pivot_key(arrays) if formulas.is_narrow else {})
-        return leaks_undone(arrays, formulas.gradients(arrays, self.results))
+    def _on_grouped(self, formulas: Formulas, arrays: Arrays, tiling: Tiling | Strips | None) -> Arrays:
+        return tiling.backward(arrays, self.results) if tiling else formulas.gradients(arrays, self.results)

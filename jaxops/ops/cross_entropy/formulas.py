@@ -34,13 +34,18 @@ class Head:
     scale: float = 1.0
     cap: float | None = None
     rules_out: bool = False  # Whether a bias of -inf gives -inf even under a cap.
+    padding: int = 0  # How many of the last columns are no classes.
 
     @property
     def dtype(self) -> np.dtype:
         return working_dtype(self.layer.compute_dtype)
 
     def vocab_size(self, w: Array) -> int:
-        return w.shape[not self.layer.transpose_w]
+        return w.shape[not self.layer.transpose_w] - self.padding
+
+
+def coefficients_in(arrays: Arrays) -> Arrays:
+    return {name: arrays[name] for name in COEFFICIENTS if name in arrays}
 
 
 def statistics_for(coefficients: Iterable[str]) -> set[str]:
@@ -113,7 +118,11 @@ def on_whole_arrays(head: Head, operands: Arrays, results: Collection[str]) -> A
     x, w = if_wanted(operands["x"]), operands["w"]
     coefficients = {name: if_wanted(operands[name]) for name in COEFFICIENTS if name in operands}
     z, slope = _logits(head, x, w, operands.get("bias"))
-    is_label = lax.broadcasted_iota(np.int32, z.shape, z.ndim - 1) == operands["labels"][..., None]
+    columns = lax.broadcasted_iota(np.int32, z.shape, z.ndim - 1)
+    is_label = columns == operands["labels"][..., None]
+    is_class = columns < head.vocab_size(w) if head.padding else None
+    if is_class is not None:
+        z, is_label = jnp.where(is_class, z, -np.inf), is_label & is_class
     # It is finite even where every logit is -inf, as in a shard of padding.
     largest = jnp.maximum(lax.stop_gradient(z).max(-1), jnp.finfo(z.dtype).min)
     exponentials = jnp.exp(shifted := z - largest[..., None])
@@ -122,7 +131,7 @@ def on_whole_arrays(head: Head, operands: Arrays, results: Collection[str]) -> A
         "largest": largest,
         "log_sum": jnp.log(total),
         "picked": jnp.where(is_label, z, 0).sum(-1),
-        "mean": shifted.mean(-1),
+        "mean": shifted.sum(-1, where=is_class) / head.vocab_size(w),
         "argmax": lax.argmax(z, z.ndim - 1, np.int32),
     }
     statistics["loss"] = token_losses(coefficients, statistics)

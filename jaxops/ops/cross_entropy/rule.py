@@ -1,12 +1,12 @@
 """The forward and backward of the logits' statistics, and of their weighted sum."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxops.backends.stage import Arrays
@@ -16,20 +16,18 @@ from jaxops.ops.cross_entropy.formulas import (
     PARAMETERS,
     STATISTICS,
     Head,
+    coefficients_in,
     factors,
     peak,
     statistics_for,
     times,
     token_losses,
 )
+from jaxops.ops.cross_entropy.sharding import axis_labels, over_vocabulary
 from jaxops.ops.cross_entropy.stages import CrossEntropyBackward, CrossEntropyForward, CrossEntropyStage
 
 _INPUTS = ("x", "w", "bias")
 _COEFFICIENT_OF = {"log_sum": "per_lse", "picked": "per_picked", "mean": "per_mean"}
-
-
-def _coefficients(arrays: Arrays) -> Arrays:
-    return {name: arrays[name] for name in COEFFICIENTS if name in arrays}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,17 +46,16 @@ class LogitSums(Op):
     may_save_gradients: bool = True  # A scan would save dw at each step.
 
     def _run(
-        self, run: Run, kind: type[CrossEntropyStage], operands: Arrays, results: Iterable[str]
+        self, run: Run, kind: type[CrossEntropyStage], operands: Arrays, results: Collection[str]
     ) -> tuple[Arrays, Array | float]:
         """The loss and the gradients come in units of the largest coefficient, which is returned too.
 
         So a mean's divisor and a loss scale never pass through 16 bits.
         """
-        coefficients = _coefficients(operands)
+        coefficients = coefficients_in(operands)
         unit = peak(coefficients.values()) if coefficients else 1.0
-        dtypes = tuple((name, np.dtype("i4") if name == "argmax" else self.head.dtype) for name in results)
         scaled = {name: coefficient / unit for name, coefficient in coefficients.items()}
-        return run(kind(head=self.head, result_dtypes=dtypes), operands | scaled), unit
+        return run(kind(head=self.head, result_dtypes=()).giving(results), operands | scaled), unit
 
     def _saves_gradients(self, operands: Arrays) -> bool:
         tokens, depth = operands["labels"].shape, operands["x"].shape[-1]
@@ -78,7 +75,7 @@ class LogitSums(Op):
             found["out"] = found["loss"].sum(tuple(range(-self.summed_axes, 0))) * unit
         saved = {name: found[name] for name in (*kept, *gradients)}
         if gradients:
-            counts = jnp.stack([(each != 0).any() for each in _coefficients(operands).values()]).any()
+            counts = jnp.stack([(each != 0).any() for each in coefficients_in(operands).values()]).any()
             saved["unit"] = jnp.where(counts, unit, 0)
         if not gradients or any(name in _COEFFICIENT_OF for name in self.results):
             saved |= operands
@@ -93,7 +90,7 @@ class LogitSums(Op):
             gradients = {name: dloss * factors(saved)[name] for name in COEFFICIENTS if name in wanted}
             if "unit" in saved and not coefficients:
                 return gradients | {name: saved[f"d{name}"] * times(saved["unit"], dout) for name in inputs}
-            for name, coefficient in _coefficients(saved).items():
+            for name, coefficient in coefficients_in(saved).items():
                 coefficients[name] = coefficients.get(name, 0) + times(coefficient, dloss)
         if not (inputs and coefficients):
             return gradients
@@ -119,14 +116,8 @@ class LogitSums(Op):
         return None if name in PARAMETERS else 0
 
     def labels(self, shapes: Shapes) -> AxisLabels:
-        tokens = tuple(range(-len(shapes["labels"]), 0))
-        special = {
-            "x": (*tokens, None),
-            "w": ("vocab", None) if self.head.layer.transpose_w else (None, "vocab"),
-            "bias": ("vocab",),
-            "out": tokens[: len(tokens) - self.summed_axes],
-        }
-        return {name: special.get(name, tokens) for name in ("x", *shapes, *self.results)}
+        labels = axis_labels(self.head, shapes, self.results)
+        return {**labels, "out": labels["labels"][: len(shapes["labels"]) - self.summed_axes]}
 
     def summed_over_devices(self, array: Array, mesh_axes: Mapping[Hashable, Any]) -> Array:
         names = [name for axis in range(-self.summed_axes, 0) for name in mesh_axes.get(axis, ())]
@@ -147,25 +138,11 @@ class LogitSums(Op):
         self, call: Callable[[Op, Arrays], Arrays], operands: Arrays, axis: Any
     ) -> Arrays:
         """Devices share a few numbers for each token. The softmax needs them, so this takes four products."""
-        coefficients = _coefficients(operands)
+        coefficients = coefficients_in(operands)
         names = statistics_for(coefficients) | set(self.results) - {"out"}
-        first = lax.axis_index(axis) * self.head.vocab_size(operands["w"])
-        inputs = {name: operand for name, operand in operands.items() if name not in coefficients}
         op = dataclasses.replace(self, results=tuple(sorted(names)))
-        part = call(op, inputs | {"labels": operands["labels"] - first})
-
-        here = lax.stop_gradient(part["largest"])
-        found = {"largest": (largest := lax.pmax(here, axis))}
-        found["log_sum"] = jnp.log(lax.psum(jnp.exp(part["log_sum"] + (here - largest)), axis))
-        if "picked" in part:
-            found["picked"] = lax.psum(part["picked"], axis)
-        if "mean" in part:
-            found["mean"] = lax.pmean(part["mean"] + (here - largest), axis)
-        if "argmax" in part:
-            index = jnp.where(here < largest, np.iinfo(np.int32).max, first + part["argmax"])
-            found["argmax"] = lax.pmin(index, axis)
-        if "is_wanted" in operands:
-            found = {name: jnp.where(operands["is_wanted"], each, 0) for name, each in found.items()}
+        inputs = {name: operand for name, operand in operands.items() if name not in coefficients}
+        found, _ = over_vocabulary(functools.partial(call, op), self.head, inputs, axis)
         if "out" in self.results:
             found["out"] = token_losses(coefficients, found).sum(tuple(range(-self.summed_axes, 0)))
         return {name: found[name] for name in self.results}

@@ -1,18 +1,21 @@
 """The stages of `linear_cross_entropy`."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxops.backends.stage import Arrays, Avals, Stage
+from jaxops.backends.shards import AxisLabels, Shapes, Shards
+from jaxops.backends.stage import Arrays, Avals, Run, Stage
 from jaxops.ops.cross_entropy import xla
-from jaxops.ops.cross_entropy.formulas import PARAMETERS, Head, on_whole_arrays
+from jaxops.ops.cross_entropy.formulas import GRADIENTS, PARAMETERS, Head, on_whole_arrays
+from jaxops.ops.cross_entropy.sharding import axis_labels, on_part_of_vocabulary
 from jaxops.ops.linear.layer import forward_as_product
 
-# Tokens in a block. A matrix unit needs about 1,024 to hide the time that adding into dw takes.
+# Tokens in a block. A matrix unit needs 1,024 to 2,048 to hide the time that adding into dw takes.
 _CPU_ROWS, _LEAST_ACCELERATOR_ROWS, _MOST_ACCELERATOR_ROWS = 256, 1024, 4096
 
 
@@ -26,6 +29,7 @@ class CrossEntropyStage(Stage):
 
     family = __package__
     listed_as = "linear_cross_entropy"
+    runs_in_blocks = True
     head: Head
 
     @property
@@ -53,17 +57,44 @@ class CrossEntropyStage(Stage):
         return xla.in_blocks(self.head, operands, self.results, _CPU_ROWS)
 
     def xla_on_accelerator(self, operands: Arrays) -> Arrays:
-        return xla.in_blocks(self.head, operands, self.results, _accelerator_rows(operands))
+        return self._aligned(xla.in_fixed_blocks, operands)
+
+    def _aligned(self, kernel: Callable[..., Arrays], operands: Arrays) -> Arrays:
+        rows = _accelerator_rows(operands)
+        return xla.aligned(lambda head, arrays: kernel(head, arrays, self.results, rows), self.head, operands)
 
     def xla_in_shards(self, operands: Arrays, shards: int, platform: str) -> Arrays:
         rows = _CPU_ROWS if platform == "cpu" else _accelerator_rows(operands)
         return xla.in_interleaved_blocks(self.head, operands, self.results, rows, shards)
 
+    def labels(self, shapes: Shapes) -> AxisLabels:
+        return axis_labels(self.head, shapes, self.results)
+
+    def for_sending(self, operands: Arrays) -> Arrays:
+        return operands | {"w": operands["w"].astype(self.compute_dtype)}
+
+    def giving(self, results: Collection[str]) -> "CrossEntropyStage":
+        dtypes = tuple((name, np.dtype("i4") if name == "argmax" else self.head.dtype) for name in results)
+        return dataclasses.replace(self, result_dtypes=dtypes)
+
+    def on_shards(self, run: Run, operands: Arrays, shards: Shards) -> Arrays:
+        if "vocab" not in shards.axes:
+            return super().on_shards(run, operands, shards)
+        axes, results = shards.axes["vocab"], self.results
+        if shards.platform == "cpu":
+            found = on_part_of_vocabulary(
+                lambda arrays, names: run(self.giving(names), arrays), self.head, axes, operands, results
+            )
+        else:
+            found = self._aligned(functools.partial(xla.in_unrolled_blocks, vocab_axes=axes), operands)
+        return {name: shards.total(name, each) if name in GRADIENTS else each for name, each in found.items()}
+
 
 def _accelerator_rows(operands: Arrays) -> int:
-    """Between the limits, a block of logits is as large as dw."""
-    depth = operands["x"].shape[-1]
-    return min(max(depth if isinstance(depth, int) else 0, _LEAST_ACCELERATOR_ROWS), _MOST_ACCELERATOR_ROWS)
+    """Between the limits, a block of logits is as large as dw. With many tokens it may be larger."""
+    *tokens, depth = (size if isinstance(size, int) else 0 for size in operands["x"].shape)
+    least = _LEAST_ACCELERATOR_ROWS * (2 if math.prod(tokens) >= 16 * _LEAST_ACCELERATOR_ROWS else 1)
+    return min(max(depth, least), _MOST_ACCELERATOR_ROWS)
 
 
 class CrossEntropyForward(CrossEntropyStage):

@@ -1,19 +1,25 @@
 """The XLA kernels, which hold the logits of one block of tokens at a time."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops.backends.shards import MeshAxes
 from jaxops.backends.stage import Arrays
 from jaxops.dispatch.sharding import zeros_for
 from jaxops.ops.cross_entropy.formulas import COEFFICIENTS, PARAMETERS, STATISTICS, Head, on_whole_arrays
+from jaxops.ops.cross_entropy.sharding import on_part_of_vocabulary
 
 # A small vocabulary gets more tokens to a block, which would otherwise cost less than a turn of the loop.
 _FEWEST_LOGITS = 1 << 20
+_MOST_UNROLLED = 16
+_ALIGNMENT = 8  # Of the matrices that XLA gives to cuBLAS.
 
 
 def _split(head: Head, operands: Arrays, results: Collection[str]) -> tuple[Arrays, Arrays]:
@@ -68,6 +74,95 @@ def in_blocks(head: Head, operands: Arrays, results: Collection[str], least_rows
     }
 
 
+def aligned(kernel: Callable[[Head, Arrays], Arrays], head: Head, operands: Arrays) -> Arrays:
+    """Pads the vocabulary once. XLA would pad `w` and its gradient for every block."""
+    vocab_size = head.vocab_size(operands["w"])
+    if not isinstance(vocab_size, int) or not (padding := -vocab_size % _ALIGNMENT):
+        return kernel(head, operands)
+
+    def resized(arrays: Arrays, change: int) -> Arrays:
+        def resize(array: Array) -> Array:
+            axis = 0 if head.layer.transpose_w else array.ndim - 1
+            widths = [(0, change * (each == axis), 0) for each in range(array.ndim)]
+            return lax.pad(array, np.zeros((), array.dtype), widths)
+
+        return {name: resize(each) if name in PARAMETERS else each for name, each in arrays.items()}
+
+    return resized(kernel(dataclasses.replace(head, padding=padding), resized(operands, padding)), -padding)
+
+
+def _stacked(tokens: Arrays, least_rows: int, most_blocks: float = math.inf) -> Arrays:
+    """As [blocks, rows, ...], padded with tokens that aren't wanted."""
+    count, rank = tokens["labels"].size, tokens["labels"].ndim
+    blocks = int(min(max(math.ceil(count / least_rows), 1), most_blocks))
+    rows = count if blocks == 1 else 128 * math.ceil(count / blocks / 128)
+    blocks = math.ceil(count / rows)
+
+    def stacked(array: Array) -> Array:
+        rest = array.shape[rank:]
+        padded = jnp.pad(array.reshape(count, *rest), [(0, blocks * rows - count), *[(0, 0)] * len(rest)])
+        return padded.reshape(blocks, rows, *rest)
+
+    return jax.tree.map(stacked, tokens)
+
+
+def _unstacked(blocks: Arrays, shape: tuple[int, ...]) -> Arrays:
+    return {
+        name: lax.collapse(each, 0, 2)[: math.prod(shape)].reshape(*shape, *each.shape[2:])
+        for name, each in blocks.items()
+    }
+
+
+def _scanned(
+    head: Head, parameters: Arrays, blocks: Arrays, results: Collection[str]
+) -> tuple[Arrays, Arrays]:
+    """The parameters' gradients, and the other results of each block."""
+
+    def step(totals: Arrays, block: Arrays) -> tuple[Arrays, Arrays]:
+        found = on_whole_arrays(head, parameters | block, results)
+        totals = {name: total + found.pop(name) for name, total in totals.items()}
+        # If they were fused into their stacking, the tokens' statistics would read the logits once more.
+        return totals, found | lax.optimization_barrier(
+            {name: x for name, x in found.items() if name != "dx"}
+        )
+
+    zeros = _zeros(head, parameters | blocks, [name for name in results if name in PARAMETERS])
+    return lax.scan(step, zeros, blocks)
+
+
+def in_fixed_blocks(head: Head, operands: Arrays, results: Collection[str], least_rows: int) -> Arrays:
+    """For an accelerator, where the host would wait on each turn of a loop whose length depends on data."""
+    shape = operands["labels"].shape
+    if not all(isinstance(size, int) for size in shape):
+        return in_blocks(head, operands, results, least_rows)
+    parameters, tokens = _split(head, operands, results)
+    if math.prod(shape) <= (rows := _rows(head, parameters["w"], least_rows)):
+        return on_whole_arrays(head, parameters | tokens, results)
+    totals, by_block = _scanned(head, parameters, _stacked(tokens, rows), results)
+    return totals | _unstacked(by_block, shape)
+
+
+def in_unrolled_blocks(
+    head: Head, operands: Arrays, results: Collection[str], least_rows: int, vocab_axes: MeshAxes
+) -> Arrays:
+    """For a part of the vocabulary, where blocks communicate. Each block waits for the one before it.
+
+    XLA computes a block's logits once, for both its statistics and its gradients.
+    """
+    compute = functools.partial(on_whole_arrays, head)
+    parameters, tokens = _split(head, operands, results)
+    blocks = _stacked(tokens, _rows(head, parameters["w"], least_rows), _MOST_UNROLLED)
+    totals: Arrays = {}
+    by_block: list[Arrays] = []
+    for index in range(len(blocks["labels"])):
+        block = {name: each[index] for name, each in blocks.items()}
+        block, totals, by_block[-1:] = lax.optimization_barrier((block, totals, by_block[-1:]))
+        found = on_part_of_vocabulary(compute, head, vocab_axes, parameters | block, results)
+        totals = {name: totals.get(name, 0) + found.pop(name) for name in results if name in PARAMETERS}
+        by_block.append(found)
+    return totals | _unstacked(jax.tree.map(lambda *each: jnp.stack(each), *by_block), tokens["labels"].shape)
+
+
 def in_interleaved_blocks(
     head: Head, operands: Arrays, results: Collection[str], least_rows: int, shards: int
 ) -> Arrays:
@@ -97,10 +192,5 @@ def in_interleaved_blocks(
             lax.collapse(jnp.moveaxis(array, 0, axis + 1), axis, axis + 2), 0, size, 1, axis
         )
 
-    def step(totals: Arrays, block: Arrays) -> tuple[Arrays, Arrays]:
-        found = on_whole_arrays(head, parameters | block, results)
-        return {name: total + found.pop(name) for name, total in totals.items()}, found
-
-    zeros = _zeros(head, parameters | tokens, [name for name in results if name in PARAMETERS])
-    totals, by_block = lax.scan(step, zeros, jax.tree.map(dealt, tokens))
+    totals, by_block = _scanned(head, parameters, jax.tree.map(dealt, tokens), results)
     return totals | jax.tree.map(collected, by_block)

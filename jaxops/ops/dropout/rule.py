@@ -5,12 +5,11 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxops.backends.stage import Arrays
 from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted
-from jaxops.ops.dropout.stages import Drop
+from jaxops.ops.dropout.stages import Drop, drop_labels, with_shard_origin
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,18 +42,9 @@ class Dropout(Op):
         return gradients
 
     def labels(self, shapes: Shapes) -> AxisLabels:
-        axes = tuple(range(-len(shapes["x"]), 0))
-        examples = axes[: -len(self.mask_shape)]
-        vectors = dict.fromkeys(("key", "origin"), (*examples, None))
-        return {"x": axes, "out": axes, "threshold": examples, "scale": examples, **vectors}
+        return drop_labels(self.mask_shape, shapes)
 
     def on_shards(
         self, call: Callable[[Op, Arrays], Arrays], operands: Arrays, mesh_axes: Mapping[Hashable, Any]
     ) -> Arrays:
-        origin, shape = operands["origin"], operands["x"].shape
-        for axis in range(-len(self.mask_shape), 0):
-            if axis in mesh_axes:
-                origin = origin.at[..., axis].add(
-                    lax.axis_index(mesh_axes[axis]).astype(np.uint32) * np.uint32(shape[axis])
-                )
-        return call(self, operands | {"origin": origin})
+        return call(self, with_shard_origin(self.mask_shape, operands, mesh_axes))

@@ -44,7 +44,7 @@ class GatedMlp(Op):
         stage = self._stage(projection, self.out_dtype if is_last else dtype)
         if is_last or not self.feature_axes:
             return run(stage, inputs if bias is None else inputs | {"bias": bias})["out"]
-        part = run(self._stage(projection, working_dtype(compute)), inputs)["out"]
+        part = run(stage.unrounded(), inputs)["out"]
         return stage.epilogue(lax.psum(part, self.feature_axes), bias)["out"]
 
     def _gated(self, run: Run, gate: Array, up: Array) -> Array:
@@ -144,6 +144,7 @@ class GatedMlp(Op):
         # Each device has a part of every output. The last bias and the rounding wait for the whole.
         op = dataclasses.replace(
             op,
+            down=dataclasses.replace(self.down, may_round=False),
             out_dtype=working_dtype(self.down.compute_dtype),
             out_dtype_is_explicit=True,
             rounds_dx_terms=False,

@@ -3,8 +3,15 @@
 import dataclasses
 
 from jaxops.backends.stage import Arrays
-from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes, labels_except
-from jaxops.ops.gated.stages import GatedBackward, GatedForward, GluBackward, GluForward
+from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
+from jaxops.ops.gated.stages import (
+    GatedBackward,
+    GatedForward,
+    GluBackward,
+    GluForward,
+    gated_labels,
+    glu_labels,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +30,7 @@ class Gated(Op):
         return by_operand(run(stage, {"dout": cotangents["out"], **saved}))
 
     def labels(self, shapes: Shapes) -> AxisLabels:
-        return dict.fromkeys(("gate", "up", "out"), tuple(range(len(shapes["gate"]))))
+        return gated_labels(shapes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,4 +52,4 @@ class Glu(Op):
         return by_operand(run(stage, {"dout": cotangents["out"], **saved}))
 
     def labels(self, shapes: Shapes) -> AxisLabels:
-        return dict.fromkeys(("x", "out"), labels_except(self.axis, len(shapes["x"])))
+        return glu_labels(shapes, self.axis)

@@ -5,9 +5,19 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops.backends.shards import AxisLabels, Shapes, with_gradients
 from jaxops.backends.stage import Arrays, Stage
 from jaxops.backends.xla import rounded, widened
+from jaxops.dispatch import labels_except
 from jaxops.ops.activations import activate, slope
+
+
+def gated_labels(shapes: Shapes) -> AxisLabels:
+    return with_gradients(dict.fromkeys(("gate", "up", "out"), tuple(range(len(shapes["gate"])))))
+
+
+def glu_labels(shapes: Shapes, axis: int) -> AxisLabels:
+    return with_gradients(dict.fromkeys(("x", "out"), labels_except(axis, len(shapes["x"]))))
 
 
 def _gradients(activation: str, dout: Array, gate: Array, up: Array | None = None) -> Arrays:
@@ -25,6 +35,17 @@ class _GatedStage(Stage):
     @property
     def form(self) -> str:
         return self.activation
+
+    def labels(self, shapes: Shapes) -> AxisLabels:
+        return gated_labels(shapes)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _GluStage(_GatedStage):
+    axis: int
+
+    def labels(self, shapes: Shapes) -> AxisLabels:
+        return glu_labels(shapes, self.axis)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,11 +73,10 @@ class GatedBackward(_GatedStage):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GluForward(_GatedStage):
+class GluForward(_GluStage):
     """x -> out"""
 
     name = "glu_forward"
-    axis: int
 
     def reference(self, operands: Arrays) -> Arrays:
         up, gate = jnp.split(widened(self, operands)["x"], 2, self.axis)
@@ -64,11 +84,10 @@ class GluForward(_GatedStage):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GluBackward(_GatedStage):
+class GluBackward(_GluStage):
     """dout, x -> dx"""
 
     name = "glu_backward"
-    axis: int
 
     def reference(self, operands: Arrays) -> Arrays:
         wide = widened(self, operands)

@@ -68,9 +68,7 @@ class LinearGrad(Op):
         return self.layer.asks_for_precision
 
     def labels(self, shapes: Shapes) -> AxisLabels:
-        labels = layer_labels(self.layer, len(shapes["x"]))
-        twins = {"dx": "x", "dw": "w", "w_sum": "w", "dbias": "bias", "bias_sum": "bias"}
-        return labels | {name: labels[twin] for name, twin in twins.items()}
+        return layer_labels(self.layer, len(shapes["x"]))
 
     def batch_axis(self, name: str) -> int | None:
         return self.layer.batch_axis(name)

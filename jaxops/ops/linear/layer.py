@@ -22,6 +22,8 @@ class Layer:
     transpose_w: bool
     compute_dtype: np.dtype
     precision: Any
+    # Whether it replaces a matmul that autocast would round. Then it may too, to move fewer bytes.
+    may_round: bool = False
 
     def in_dtype(self, dtype: np.dtype) -> "Layer":
         # Products of 16-bit values are exact in float32, so there is no precision to choose.
@@ -63,9 +65,11 @@ def forward_as_product(layer: Layer, operands: Avals) -> tuple[Sequence[Any], An
 def layer_labels(layer: Layer, x_rank: int) -> dict[str, tuple[Hashable, ...]]:
     """Activations come first, so that it is the weights that move between devices."""
     rows = tuple(range(x_rank - 1))
-    return {
+    labels: dict[str, tuple[Hashable, ...]] = {
         "x": ("k", *rows) if layer.transpose_x else (*rows, "k"),
-        **dict.fromkeys(("out", "dout", "preactivation"), (*rows, "n")),
+        **dict.fromkeys(("out", "dout", *SAVED), (*rows, "n")),
         "w": ("n", "k") if layer.transpose_w else ("k", "n"),
         "bias": ("n",),
     }
+    twins = {"dx": "x", "dw": "w", "w_sum": "w", "dbias": "bias", "bias_sum": "bias"}
+    return labels | {name: labels[twin] for name, twin in twins.items()}

@@ -88,9 +88,7 @@ class Linear(Op):
         if "k" not in mesh_axes:
             return call(self, operands)
         # Each device has a part of every sum. Bias, activation and rounding wait for the whole.
-        layer = dataclasses.replace(self.layer, activation=None)
-        product = Linear(
-            layer=layer, out_dtype=working_dtype(layer.compute_dtype), out_dtype_is_explicit=True
-        )
+        stage = self._stage(self.results).unrounded()
+        product = Linear(layer=stage.layer, out_dtype=stage.dtypes["out"], out_dtype_is_explicit=True)
         part = call(product, {"x": operands["x"], "w": operands["w"]})["out"]
         return self._stage(self.results).epilogue(lax.psum(part, mesh_axes["k"]), operands.get("bias"))

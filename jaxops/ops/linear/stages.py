@@ -2,17 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxops.backends.stage import Arrays, Avals, Stage
+from jaxops.backends.shards import AxisLabels, Shapes, Shards
+from jaxops.backends.stage import Arrays, Avals, Run, Stage
 from jaxops.backends.xla import rounded
-from jaxops.base.dtypes import working_dtype
+from jaxops.base.dtypes import stored_as, working_dtype
+from jaxops.dispatch.sharding import as_parts
 from jaxops.ops import activations
-from jaxops.ops.linear.layer import SAVED, Layer, forward_as_product, matrix_sizes
+from jaxops.ops.linear.layer import SAVED, Layer, forward_as_product, layer_labels, matrix_sizes
 from jaxops.ops.linear.xla import ContractedAxes, contract, forward_product, plus, stored_product
 
 
@@ -37,6 +39,16 @@ class _LinearStage(Stage):
     def batch_axis(self, name: str) -> int | None:
         return self.layer.batch_axis(name)
 
+    def labels(self, shapes: Shapes) -> AxisLabels:
+        return layer_labels(self.layer, len(shapes["x" if "x" in shapes else "dout"]))
+
+    def for_sending(self, operands: Arrays) -> Arrays:
+        return {name: x.astype(self.compute_dtype) if name == "w" else x for name, x in operands.items()}
+
+    def xla_in_shards(self, operands: Arrays, shards: int, platform: str) -> Arrays:
+        rounds = self.layer.may_round and platform != "cpu"
+        return self.xla_on_accelerator(operands) if rounds else self.xla(operands)
+
     def in_dtype(self, dtype: np.dtype) -> Stage:
         return (
             self
@@ -56,9 +68,22 @@ class LinearForward(_LinearStage):
         return self.epilogue(forward_product(self.layer, operands["x"], operands["w"]), operands.get("bias"))
 
     def xla_on_accelerator(self, operands: Arrays) -> Arrays:
-        if self.layer.activation or "bias" in operands or set(self.dtypes.values()) != {self.compute_dtype}:
+        has_epilogue = self.layer.activation or "bias" in operands
+        if not self.layer.may_round and (has_epilogue or set(self.dtypes.values()) != {self.compute_dtype}):
             return self.reference(operands)
-        return self.epilogue(forward_product(self.layer, operands["x"], operands["w"], stored_product), None)
+        product = forward_product(self.layer, operands["x"], operands["w"], stored_product)
+        return self.epilogue(product.astype(working_dtype(product.dtype)), operands.get("bias"))
+
+    def unrounded(self) -> "LinearForward":
+        """The product alone, for a device that has only a part of each sum."""
+        layer = dataclasses.replace(self.layer, activation=None, may_round=False)
+        return LinearForward(layer=layer, result_dtypes=(("out", working_dtype(layer.compute_dtype)),))
+
+    def on_shards(self, run: Run, operands: Arrays, shards: Shards) -> Arrays:
+        if "k" not in shards.axes:
+            return run(self, operands)
+        part = run(self.unrounded(), {name: operands[name] for name in ("x", "w")})["out"]
+        return self.epilogue(lax.psum(part, shards.axes["k"]), operands.get("bias"))
 
     def epilogue(self, product: Array, bias: Array | None) -> Arrays:
         z, activation = plus(product, bias), self.layer.activation
@@ -81,27 +106,43 @@ class LinearBackward(_LinearStage):
     name = "linear_backward"
 
     def xla_on_accelerator(self, operands: Arrays) -> Arrays:
-        rounded_at_once = [name for name, dtype in self.result_dtypes if dtype == self.compute_dtype]
-        return self.reference(operands, set(rounded_at_once) - ({"dw"} if "w_sum" in operands else set()))
+        return self.reference(operands, is_accelerated=True)
 
-    def reference(self, operands: Arrays, stored: Collection[str] = ()) -> Arrays:
+    def on_shards(self, run: Run, operands: Arrays, shards: Shards) -> Arrays:
+        # The bias's gradient doesn't depend on K, and an accumulator must count once.
+        rows = tuple(axis for axis in shards.summed.get("dbias", ()) if axis not in shards.axes.get("k", ()))
+        shards = dataclasses.replace(shards, summed={**shards.summed, "dbias": rows})
+        accumulators = {
+            name: as_parts(operands[name], shards.summed[result])
+            for name, result in (("w_sum", "dw"), ("bias_sum", "dbias"))
+            if name in operands and result in self.results
+        }
+        return super().on_shards(run, operands | accumulators, shards)
+
+    def reference(self, operands: Arrays, is_accelerated: bool = False) -> Arrays:
         dout, activation = operands["dout"], self.layer.activation
         dz = dout.astype(working_dtype(dout.dtype, self.layer.compute_dtype))
         if activation:
             saved = {name: operands[name].astype(dz.dtype) for name in SAVED if name in operands}
             dz = dz * activations.slope_from(activation, saved)
-        results = self.products(dz, operands, stored)
+            if is_accelerated and self.layer.may_round:
+                # The products need this copy. For a sum of the unrounded one, XLA would store that too.
+                dz = stored_as(dz, self.compute_dtype).astype(dz.dtype)
+        results = self.products(dz, operands, is_accelerated)
         if "dbias" in self.results:
             dbias = dz.sum(tuple(range(dz.ndim - 1)))
             results["dbias"] = plus(dbias, operands.get("bias_sum")).astype(self.dtypes["dbias"])
         return results
 
-    def products(self, dz: Array, operands: Arrays, stored: Collection[str] = ()) -> Arrays:
-        """Whichever of dx and dw the stage asks for. Those named in `stored` are rounded by their product."""
+    def products(self, dz: Array, operands: Arrays, is_accelerated: bool = False) -> Arrays:
+        """Whichever of dx and dw the stage asks for."""
         layer, results = self.layer, {}
 
         def product(name: str, a: Array, b: Array, axes: ContractedAxes, transposed: bool) -> Array:
-            multiply = stored_product if name in stored else contract
+            is_stored = self.dtypes[name] == layer.compute_dtype and not (
+                name == "dw" and "w_sum" in operands
+            )
+            multiply = stored_product if is_accelerated and is_stored else contract
             return multiply(layer, axes[::-1], b, a) if transposed else multiply(layer, axes, a, b)
 
         rows = tuple(range(dz.ndim - 1))
@@ -112,7 +153,12 @@ class LinearBackward(_LinearStage):
             )
         if "dw" in self.results:
             axes = tuple(axis + layer.transpose_x for axis in rows), rows
-            dw = product("dw", operands["x"], dz, axes, layer.transpose_w)
+            x = operands["x"]
+            if is_accelerated:  # For layers that share x, XLA would copy their dz into one matrix.
+                x, dz = lax.optimization_barrier(
+                    (x.astype(layer.compute_dtype), dz.astype(layer.compute_dtype))
+                )
+            dw = product("dw", x, dz, axes, layer.transpose_w)
             results["dw"] = plus(dw, operands.get("w_sum")).astype(self.dtypes["dw"])
         return results
 

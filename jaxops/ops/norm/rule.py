@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from jaxops.backends.stage import Arrays
 from jaxops.base.dtypes import working_dtype
-from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes, labels_except
-from jaxops.ops.norm.stages import PARAMETERS, NormBackward, NormForward
+from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
+from jaxops.ops.norm.stages import PARAMETERS, NormBackward, NormForward, norm_labels
 
 _INPUTS = ("x", "residual")
 
@@ -63,9 +63,7 @@ class Norm(Op):
         return gradients | ({"residual": gradients["x"]} if are_alike else {})
 
     def labels(self, shapes: Shapes) -> AxisLabels:
-        rows = labels_except(-1, len(shapes["x"]))
-        labels = {name: (None,) if name in PARAMETERS else rows for name in (*shapes, *self.results)}
-        return labels | ({"epsilon": ()} if "epsilon" in shapes else {})
+        return norm_labels(shapes)
 
     def batch_axis(self, name: str) -> int | None:
         return None if name in (*PARAMETERS, "epsilon") else 0

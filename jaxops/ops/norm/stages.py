@@ -5,11 +5,22 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.backends.shards import AxisLabels, Shapes, with_gradients
 from jaxops.backends.stage import Arrays, Stage
 from jaxops.backends.xla import rounded, widened
+from jaxops.dispatch import labels_except
 
 # These have one value for each column, and the rest have the rows.
 PARAMETERS = ("scale", "bias", "dscale", "dbias")
+
+
+def norm_labels(shapes: Shapes) -> AxisLabels:
+    rows = labels_except(-1, len(shapes["x"]))
+    return with_gradients(
+        dict.fromkeys(("x", "residual", "out", "sum"), rows)
+        | dict.fromkeys(("mean", "rstd"), rows[:-1])
+        | {"scale": (None,), "bias": (None,), "epsilon": ()}
+    )
 
 
 def _mean(x: Array) -> Array:
@@ -41,6 +52,12 @@ class NormStage(Stage):
 
     def batch_axis(self, name: str) -> int | None:
         return None if name in (*PARAMETERS, "epsilon") else 0
+
+    def labels(self, shapes: Shapes) -> AxisLabels:
+        return norm_labels(shapes)
+
+    def xla_in_shards(self, operands: Arrays, shards: int, platform: str) -> Arrays:
+        return self.xla(operands) if platform == "cpu" else self.xla_on_accelerator(operands)
 
     def _scaled(self, x: Array, wide: Arrays) -> Array:
         return x * _as_row(wide["scale"] + self.scale_offset, x) if "scale" in wide else x
@@ -109,6 +126,11 @@ class NormBackward(NormStage):
         if "depsilon" in self.results:
             sums["depsilon"] = (along * rstd**3).sum() * (-0.5 * x.shape[-1])
         return rounded(self, {"dx": dx, "dresidual": dx, **sums})
+
+    def xla_on_accelerator(self, operands: Arrays) -> Arrays:
+        # Otherwise XLA merges our first steps with the forward's, and stores their float32 results.
+        saved = {name: operands[name] for name in ("mean", "rstd") if name in operands}
+        return self.reference(operands | lax.optimization_barrier(saved))
 
     def reads(self, operand: str) -> bool:
         return operand not in ("scale", "dsum") or not {"dx", "dresidual"}.isdisjoint(self.results)

@@ -12,7 +12,6 @@ from jax.sharding import AbstractDevice, AbstractMesh, make_single_device_shardi
 
 import jaxops
 from jaxops.backends import table
-from jaxops.base import compat
 from tests.support import ROOT
 
 H100 = "cuda", AbstractDevice("NVIDIA H100", 132, "gpu")
@@ -45,7 +44,7 @@ def with_cudnn():
         return card.capability >= tuple(map(int, least.split(".")))
 
     with (
-        mock.patch.object(compat, "compute_capability", lambda: card.capability),
+        mock.patch("jaxops.backends.devices.compute_capability", lambda: card.capability),
         mock.patch.multiple(
             cudnn, check_cudnn_version=lambda: card.version, check_compute_capability=is_at_least
         ),
@@ -69,7 +68,7 @@ def devices(target):
     if target in GPUS:
         major, shared_bytes = GPUS[target]
         description = (
-            (ROOT / "bench/h100.txtpb")
+            (ROOT / "bench/h100/card.txtpb")
             .read_text()
             .replace("cuda_compute_capability { major:9", f"cuda_compute_capability {{ major:{major}")
         )

@@ -1,5 +1,6 @@
 """Inputs for attention, and its comparison with the oracle."""
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
@@ -10,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from jaxops.ops.attention import oracle
-from jaxops.ops.attention.formulas import Formulas
+from jaxops.ops.attention import oracle, strips
+from jaxops.ops.attention.stages import AttentionStage
 from jaxops.ops.specs.float64 import f64, sum_to
-from tests.constants import BF16, F32
-from tests.support import assert_normwise, normal, rounding, with_gradients
+from tests.constants import F32
+from tests.support import assert_normwise, normal, with_gradients
 
 KEY = jax.random.key(3)
 
@@ -76,25 +77,24 @@ def _jitted(case, implementation):
     return jax.jit(case.step(implementation))
 
 
-def check_with_matrix_units(case):
-    """XLA's kernel with an accelerator's roundings. Its 16-bit products are exact in float32."""
-    product = Formulas._product
+@contextlib.contextmanager
+def on_matrix_units(fewest_rows=256):
+    """XLA's kernel for an accelerator, in small strips. Its 16-bit products are exact in float32."""
+    einsum = jnp.einsum
 
-    def widened(self, axes, a, b, peak=None):
-        if peak is None:
-            a, b = a.astype(b.dtype).astype(F32), b.astype(F32)
-        elif b.dtype == BF16:
-            return widened(self, axes, a, b)
-        return product(self, axes, a, b, peak)
+    def widened(axes, a, b, preferred_element_type=None, **options):
+        if preferred_element_type is None:
+            return einsum(axes, a, b, **options)
+        return einsum(axes, a.astype(F32), b.astype(F32)).astype(preferred_element_type)
 
     with (
-        mock.patch.object(Formulas, "_product", widened),
-        mock.patch("jaxops.ops.attention.stages.Formulas", lambda scores, _: Formulas(scores, True)),
+        mock.patch.object(jnp, "einsum", widened),
+        mock.patch.object(AttentionStage, "xla", AttentionStage.xla_on_accelerator),
+        mock.patch.multiple(strips, _STRIP_SCORES=1, _FEWEST_ROWS=fewest_rows),
     ):
         jax.clear_caches()
-        results = rounding(case.step("xla"))(*case.inputs)
+        yield
     jax.clear_caches()
-    case.assert_right(results)
 
 
 def booleans(shape, share):

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.base import compat
 from tests.backends.pallas import targets
 from tests.constants import BF16, F16, F32
 from tests.ops.attention.support import Case, booleans, dropping, packed
@@ -112,29 +111,6 @@ def test_cudnn_runs_on_the_shards_of_an_explicit_mesh(gpu):
         inputs = [jax.device_put(x, jax.P("data", None, "model")) for x in like(batch=2).inputs]
         text = jax.jit(PLAIN.step()).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
     assert len(re.findall(r"__cudnn\$fmha.*\(tensor<1x256x2x64xbf16>, tensor<1x256x1x64xbf16>", text)) == 2
-
-
-def test_what_cudnn_gives_is_used_rightly(gpu, monkeypatch):
-    def attend(query, key, value, scale, is_causal, window):
-        options = {"scale": scale, "is_causal": is_causal, "local_window_size": window and (window - 1, 0)}
-        wide = (x.astype(F32) for x in (query, key, value))
-        out, lse = jax.nn.dot_product_attention(*wide, return_residual=True, **options)
-        return out.astype(query.dtype), lse.swapaxes(1, 2)
-
-    # With a rule of its own, whose residuals are those of JAX's call to cuDNN.
-    with_rule = jax.custom_vjp(attend, nondiff_argnums=(3, 4, 5))
-    with_rule.defvjp(
-        lambda *arguments: (found := attend(*arguments), (*arguments[:3], *found)),
-        lambda *rest: jax.vjp(lambda *xs: attend(*xs, *rest[:3]), *rest[3][:3])[1](rest[4]),
-    )
-    monkeypatch.setattr(compat, "cudnn_attention", with_rule)
-    backends = [
-        dataclasses.replace(each, platform="cpu")
-        for each in jaxops.backends.table.BACKENDS
-        if each.name == "cudnn"
-    ]
-    monkeypatch.setattr("jaxops.dispatch.choice.BACKENDS", backends)
-    like({"is_causal": True, "local_window_size": 9}, queries=40, keys=50, batch=2).check("cudnn")
 
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.ops.attention import cudnn
-from tests.backends.pallas import targets
 from tests.constants import BF16, F16, F32
-from tests.ops.attention.support import Case, booleans, check_with_matrix_units, dropping, packed
+from tests.ops.attention.cudnn_stand_in import in_place_of_cudnn
+from tests.ops.attention.support import Case, booleans, dropping, on_matrix_units, packed
 from tests.support import rounding
 
 CAUSAL, SIZES = {"is_causal": True}, (16, 16)
@@ -43,6 +42,13 @@ def all_of(*changes):
 def junk_from(first):
     def change(query, key, value):
         key[:, first:], value[:, first:] = 300, 100 * value[:, first:]
+
+    return change
+
+
+def junk_before(end):
+    def change(query, key, value):
+        key[:, :end] = 300
 
     return change
 
@@ -102,7 +108,8 @@ def test_the_bounds_hold(implementation, name):
 @pytest.mark.long
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.dtype != F32])
 def test_the_bounds_hold_with_matrix_units(name):
-    check_with_matrix_units(CASES[name])
+    with on_matrix_units():
+        CASES[name].assert_right(rounding(CASES[name].step("xla"))(*CASES[name].inputs))
 
 
 @pytest.mark.parametrize("junk", [1e4, np.nan])
@@ -124,38 +131,6 @@ def test_an_infinite_score_is_not_hidden(implementation):
     assert (np.isnan(out).all((0, 2, 3)) == (np.arange(20) == 3)).all()
 
 
-def flash_attention(stage, operands):
-    """The usual algorithm, with the roundings of a library's kernel."""
-    dtype, (lower, upper) = stage.compute_dtype, stage.scores.band
-    q, k, v = (operands[name].astype(F32) for name in ("query", "key", "value"))
-    k, v = (jnp.repeat(each, q.shape[2] // k.shape[2], 2) for each in (k, v))
-    ahead = np.arange(k.shape[1]) - np.arange(q.shape[1])[:, None]
-    is_seen = (ahead >= (-np.inf if lower is None else lower)) & (
-        ahead <= (np.inf if upper is None else upper)
-    )
-    z = jnp.where(is_seen, jnp.einsum("bqhd,bkhd->bhqk", q, k) * stage.scores.scale, -np.inf)
-
-    def narrowed(array):
-        return array.astype(dtype).astype(F32)
-
-    if "dout" not in operands:
-        weights = jnp.exp(z - z.max(-1, keepdims=True))
-        out = jnp.einsum("bhqk,bkhd->bqhd", narrowed(weights) / weights.sum(-1, keepdims=True), v)
-        return {"out": out.astype(dtype), "lse": jax.nn.logsumexp(z, -1)}
-    dout, weights = operands["dout"].astype(F32), jnp.exp(z - operands["lse"][..., None])
-    along = jnp.einsum("bqhd,bqhd->bhq", dout, operands["out"].astype(F32))[..., None]
-    dz = narrowed(weights * (jnp.einsum("bqhd,bkhd->bhqk", dout, v) - along)) * stage.scores.scale
-
-    def for_keys(a, b):
-        return jnp.einsum("bhqk,bqhd->bkhd", a, b).reshape(*operands["key"].shape[:3], -1, b.shape[-1]).sum(3)
-
-    found = {"dquery": jnp.einsum("bhqk,bkhd->bqhd", dz, k), "dkey": for_keys(dz, q)}
-    return {
-        name: each.astype(dtype)
-        for name, each in (found | {"dvalue": for_keys(narrowed(weights), dout)}).items()
-    }
-
-
 def square(change, options=None, **fields):
     return dataclasses.replace(case(change, options, queries=256, keys=256), heads=(4, 2), **fields)
 
@@ -167,15 +142,18 @@ AROUND_A_LIBRARY = {
     "keys share an offset, a window": square(offset(1, 30), CAUSAL | {"local_window_size": 40}),
     "values share an offset": square(offset(2, 30)),
     "large scores": square(large_scores),
+    "a sink after padding": square(
+        all_of(sink(11, 70), junk_before(70)), CAUSAL | {"mask": np.arange(256) >= 70}
+    ),
+    "keys share an offset, junk": square(
+        all_of(offset(1, 30), junk_from(200)), {"mask": np.arange(256) < 200}
+    ),
 }
 
 
 @pytest.fixture
-def flash_for_cudnn(monkeypatch):
-    monkeypatch.setattr(cudnn, "_on_batch", flash_attention)
-    backends = [each for each in jaxops.backends.table.BACKENDS if each.name == "cudnn"]
-    monkeypatch.setattr("jaxops.dispatch.choice.BACKENDS", [dataclasses.replace(backends[0], platform="cpu")])
-    with targets.with_cudnn():
+def flash_for_cudnn():
+    with in_place_of_cudnn():
         yield
 
 

@@ -10,7 +10,7 @@ import pytest
 import jaxops
 from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F16, F32
-from tests.ops.attention.support import KEY, Case, booleans, check_with_matrix_units, dropping, packed
+from tests.ops.attention.support import KEY, Case, booleans, dropping, on_matrix_units, packed
 from tests.support import assert_normwise, assert_same_tree, normal, rounding, with_gradients
 
 CAUSAL = {"is_causal": True}
@@ -58,7 +58,8 @@ def test_values_and_gradients(implementation, name):
 
 @pytest.mark.parametrize("name", ["bfloat16", "float16, fewer queries"])
 def test_the_accelerators_formulas(name):
-    check_with_matrix_units(CASES[name])
+    with on_matrix_units():
+        CASES[name].assert_right(rounding(CASES[name].step("xla"))(*CASES[name].inputs))
 
 
 @pytest.mark.parametrize("argument", range(4))

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxops.backends.stage import Arrays
 from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, common_dtype
-from jaxops.fusion.pattern import Autocast, dtype_for_scaled_operands
+from jaxops.fusion.pattern import Autocast, dtype_for_scaled_operands, rounds_result
 from jaxops.fusion.patterns.attention.masks import Masks
 from jaxops.ir.arranging import arranged
 from jaxops.ir.axes import Layout
@@ -85,7 +85,10 @@ class AttentionCall:
         }
         if self.kept:
             inputs["keep"] = all_hold(self.kept, known, masks.roles.scores)
-        layer = make_layer(self._dtype(autocast), self.precision)
+        dtype = self._dtype(autocast)
+        # In float16 the products might overflow without the scale, which the program may apply first.
+        may_round = dtype == BFLOAT16 and all(rounds_result(autocast, each, dtype) for each in self.products)
+        layer = dataclasses.replace(make_layer(dtype, self.precision), may_round=may_round)
         scores = Scores(
             layer=layer,
             scale=self.scale,

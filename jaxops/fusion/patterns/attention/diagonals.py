@@ -57,6 +57,17 @@ class Diagonals:
             Band(int(seen[0]), int(seen[-1])) if len(seen) and seen[-1] - seen[0] == len(seen) - 1 else None
         )
 
+    def key_lengths(self, condition: Condition) -> Term | None:
+        """The integers, if it says that a key's position is less than them."""
+        term, *others = condition.terms
+        if others or not condition.truth or term.name not in ("lt", "gt"):
+            return None
+        position, lengths = term.inputs[:: 1 if term.name == "lt" else -1]
+        if position.var not in term.graph.constants or lengths.dtype not in (np.int32, np.int64):
+            return None
+        ramp = self._of(position)
+        return lengths if isinstance(ramp, _Ramp) and ramp == _Ramp(per_key=1) else None
+
     def _as_array(self, values: _Values | None, term: Term | None = None) -> np.ndarray | None:
         if not isinstance(values, _Ramp):
             return values

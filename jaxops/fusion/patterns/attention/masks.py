@@ -1,4 +1,4 @@
-"""Turns masks and biases into the op's: a band of diagonals, segment ids, and the smallest arrays that do."""
+"""Turns masks and biases into the op's: a band, lengths, segment ids, and the smallest arrays that do."""
 
 import dataclasses
 import functools
@@ -33,6 +33,7 @@ class Masks:
     segment_key: Callable[[Array], Array]
     of_queries: Conditions  # They go into the segments, so that the mask needn't have the queries' axis.
     others: Conditions
+    key_lengths: Term | None
 
     @property
     def stored(self) -> int:
@@ -49,6 +50,7 @@ class Masks:
         return [
             *self.offsets.offset_terms(self.fill),
             *(self.segments or ()),
+            *filter(None, [self.key_lengths]),
             *terms_of(self.of_queries + self.others),
         ]
 
@@ -56,6 +58,10 @@ class Masks:
         found = {"mask": all_hold(self.others, known, self.roles.scores)} if self.others else {}
         if (bias := self.offsets.offset(known, self.roles.scores, self.fill)) is not None:
             found["bias"] = bias
+        if self.key_lengths:
+            batch = Layout(tuple(self.roles.batch))
+            lengths = self.key_lengths.evaluated(known, batch).clip(0, size_of(self.roles.keys))
+            found["key_lengths"] = jnp.zeros(batch.shape, np.int32) + lengths.astype(np.int32)
         return found | self._segment_ids(known) if self.segments or self.of_queries else found
 
     def _segment_ids(self, known: Bindings) -> Arrays:
@@ -100,11 +106,14 @@ class _Meaning(NamedTuple):
 
 
 def _of_biases(stages: Sequence[Any], penalties: dict[Any, MaskedFill], roles: Roles) -> _Meaning:
-    """The last penalty that would be as large as the scores becomes the mask."""
-    for stage in itertools.takewhile(lambda stage: isinstance(stage, Bias), reversed(stages)):
-        if stage in penalties and stage.term.spans(roles.queries) and stage.term.spans(roles.keys):
-            rest = tuple(each for each in stages if each is not stage)
-            return _Meaning(Masking.ADDS, penalties[stage], Affine(stages=rest))
+    """The last penalty that would be as large as the scores becomes the mask, or else one that hides keys."""
+    last = itertools.takewhile(lambda stage: isinstance(stage, Bias), reversed(stages))
+    of_keys = [stage for stage in last if stage in penalties and stage.term.spans(roles.keys)]
+    large = (stage for stage in of_keys if stage.term.spans(roles.queries))
+    hiding = (stage for stage in of_keys if penalties[stage].fill <= HIDING_BIAS)
+    if stage := next(itertools.chain(large, hiding), None):
+        rest = tuple(each for each in stages if each is not stage)
+        return _Meaning(Masking.ADDS, penalties[stage], Affine(stages=rest))
     return _Meaning(Masking.REPLACES, MaskedFill((), DEFAULT_FILL), Affine(stages=tuple(stages)))
 
 
@@ -142,6 +151,12 @@ def masks_of(affine: Affine, roles: Roles) -> Masks:
     masking, mask, offsets = _meaning(affine, bands, roles)
     conditions = mask.conditions
     rest = [each for each in conditions if not bands[each]]
+    key_lengths = None
+    for each in rest:
+        lengths = diagonals.key_lengths(each)
+        if lengths and not lengths.spans(roles.heads + roles.group + roles.queries + roles.keys):
+            key_lengths, rest = lengths, [other for other in rest if other is not each]
+            break
     segments = next((each for each in rest if _as_segments(each, roles)), None)
     rest = [each for each in rest if each is not segments]
     of_queries = [
@@ -162,4 +177,5 @@ def masks_of(affine: Affine, roles: Roles) -> Masks:
         segments.key if segments else itself,
         tuple(of_queries),
         tuple(each for each in rest if each not in of_queries),
+        key_lengths,
     )

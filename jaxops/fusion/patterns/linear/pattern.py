@@ -1,5 +1,6 @@
 """`x @ w`, then `+ bias` and an activation if they follow."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -8,7 +9,7 @@ from jax import lax
 
 from jaxops.backends.stage import Arrays
 from jaxops.base.dtypes import FLOAT32
-from jaxops.fusion.pattern import Autocast, Match, Miss, Pattern
+from jaxops.fusion.pattern import Autocast, Match, Miss, Pattern, rounds_result
 from jaxops.fusion.patterns.linear.activations import (
     FUNCTIONS,
     Activation,
@@ -31,7 +32,8 @@ def layer_of(
 ) -> Layer:
     dtype = autocast.dtype("dot_general") if autocast.casts else dense.matmul.operand_dtype
     precision = dense.product.params["precision"] or lax.Precision.DEFAULT
-    return make_layer(dtype, precision, activation, transpose_x, dense.matmul.transpose_w)
+    layer = make_layer(dtype, precision, activation, transpose_x, dense.matmul.transpose_w)
+    return dataclasses.replace(layer, may_round=rounds_result(autocast, dense.product, dtype))
 
 
 def result_dtype(autocast: Autocast, dense: Dense, bias: str, activation: str | None = None) -> np.dtype:

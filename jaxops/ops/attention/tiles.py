@@ -1,7 +1,4 @@
-"""The XLA kernels, which hold one tile of the scores at a time, for the whole batch and every head.
-
-A last tile that would overhang is moved back instead, and leaves out what the one before it has counted.
-"""
+"""The XLA kernels for a CPU. They hold one tile of the scores at a time, for all examples and heads."""
 
 import dataclasses
 import math
@@ -15,87 +12,35 @@ from jax import Array, lax
 
 from jaxops.backends.stage import Arrays
 from jaxops.dispatch.sharding import varying_along, varying_axes, zeros_for
+from jaxops.ops.attention.blocks import Side
 from jaxops.ops.attention.formulas import Formulas, is_live, leaks_undone
 from jaxops.ops.attention.layout import key_axis, query_axis
 from jaxops.ops.attention.pivot import NO_PIVOT
 from jaxops.ops.attention.scores import EXPONENT_RANGE, FAINT_SCORE, HIDING_BIAS, Masking
 
-AxisOf = Callable[[str, Array], int | None]
-# The scores in a tile, and the limits of its side. An accelerator needs far more to repay a turn of a loop.
-_CPU_TILE, _ACCELERATOR_TILE = (1 << 19, 128, 512), (1 << 24, 512, 2048)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Side:
-    """The queries or the keys, in blocks."""
-
-    length: int
-    block: int
-    axis_of: AxisOf
-
-    @classmethod
-    def of(cls, length: int, most: int, axis_of: AxisOf) -> "_Side":
-        return cls(length, min(length, 64 * math.ceil(length / math.ceil(length / most) / 64)), axis_of)
-
-    @property
-    def blocks(self) -> int:
-        return math.ceil(self.length / self.block)
-
-    def _start(self, index: Array) -> Array:
-        return jnp.minimum(index * self.block, self.length - self.block)
-
-    def cut(self, arrays: Arrays, index: Array) -> Arrays:
-        return {
-            name: array
-            if (axis := self.axis_of(name, array)) is None
-            else lax.dynamic_slice_in_dim(
-                array, self._start(index), self.block, axis, allow_negative_indices=False
-            )
-            for name, array in arrays.items()
-        }
-
-    def leaving_out_repeats(self, tile: Arrays, index: Array, axis: int) -> Arrays:
-        if self.length % self.block == 0:
-            return tile
-        shape = [1] * tile["keys"].ndim
-        shape[axis] = self.block
-        is_new = jnp.arange(self.block, dtype=np.int32).reshape(shape) >= index * self.block - self._start(
-            index
-        )
-        return tile | {"is_new": is_new & tile.get("is_new", True)}
-
-    def pasted(self, wholes: Arrays, parts: Arrays, index: Array) -> Arrays:
-        return {
-            name: parts[name]
-            if (axis := self.axis_of(name, whole)) is None
-            else lax.dynamic_update_slice_in_dim(
-                whole, parts[name], self._start(index), axis % whole.ndim, allow_negative_indices=False
-            )
-            for name, whole in wholes.items()
-        }
+_TILE_SCORES, _LEAST_SIDE, _MOST_SIDE = 1 << 19, 128, 512
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     formulas: Formulas
-    queries: _Side
-    keys: _Side
+    queries: Side
+    keys: Side
     # If XLA has sharded the arrays, a look at the masks to see what to skip would be communication.
     is_sharded: bool
 
     @classmethod
-    def of(cls, formulas: Formulas, arrays: Arrays, shards: int, platform: str) -> "Tiling | None":
+    def of(cls, formulas: Formulas, arrays: Arrays, shards: int) -> "Tiling | None":
         """None if the scores are best taken whole."""
         (*heads, queries, _), keys = arrays["query"].shape, arrays["key"].shape[-2]
         if not (isinstance(queries, int) and isinstance(keys, int)):
             return None
-        scores, least, most = _CPU_TILE if platform == "cpu" else _ACCELERATOR_TILE
         count = max(math.prod(size for size in heads if isinstance(size, int)) // shards, 1)
-        side = min(max(2 ** round(math.log2(scores / count) / 2), least), most)
+        side = min(max(2 ** round(math.log2(_TILE_SCORES / count) / 2), _LEAST_SIDE), _MOST_SIDE)
         if queries * keys <= side**2:
             return None
-        rows = _Side.of(queries, max(side, side**2 // keys), query_axis)
-        return cls(formulas, rows, _Side.of(keys, max(side, side**2 // queries), key_axis), shards > 1)
+        rows = Side.of(queries, max(side, side**2 // keys), query_axis)
+        return cls(formulas, rows, Side.of(keys, max(side, side**2 // queries), key_axis), shards > 1)
 
     def _seen_blocks(self, strip: Arrays) -> Array:
         """For each block of keys, whether any query of the strip sees into it."""

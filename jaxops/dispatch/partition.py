@@ -1,0 +1,175 @@
+"""Runs a kernel on an Auto mesh, where only the compiler knows how arrays are sharded.
+
+The stage's labels become a rule by which shardings pass through the call. Once the compiler has settled them,
+it asks for the program of one device.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule
+from jax.extend.core import jaxpr_as_fun
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jaxops.backends.shards import AxisLabels, MeshAxes, Shapes, Shards
+from jaxops.backends.stage import Arrays
+from jaxops.base import compat
+from jaxops.base.version import __version__
+
+Assignment = Mapping[Hashable, MeshAxes]
+
+
+class UnfitShardError(Exception):
+    """The kernel takes the whole arrays, but not shards of this shape."""
+
+
+def _primes(number: int) -> list[int]:
+    factor = next((each for each in range(2, number + 1) if number % each == 0), None)
+    return [factor, *_primes(number // factor)] if factor else []
+
+
+def _finest_mesh(sizes: Sequence[int]) -> AbstractMesh:
+    """The compiler may use part of an axis, as after a reshape. An axis of prime size has no parts."""
+    primes = tuple(prime for size in sizes for prime in _primes(size))
+    return AbstractMesh(primes, tuple(f"jaxops_{place}" for place in range(len(primes))))
+
+
+def _axes_of(sharding: Any, mesh: AbstractMesh, rank: int) -> list[MeshAxes]:
+    """For each dimension of an `HloSharding`. If this misreads one, the compiler moves the data to suit."""
+    if not sharding.is_tiled():
+        return [()] * rank
+    tiles = np.unravel_index(
+        np.argsort(sharding.tile_assignment_devices()), sharding.tile_assignment_dimensions()
+    )
+    neighbours = {axis: math.prod(mesh.axis_sizes[place + 1 :]) for place, axis in enumerate(mesh.axis_names)}
+    steps = ([(int(tile[device]), axis) for axis, device in neighbours.items()] for tile in tiles[:rank])
+    return [tuple(axis for step, axis in sorted(each, reverse=True) if step) for each in steps]
+
+
+@dataclasses.dataclass(frozen=True)
+class Partitioner:
+    """Axes with one label may differ in size, as heads of queries and keys do, if one divides the other."""
+
+    local: Callable[[Arrays, Shards], Arrays]
+    operands: Mapping[str, jax.ShapeDtypeStruct]
+    results: Mapping[str, jax.ShapeDtypeStruct]
+    labels: AxisLabels
+    mesh_shape: tuple[int, ...]
+    platform: str
+
+    @functools.cached_property
+    def _mesh(self) -> AbstractMesh:
+        return _finest_mesh(self.mesh_shape)
+
+    @functools.cached_property
+    def _shapes(self) -> Shapes:
+        return {name: each.shape for name, each in {**self.operands, **self.results}.items()}
+
+    def _dimensions(self, name: str) -> list[tuple[Hashable, int]]:
+        """Each one's label and size. What is broadcast has no label."""
+        pairs = zip(self.labels[name], self._shapes[name], strict=True)
+        return [(None if size == 1 else label, size) for label, size in pairs]
+
+    def _sizes(self, label: Hashable) -> set[int]:
+        return {size for name in self._shapes for own, size in self._dimensions(name) if own == label}
+
+    def _rule(self) -> SdyShardingRule:
+        factors: dict[Hashable, str] = {}
+        sizes: dict[str, int] = {}
+
+        def factor(*key: Hashable) -> str:
+            return factors.setdefault(key, f"f{len(factors)}")
+
+        def mapping(name: str, place: int, label: Hashable, size: int) -> str | CompoundFactor:
+            if label is None:
+                return factor(None, name, place)
+            if size == (least := min(self._sizes(label))):
+                return factor(label)
+            sizes[factor(label, size)] = size // least
+            return CompoundFactor(factor(label), factor(label, size))
+
+        operands, results = (
+            tuple(
+                ArrayMapping(
+                    *(mapping(name, place, *each) for place, each in enumerate(self._dimensions(name)))
+                )
+                for name in names
+            )
+            for names in (self.operands, self.results)
+        )
+        return SdyShardingRule(operands, results, **sizes)
+
+    def _count(self, axes: MeshAxes) -> int:
+        return math.prod(self._mesh.shape[axis] for axis in axes)
+
+    def _dividing(self, axes: MeshAxes, sizes: set[int]) -> MeshAxes:
+        """The most of the first axes that split the largest size evenly, and each other or use it up."""
+        for length in range(len(axes), 0, -1):
+            counts = [self._count(axes[: end + 1]) for end in range(length)]
+            if max(sizes) % counts[-1] == 0 and all(
+                size % counts[-1] == 0 or size in counts for size in sizes
+            ):
+                return axes[:length]
+        return ()
+
+    def _assignment(self, shardings: Mapping[str, Any]) -> Assignment:
+        """First come, first served, in the order of the labels."""
+        assigned: dict[Hashable, MeshAxes] = {}
+        for name in (name for name in self.labels if name in shardings):
+            dimensions = self._dimensions(name)
+            given = _axes_of(shardings[name], self._mesh, len(dimensions))
+            for (label, _), axes in zip(dimensions, given, strict=True):
+                taken = set(itertools.chain(*assigned.values()))
+                free = tuple(axis for axis in axes if axis not in taken)
+                if label not in (None, *assigned) and (free := self._dividing(free, self._sizes(label))):
+                    assigned[label] = free
+        return assigned
+
+    def _split(self, name: str, assigned: Assignment) -> list[MeshAxes]:
+        return [self._dividing(assigned.get(label, ()), {size}) for label, size in self._dimensions(name)]
+
+    def _traced(self, assigned: Assignment) -> Any:
+        def shard(name: str, whole: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            counts = map(self._count, self._split(name, assigned))
+            return whole.update(shape=tuple(n // count for n, count in zip(whole.shape, counts, strict=True)))
+
+        def summed(name: str) -> MeshAxes:
+            own = set(itertools.chain(*self._split(name, assigned)))
+            return tuple(axis for axes in assigned.values() for axis in axes if axis not in own)
+
+        def function(*arrays: jax.Array) -> list[jax.Array]:
+            shards = Shards(self.platform, assigned, {name: summed(name) for name in self.results})
+            found = self.local(dict(zip(self.operands, arrays, strict=True)), shards)
+            return [found[name] for name in self.results]
+
+        trace = jax.make_jaxpr(function, axis_env=list(self._mesh.shape.items()))
+        return trace(*itertools.starmap(shard, self.operands.items()))
+
+    def _partition(self, operands: Sequence[Any], results: Sequence[Any]) -> compat.Partition:
+        assigned = self._assignment(dict(zip(self._shapes, [*operands, *results], strict=True)))
+        while True:
+            try:
+                jaxpr = self._traced(assigned)
+                break
+            except UnfitShardError:
+                assigned = dict(list(assigned.items())[:-1])
+
+        def shardings(names: Mapping[str, Any]) -> list[NamedSharding]:
+            return [NamedSharding(self._mesh, PartitionSpec(*self._split(name, assigned))) for name in names]
+
+        return self._mesh, jaxpr_as_fun(jaxpr), shardings(self.results), shardings(self.operands)
+
+    def lower(self, ctx: Any, values: Sequence[Any], identity: str) -> Sequence[Any]:
+        """The compilation cache sees no more of the device's program than this digest."""
+        program = re.sub(r"0x[0-9a-f]+", "", f"{identity} {self._traced({})}")
+        text = f"{__version__} {self.platform} {self.mesh_shape} {dict(self.labels)} {program}"
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        return compat.partitioned_call(ctx, values, digest, self._rule(), self._partition)

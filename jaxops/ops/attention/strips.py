@@ -1,0 +1,126 @@
+"""The XLA kernels for a GPU or TPU. They hold a strip of whole rows of the scores at a time.
+
+Every loop has a fixed length, since the host would otherwise wait on each turn.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jaxops.backends.stage import Arrays
+from jaxops.dispatch.sharding import zeros_for
+from jaxops.ops.attention.blocks import Side
+from jaxops.ops.attention.formulas import Formulas, leaks_undone
+from jaxops.ops.attention.layout import key_axis, query_axis
+
+_STRIP_SCORES = 1 << 26
+_FEWEST_ROWS = 256  # With fewer, adding to the keys' gradients would take much of the time.
+_MOST_LOOPS = 4  # Each takes only the keys that its strips can see.
+# Up to this many for each head, rounded scores are kept for the backward, as plain code keeps them.
+_KEPT_SCORES = 1 << 20
+
+
+def _between(arrays: Arrays, keys: range) -> Arrays:
+    return {
+        name: x
+        if (axis := key_axis(name, x)) is None
+        else lax.slice_in_dim(x, keys.start, keys.stop, 1, axis)
+        for name, x in arrays.items()
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Strips:
+    formulas: Formulas
+    queries: Side | None  # None if there is only one.
+    keeps_scores: bool = False
+    starts_at_zero: bool = True  # A shard of the queries starts at a position that is traced.
+
+    @classmethod
+    def of(cls, formulas: Formulas, arrays: Arrays, shards: int, starts_at_zero: bool) -> "Strips":
+        (*heads, queries, _), keys = arrays["query"].shape, arrays["key"].shape[-2]
+        if not (isinstance(queries, int) and isinstance(keys, int)):
+            return cls(formulas, None)
+        if formulas.rounds_products and queries * keys <= _KEPT_SCORES:
+            return cls(formulas, None, keeps_scores=True)
+        count = max(math.prod(size for size in heads if isinstance(size, int)) // shards, 1)
+        rows = max(_STRIP_SCORES // (count * keys), _FEWEST_ROWS)
+        side = Side.of(queries, rows, query_axis) if queries > rows else None
+        return cls(formulas, side, starts_at_zero=starts_at_zero)
+
+    def _loops(self, side: Side, arrays: Arrays) -> Iterator[tuple[range, range]]:
+        """Each one's strips and keys."""
+        scores, keys = self.formulas.scores, arrays["key"].shape[-2]
+        (lower, upper), is_hidden = scores.band, not scores.may_be_faint or scores.fill == -math.inf
+        if keys < 2 or not is_hidden or (lower, upper) == (None, None) or not self.starts_at_zero:
+            yield range(side.blocks), range(keys)
+            return
+        loops = min(side.blocks, _MOST_LOOPS)
+        for first, end in itertools.pairwise(side.blocks * each // loops for each in range(loops + 1)):
+            top, bottom = (
+                min(first * side.block, side.length - side.block),
+                min(end * side.block, side.length),
+            )
+            start = 0 if lower is None else int(np.clip(top + lower, 0, keys - 2))
+            yield (
+                range(first, end),
+                range(start, keys if upper is None else int(np.clip(bottom + upper, start + 2, keys))),
+            )
+
+    def _over_strips(
+        self, side: Side, arrays: Arrays, wholes: Arrays, step: Callable[[Arrays, Array, Arrays], Arrays]
+    ) -> Arrays:
+        for strips, keys in self._loops(side, arrays):
+            turn = functools.partial(step, _between(arrays, keys))
+            parts = lax.fori_loop(np.int32(strips.start), np.int32(strips.stop), turn, _between(wholes, keys))
+            wholes = {
+                name: parts[name]
+                if (axis := key_axis(name, whole)) is None
+                else lax.dynamic_update_slice_in_dim(whole, parts[name], keys.start, axis % whole.ndim)
+                for name, whole in wholes.items()
+            }
+        return wholes
+
+    def forward(self, arrays: Arrays, dtypes: Mapping[str, np.dtype], out_dtype: np.dtype) -> Arrays:
+        formulas, side = self.formulas, self.queries
+
+        def attend(strip: Arrays) -> Arrays:
+            found = formulas.finished(strip, formulas.sums_of_rows(strip), out_dtype)
+            found |= {"out": formulas.kept_output(strip)} if self.keeps_scores else {}
+            return {name: found[name].astype(dtype) for name, dtype in dtypes.items()}
+
+        if side is None:
+            return attend(arrays)
+
+        def add_strip(part: Arrays, index: Array, wholes: Arrays) -> Arrays:
+            return side.pasted(wholes, attend(side.cut(part, index)), index)
+
+        return self._over_strips(side, arrays, zeros_for(attend, arrays), add_strip)
+
+    def backward(self, arrays: Arrays, results: Collection[str]) -> Arrays:
+        formulas, side = self.formulas, self.queries
+        if self.keeps_scores:
+            return formulas.kept_gradients(arrays, results)
+        # Otherwise XLA would keep the forward's scores, to save computing them again.
+        arrays = arrays | lax.optimization_barrier({name: arrays[name] for name in ("query", "dout")})
+        if not formulas.rounds_products:
+            arrays |= formulas.pivot_key(arrays)
+
+        def gradients(strip: Arrays) -> Arrays:
+            found = leaks_undone(strip, formulas.gradients(strip, results))
+            return {name: found[name] for name in results}
+
+        if side is None:
+            return gradients(arrays)
+
+        def add_strip(part: Arrays, index: Array, wholes: Arrays) -> Arrays:
+            found = gradients(side.leaving_out_repeats(side.cut(part, index), index, -2))
+            return side.pasted(wholes, jax.tree.map(lax.add, side.cut(wholes, index), found), index)
+
+        return self._over_strips(side, arrays, zeros_for(gradients, arrays), add_strip)
