@@ -24,7 +24,7 @@ class Figures:
     temporary: int
 
 
-def compiled(model: Model, loss: Loss, devices: Sequence[Any], options: dict[str, Any]) -> Any:
+def compiled(model: Model, loss: Loss, devices: Sequence[Any], is_attached: bool = False) -> Any:
     mesh = Mesh(np.reshape(np.array(devices), model.cards), ("data", "model"))
     shardings = jax.tree.map_with_path(lambda *leaf: NamedSharding(mesh, model.spec_of(*leaf)), model.params)
     step = jax.jit(
@@ -33,7 +33,10 @@ def compiled(model: Model, loss: Loss, devices: Sequence[Any], options: dict[str
         out_shardings=(None, shardings),
     )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return step.trace(model.params, model.batch).lower(lowering_platforms=("cuda",)).compile(options)
+        traced = step.trace(model.params, model.batch)
+        if is_attached:
+            return traced.lower().compile()
+        return traced.lower(lowering_platforms=("cuda",)).compile(card.OPTIONS)
 
 
 def _figures(program: Any) -> Figures:
@@ -43,10 +46,7 @@ def _figures(program: Any) -> Figures:
 def estimated(model: Model) -> dict[str, Figures]:
     devices = card.devices(math.prod(model.cards))
     with card.with_cudnn():
-        return {
-            name: _figures(compiled(model, loss, devices, card.OPTIONS))
-            for name, loss in model.variants().items()
-        }
+        return {name: _figures(compiled(model, loss, devices)) for name, loss in model.variants().items()}
 
 
 def _random_inputs(model: Model) -> Any:
@@ -64,7 +64,9 @@ def _random_inputs(model: Model) -> Any:
 def timed(model: Model, seconds: float) -> dict[str, Figures]:
     """On the cards that are attached."""
     devices = jax.devices()[: math.prod(model.cards)]
-    programs = {name: compiled(model, loss, devices, {}) for name, loss in model.variants().items()}
+    programs = {
+        name: compiled(model, loss, devices, is_attached=True) for name, loss in model.variants().items()
+    }
     inputs = jax.device_put(_random_inputs(model), next(iter(programs.values())).input_shardings[0])
     runs = {
         name: lambda program=program: jax.block_until_ready(program(*inputs))

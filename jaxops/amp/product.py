@@ -20,6 +20,7 @@ from jaxops.amp import lists
 from jaxops.backends.devices import default_platform
 from jaxops.base import compat
 from jaxops.base.dtypes import FLOAT32
+from jaxops.dispatch.sharding import shares_rounded_copy
 from jaxops.ir import jaxprs
 
 _GPUS = ("cuda", "rocm")
@@ -112,6 +113,8 @@ def _jvp(
     pairs = [pair for pair in ((tangents[0], b), (a, tangents[1])) if ad.Zero not in map(type, pair)]
     term = product if len(pairs) == 1 else dataclasses.replace(product, out_dtype=FLOAT32)
     tangent = functools.reduce(lax.add, (jaxops_product(term, *pair, *primals[2:]) for pair in pairs))
+    if shares_rounded_copy(primals[1], product.half):
+        return jaxops_product(product, a, b, *primals[2:]), tangent.astype(product.out_dtype)
     return product_p.bind(*primals, product=product, jaxpr=jaxpr), tangent.astype(product.out_dtype)
 
 

@@ -142,3 +142,5 @@ class Kernel:
     why_slower: Reason = no_reason
     # Whether it works only under JAX's default flags, and on arrays that don't say how they vary over a mesh.
     needs_plain_jax: bool = False
+    # Whether it runs in a callback, which JAX gives whole arrays on an Auto mesh.
+    is_callback: bool = False

@@ -116,7 +116,9 @@ def partitioned_call(
     trees = (jax.tree.structure([0] * len(avals)) for avals in (ctx.avals_in, ctx.avals_out))
     callback = _partition_callbacks[digest] = _PartitionCallback(partition, next(trees), next(trees), module)
     custom_partitioning._sharding_callbacks[digest.encode()] = callback
-    results = [mlir.ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in ctx.avals_out]
+    results: list[Any] = [
+        mlir.ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in ctx.avals_out
+    ]
     call = custom_partitioning.hlo.CustomCallOp(
         results, list(values), "CustomSPMDPartitioning", backend_config=mlir.ir.StringAttr.get(digest)
     )
@@ -281,7 +283,7 @@ def cudnn_has_score_mod() -> bool:
 
 
 def cudnn_attention(
-    *arrays: Array, is_causal: bool, lengths: Sequence[Array] = (), **options: Any
+    *arrays: Any, is_causal: bool, lengths: Sequence[Array] = (), **options: Any
 ) -> tuple[Array, Array]:
     """What `jax.nn.dot_product_attention` calls. That would round the logsumexp, and has no `score_mod`.
 

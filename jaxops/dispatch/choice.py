@@ -141,6 +141,8 @@ def choose(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Cho
         choice = (_named if settings.implementation else _default)(stage, operands, settings, site)
     if isinstance(choice, str):
         raise ValueError(f"implementation={settings.implementation!r} can't run {stage.name}: {choice}")
+    if choice.kernel.is_callback:
+        return choice
     needs_shards = site.shards > 1 and (choice.kernel is not _XLA or stage.runs_in_blocks)
     if needs_shards and not site.why_not_partitioned(stage, operands):
         choice = dataclasses.replace(choice, is_partitioned=True)

@@ -134,7 +134,7 @@ def _lower_partitioned(ctx: Any, values: Sequence[Any], call: KernelCall, choice
         site.platform,
     )
     values = mlir.lower_fun(for_sending)(ctx.replace(avals_out=avals), *values)
-    return partitioner.lower(ctx, values, repr(call.stage))
+    return partitioner.lower(ctx, values, f"{call.stage!r} {mesh.abstract_device}")
 
 
 def _lower_whole(ctx: Any, operands: Sequence[Any], call: KernelCall, choice: Choice) -> Any:

@@ -68,6 +68,11 @@ class Op(Batchable, abc.ABC):
         """Those that its forward itself sums over, so that each device's backward needs whole cotangents."""
         return ()
 
+    @property
+    def compute_dtype(self) -> Any:
+        """That of the operands that it `rounds`."""
+        return None
+
     def rounds(self, operand: str) -> bool:
         """If it `multiplies`, whether it takes only a copy of this operand in the compute dtype."""
         return False

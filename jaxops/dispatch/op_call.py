@@ -41,9 +41,9 @@ class OpCall:
     def evaluate(self, *arrays: Array) -> list[Array]:
         operands = dict(zip(self.names, arrays, strict=True))
         if mesh := explicit_mesh(arrays):
-            results = on_local_shards(
-                self._on_shards, mesh, self._labels(operands), operands, self.op.results
-            )
+            rounded = {name: self.op.compute_dtype for name in operands if self.op.rounds(name)}
+            labels = self._labels(operands)
+            results = on_local_shards(self._on_shards, mesh, labels, operands, self.op.results, rounded)
         else:
             results = self._on_shards(operands, {})
         return [results[name] for name in self.op.results]

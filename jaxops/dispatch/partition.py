@@ -64,6 +64,8 @@ class Partitioner:
     labels: AxisLabels
     mesh_shape: tuple[int, ...]
     platform: str
+    # The compiler asks once for each layer.
+    _programs: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def _mesh(self) -> AbstractMesh:
@@ -83,7 +85,7 @@ class Partitioner:
 
     def _rule(self) -> SdyShardingRule:
         factors: dict[Hashable, str] = {}
-        sizes: dict[str, int] = {}
+        sizes: dict[str, Any] = {}
 
         def factor(*key: Hashable) -> str:
             return factors.setdefault(key, f"f{len(factors)}")
@@ -150,8 +152,10 @@ class Partitioner:
             found = self.local(dict(zip(self.operands, arrays, strict=True)), shards)
             return [found[name] for name in self.results]
 
-        trace = jax.make_jaxpr(function, axis_env=list(self._mesh.shape.items()))
-        return trace(*itertools.starmap(shard, self.operands.items()))
+        if (key := tuple(assigned.items())) not in self._programs:
+            trace = jax.make_jaxpr(function, axis_env=list(self._mesh.shape.items()))
+            self._programs[key] = trace(*itertools.starmap(shard, self.operands.items()))
+        return self._programs[key]
 
     def _partition(self, operands: Sequence[Any], results: Sequence[Any]) -> compat.Partition:
         assigned = self._assignment(dict(zip(self._shapes, [*operands, *results], strict=True)))

@@ -12,7 +12,14 @@ from jaxops.base.dtypes import working_dtype
 from jaxops.base.settings import Settings
 from jaxops.dispatch.kernel_call import run
 from jaxops.dispatch.op import Op
-from jaxops.dispatch.sharding import as_parts, summed_over, unreducing, varying_along, varying_axes
+from jaxops.dispatch.sharding import (
+    as_parts,
+    shares_rounded_copy,
+    summed_over,
+    unreducing,
+    varying_along,
+    varying_axes,
+)
 
 
 @jax.tree_util.register_static
@@ -51,7 +58,12 @@ def _primal(settings: Settings, op: Op, operands: Arrays) -> Arrays:
 def _forward(settings: Settings, op: Op, primals: dict[str, CustomVJPPrimal]) -> tuple[Arrays, Any]:
     operands = {name: primal.value for name, primal in primals.items()}
     perturbed = frozenset(name for name, primal in primals.items() if primal.perturbed)
-    results, saved = _run_forward(settings, op, operands, perturbed)
+    copies = {
+        name: operand.astype(op.compute_dtype)
+        for name, operand in operands.items()
+        if op.rounds(name) and shares_rounded_copy(operand, op.compute_dtype)
+    }
+    results, saved = _run_forward(settings, op, operands | copies, perturbed)
     axes = varying_axes(*operands.values())
 
     def describe(operand: jax.Array) -> _PerturbedOperand:

@@ -1,5 +1,6 @@
 """Brings ops to local shards, where kernels can run."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxops.backends.shards import AxisLabels
 from jaxops.backends.stage import Arrays
 from jaxops.base import compat
+from jaxops.base.dtypes import BFLOAT16
 
 
 def varying_axes(*arrays: Array) -> frozenset[Any]:
@@ -60,6 +62,15 @@ def explicit_mesh(arrays: Iterable[Array]) -> AbstractMesh | None:
     return mesh if mesh is not None and mesh.explicit_axes else None
 
 
+def shares_rounded_copy(array: Array, dtype: Any) -> bool:
+    """Whether the forward and backward should read one cast of the array, so that XLA gathers it only once.
+
+    A second derivative then passes through that cast, where float16 would lose small numbers.
+    """
+    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(array).sharding.mesh
+    return dtype == BFLOAT16 and any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes)
+
+
 def resharded(array: Array, sharding: NamedSharding | PartitionSpec) -> Array:
     if isinstance(sharding, PartitionSpec):
         mesh = explicit_mesh([array])
@@ -67,6 +78,26 @@ def resharded(array: Array, sharding: NamedSharding | PartitionSpec) -> Array:
             raise ValueError(f"out_sharding={sharding} needs a mesh with Explicit axes; see jax.set_mesh")
         sharding = NamedSharding(mesh, sharding)
     return jax.sharding.reshard(array, sharding)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _sent_as(array: Array, sharding: NamedSharding, dtype: Any) -> Array:
+    """It is rounded for the journey, and its gradient isn't."""
+    return jax.sharding.reshard(array.astype(dtype), sharding).astype(array.dtype)
+
+
+_sent_as.defjvp(
+    lambda sharding, dtype, xs, dxs: (
+        _sent_as(xs[0], sharding, dtype),
+        jax.sharding.reshard(dxs[0], sharding),
+    )
+)
+
+
+def _moved(array: Array, sharding: NamedSharding, read_as: Any) -> Array:
+    moves = jax.typeof(array).sharding.spec.partitions != sharding.spec.partitions
+    is_narrower = read_as is not None and read_as.itemsize < array.dtype.itemsize
+    return _sent_as(array, sharding, read_as) if moves and is_narrower else resharded(array, sharding)
 
 
 def _assign(labels: AxisLabels, operands: Arrays) -> dict[Hashable, tuple[Any, ...]]:
@@ -89,8 +120,12 @@ def on_local_shards(
     labels: AxisLabels,
     operands: Arrays,
     results: Iterable[str],
+    rounded: Mapping[str, Any],
 ) -> Arrays:
-    """Calls `function(shards, the mesh axes of each sharded label)` under `shard_map`."""
+    """Calls `function(shards, the mesh axes of each sharded label)` under `shard_map`.
+
+    `rounded` gives the dtypes that it first rounds some operands to.
+    """
     axis_names = frozenset(mesh.explicit_axes) - compat.vmapped_mesh_axes()
     if not axis_names:
         return function(operands, {})
@@ -112,4 +147,9 @@ def on_local_shards(
         axis_names=axis_names,
         in_specs=(in_specs,),
         out_specs={name: specs[name] for name in results},
-    )({name: resharded(operand, NamedSharding(mesh, in_specs[name])) for name, operand in operands.items()})
+    )(
+        {
+            name: _moved(x, NamedSharding(mesh, in_specs[name]), rounded.get(name))
+            for name, x in operands.items()
+        }
+    )

@@ -1,34 +1,65 @@
-"""Whole steps, compiled for an H100. Bytes and memory are the compiler's figures, so nothing is timed."""
+"""Whole steps, compiled for H100s. Every figure is the compiler's or an estimate, so nothing is timed."""
 
-import math
 import re
 
 import jax
+import numpy as np
 import pytest
 from jax import lax
+from jax.sharding import AxisType
 
 import jaxops
-from bench import h100
+from bench import attention
+from bench.h100 import card, measure, roofline
+from bench.h100.models import EXPERT, MODELS, OURS, PLAIN, Model
 from tests.constants import F32
 
 HLO = """
-%fused (p: f32[8]) -> f32[8] {
-  ROOT %inner = f32[8]{0} negate(%p)
+%slicing (p: f32[4,2], i: s32[]) -> f32[1,2] {
+  %p = f32[4,2]{1,0} parameter(0)
+  %i = s32[] parameter(1)
+  ROOT %row = f32[1,2]{1,0} dynamic-slice(%p, %i, %i)
 }
 
-ENTRY %main (x: f32[4,2]) -> bf16[8] {
+%turn (x: f32[4,2]) -> f32[4,2] {
+  %x = f32[4,2]{1,0} parameter(0)
+  %i = s32[] constant(0)
+  %row = f32[1,2]{1,0} fusion(%x, %i), kind=kLoop, calls=%slicing
+  ROOT %sum = f32[4,2]{1,0} all-reduce(%x)
+}
+
+ENTRY %main (x: f32[4,2]) -> f32[4,2] {
   %x = f32[4,2]{1,0} parameter(0), metadata={op_name="x"}
-  %flat = f32[8]{0} bitcast(%x)
-  %call = (bf16[8]{0}, pred[3]{0}) custom-call(%flat, %x), custom_call_target="gemm"
-  %first = bf16[8]{0} get-tuple-element(%call), index=0
-  ROOT %sum = f32[] fusion(%first), kind=kInput, calls=%fused
+  %a = bf16[9000,3000]{1,0} constant(0)
+  %call = (bf16[9000,9000]{1,0}, s8[99]{0}) custom-call(%a, %a), custom_call_target="__cublas", GEMM
+  ROOT %loop = f32[4,2]{1,0} while(%x), condition=%test, body=%turn, "known_trip_count":{"n":"5"}
 }
-"""
+""".replace("GEMM", '"lhs_contracting_dimensions":["1"]')
 
 
-def test_bytes_moved():
-    assert h100.bytes_moved(HLO) == (32 + 32 + 16 + 3) + (16 + 4)
-    assert math.isnan(h100.bytes_moved(HLO.replace(" fusion(", " while(")))
+def test_the_estimate():
+    cost = roofline.Program(HLO).cost()
+    assert (cost.moved, cost.sent, cost.waits) == (2 * 9000 * 15000 + 5 * (8 + 4 + 8), 5 * 32, 0)
+    assert cost.seconds == pytest.approx(2 * 9000**2 * 3000 / 798e12 + 6 * 2e-6)
+    assert roofline.Program(HLO.replace("known_trip_count", "other")).cost().waits == 1
+
+
+def test_steps_can_be_timed_on_the_attached_devices():
+    table = jax.ShapeDtypeStruct((19000, 4), F32)
+    model = Model(
+        lambda w, tokens: (w[tokens] @ w.T).sum(), table, jax.ShapeDtypeStruct((2, 3), "int32"), cards=(2, 1)
+    )
+    figures = measure.timed(model, seconds=0)
+    assert list(figures) == [OURS, PLAIN] and all(each.cost.seconds > 0 for each in figures.values())
+
+
+@pytest.mark.long
+def test_the_check_of_attention_passes_cudnns_stand_in(capsys):
+    from tests.ops.attention.cudnn_stand_in import in_place_of_cudnn
+
+    with in_place_of_cudnn():
+        assert attention.main(length=128) == 0
+    assert len(re.findall(r"cudnn +pass", capsys.readouterr().out)) >= 12
 
 
 @pytest.mark.parametrize(("platform", "kernel_gradient"), [("cuda", "bf16"), ("tpu", "f32"), ("cpu", "f32")])
@@ -43,22 +74,66 @@ def test_convolutions_ask_for_the_dtype_that_is_stored(platform, kernel_gradient
     assert sorted(results) == ["2x4x9xbf16"] * 2 + [f"4x4x3x{kernel_gradient}"] * 2
 
 
-@pytest.mark.accelerator
-@pytest.mark.parametrize(("name", "moved", "temporary"), [("mlps", 1.1, 1), ("blocks", 1.25, 1.25)])
-def test_a_step_costs_about_what_plain_bfloat16_does(name, moved, temporary):
+def estimated(name):
     pytest.importorskip("jax_plugins.xla_cuda13")
-    model = h100.MODELS[name]()
-    plain, *ours = (h100.cost(loss, model) for loss in h100.variants(model).values())
-    for cost in ours:
-        assert cost.moved <= moved * plain.moved
-        # In the MiB that the benchmark reports. The partial sums of the loss differ by a few hundred bytes.
-        assert round(cost.temporary / 2**20) <= temporary * round(plain.temporary / 2**20)
+    figures = measure.estimated(MODELS[name]())
+    assert figures[OURS].cost.waits == 0
+    return figures
+
+
+def speed(figures, rival):
+    return figures[rival].cost.seconds / figures[OURS].cost.seconds
 
 
 @pytest.mark.accelerator
-def test_a_language_model_stores_neither_scores_nor_logits():
+@pytest.mark.parametrize(
+    ("name", "against_expert"), [("llama-padded", 1), ("llama-scanned", 1), ("gpt", 1), ("encoder", 0.85)]
+)
+def test_one_card_where_cudnn_fits(name, against_expert):
+    figures = estimated(name)
+    assert speed(figures, PLAIN) >= 1.15 and speed(figures, EXPERT) >= against_expert
+    assert figures[OURS].temporary <= figures[PLAIN].temporary
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("name", ["gpt-dropout", "short-encoder"])
+def test_one_card_where_cudnn_saves_little_or_does_not_fit(name):
+    figures = estimated(name)
+    assert speed(figures, PLAIN) >= 1 and figures[OURS].temporary <= figures[PLAIN].temporary
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("name", ["data-parallel", "fsdp", "fsdp-tensor"])
+def test_eight_cards(name, capfd):
+    figures = estimated(name)
+    assert speed(figures, PLAIN) >= 1 and speed(figures, EXPERT) >= 0.9
+    # The loss also sends three scalars of its own.
+    assert figures[OURS].cost.sent <= 2 * figures[PLAIN].cost.sent + 12
+    assert "Involuntary full rematerialization" not in capfd.readouterr().err
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize(
+    ("name", "moved", "temporary"),
+    [("encoder-dropout", 1.1, 1.01), ("mlps", 1.1, 1), ("convolutions", 1.25, 1.25)],
+)
+def test_steps_that_float32_between_matmuls_makes_dearer(name, moved, temporary):
+    figures = estimated(name)
+    assert figures[OURS].cost.moved <= moved * figures[PLAIN].cost.moved
+    assert figures[OURS].temporary <= temporary * figures[PLAIN].temporary
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_weight_is_gathered_once_and_in_16_bits(kind):
     pytest.importorskip("jax_plugins.xla_cuda13")
-    model = h100.smollm2(layers=1)
-    (batch, window), heads = model.batch.shape, 9
-    fused = h100.cost(h100.variants(model)["autocast, fuse=True"], model)
-    assert fused.temporary < 4 * batch * heads * (window - 1) ** 2
+    mesh = jax.sharding.Mesh(np.array(card.devices(8)), ("data",), axis_types=(kind,))
+    sharding = jax.NamedSharding(mesh, jax.P("data"))
+    w, x = (jax.ShapeDtypeStruct(shape, F32, sharding=sharding) for shape in [(512, 256), (8, 4096, 512)])
+    step = jax.value_and_grad(
+        jaxops.autocast(lambda w, x: jax.nn.gelu(x @ w).sum(), "c=bf16", fuse=True), (0, 1)
+    )
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        text = jax.jit(step).trace(w, x).lower(lowering_platforms=("cuda",)).compile(card.OPTIONS).as_text()
+    gathers = (cost.sent for each, cost in roofline.Program(text).costs() if "all-gather" in each.opcode)
+    assert sum(gathers) == 2 * w.size

@@ -31,7 +31,7 @@ def interpreted(backend: Any, index: int, kernel: Kernel) -> Kernel:
         results = jax.eval_shape(stage.reference, operands)
         return jax.pure_callback(functools.partial(_ask, (backend, index, stage)), results, operands)
 
-    return dataclasses.replace(kernel, run=run)
+    return dataclasses.replace(kernel, run=run, is_callback=True)
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from jaxops.ops.attention.scores import Masking, Scores
 from jaxops.ops.dropout.mask import random_bits
 from jaxops.ops.linear.xla import rounded_to
 
-_SCORES, _MIX, _BY_KEY = "...gtd,...sd->...gts", "...gts,...sd->...gtd", "...gts,...gtd->...sd"
+_SCORES, MIX, BY_KEY = "...gtd,...sd->...gts", "...gts,...sd->...gtd", "...gts,...gtd->...sd"
 # What the largest factor is scaled to before float16 rounds it, so that small ones stay normal numbers.
 _FLOAT16_PEAK = 2.0**14
 
@@ -124,48 +124,11 @@ class Formulas:
         return {
             "largest": largest,
             "total": weights.sum(-1, keepdims=True),
-            "out": self._product(_MIX, self._dropped(tile, weights), self._factor(tile["value"]), 1.0),
+            "out": self._product(MIX, self._dropped(tile, weights), self._factor(tile["value"]), 1.0),
             "pivot": pivot,
             "own": jnp.exp(jnp.where(has_pivot, at_pivot(z) - largest, -math.inf)),
             "value": self._dropped(tile | of_pivot, value),
         }
-
-    def sums_of_rows(self, strip: Arrays) -> Arrays:
-        """`sums` in fewer passes, for a backward that has whole rows too. The pivot stays in them."""
-        z, _ = self._scores(strip)
-        largest = jnp.maximum(z.max(-1, keepdims=True), jnp.finfo(z.dtype).min)
-        pivot = lax.argmax(z, z.ndim - 1, np.int32)[..., None] + strip["keys"][..., :1]
-        weights = self._as_multiplied(jnp.exp(z - largest), 1.0)
-        out = self._product(_MIX, self._dropped(strip, weights), self._factor(strip["value"]), 1.0)
-        return {
-            "largest": largest,
-            "total": weights.sum(-1, keepdims=True),
-            "out": out,
-            "pivot": jnp.where(
-                (largest > jnp.finfo(z.dtype).min) & (largest != self.scores.fill), pivot, NO_PIVOT
-            ),
-            "own": jnp.zeros_like(largest),
-            "value": jnp.zeros_like(out),
-        }
-
-    def _softmax(self, strip: Arrays, z: Array) -> Array:
-        exponentials = jnp.exp(z - jnp.maximum(z.max(-1, keepdims=True), jnp.finfo(z.dtype).min))
-        total = exponentials.sum(-1, keepdims=True)
-        return exponentials / (jnp.maximum(total, 0.5) if "keep" in strip else total)
-
-    def _kept_weights(self, strip: Arrays) -> Array:
-        return self._dropped(strip, self._softmax(strip, self._scores(strip)[0]) * self.scores.keep_scale)
-
-    def kept_output(self, strip: Arrays) -> Array:
-        out = self._product(_MIX, self._kept_weights(strip), self._factor(strip["value"]))
-        return jnp.where(is_live(strip), out, 0) if "query_lengths" in strip else out
-
-    def kept_gradients(self, strip: Arrays, results: Collection[str]) -> Arrays:
-        """XLA takes the products and the dropped weights from the forward, which has the same steps."""
-        products = lax.optimization_barrier(self._products(strip).astype(self.scores.layer.compute_dtype))
-        z, slope = self._scores(strip | {"products": products})
-        found = self._gradients(strip, set(results) - {"dvalue"}, self._softmax(strip, z), slope)
-        return found | {"dvalue": self._product(_BY_KEY, self._kept_weights(strip), self.dout(strip))}
 
     def merged(self, before: Arrays, later: Arrays) -> Arrays:
         """The `sums` of two tiles, of which the second had the first's `largest` as its floor."""
@@ -220,10 +183,9 @@ class Formulas:
         if "along" in tile:
             is_pivot = self._dropped(tile, tile["keys"] == tile["pivot"])
             return jnp.where(is_pivot, tile["excess"], dweights - tile["along"])
-        if self.rounds_products:
-            return dweights - (weights * dweights).sum(-1, keepdims=True)
         total = jnp.maximum(weights.sum(-1, keepdims=True), jnp.finfo(weights.dtype).tiny)
-        for _ in range(2):  # The second time takes away what float32 couldn't hold of the mean.
+        # The second time takes away what float32 couldn't hold of the mean.
+        for _ in range(1 if self.rounds_products else 2):
             dweights -= (weights * dweights).sum(-1, keepdims=True) / total
         return dweights
 
@@ -257,15 +219,15 @@ class Formulas:
         peak = jnp.maximum(jnp.abs(dproducts).max((-3, -2, -1), keepdims=True, initial=0), 2.0**-100)
         multiplied = self._as_multiplied(dproducts, peak)
         if "dquery" in results:
-            found["dquery"] = self._product(_MIX, multiplied, self._factor(tile["key"]), peak) * scores.scale
+            found["dquery"] = self._product(MIX, multiplied, self._factor(tile["key"]), peak) * scores.scale
             found |= self._leak(tile, dscores, dproducts, multiplied) if "pivot_key" in tile else {}
         if "dkey" in results:
             found["dkey"] = (
-                self._product(_BY_KEY, multiplied, self._factor(tile["query"]), peak) * scores.scale
+                self._product(BY_KEY, multiplied, self._factor(tile["query"]), peak) * scores.scale
             )
         if "dvalue" in results:
             kept = self._dropped(tile, weights)
-            found["dvalue"] = self._product(_BY_KEY, kept, dout, 1.0) * scores.keep_scale
+            found["dvalue"] = self._product(BY_KEY, kept, dout, 1.0) * scores.keep_scale
         return found
 
 

@@ -21,8 +21,8 @@ from jaxops.ops.attention.scores import FAINT_SCORE, HIDING_BIAS, Band, Masking,
 
 # As a row's logsumexp, it leaves every key without weight in a kernel's backward.
 WEIGHTLESS = 2.0**40
-# A 16-bit bias is shifted only if a row's largest is this far from 0. What is near that then stays exact.
-_FAR_BIAS = 16
+# A row of a bias is shifted only if its largest is this far from 0. Nearer, rounding it as it is loses less.
+_FAR_WIDE_BIAS, _FAR_NARROW_BIAS = 4, 16
 
 
 def hiding_bias(dtype: np.dtype) -> float:
@@ -76,7 +76,7 @@ class Rows:
         if needs_bias(scores, operands):
             masked = Formulas(scores).masked(tile, jnp.zeros(tile["keys"].shape, FLOAT32))
             is_narrow = "bias" in operands and operands["bias"].dtype == scores.layer.compute_dtype
-            return rows._with_bias(_by_head(masked), _FAR_BIAS if is_narrow else 0)
+            return rows._with_bias(_by_head(masked), _FAR_NARROW_BIAS if is_narrow else _FAR_WIDE_BIAS)
         if seen is None or not scores.may_be_faint:
             return rows
         blind = ~seen.any(-1)

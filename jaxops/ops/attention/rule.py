@@ -57,6 +57,10 @@ class Attention(Op):
     def asks_for_precision(self) -> bool:
         return self.scores.layer.asks_for_precision
 
+    @property
+    def compute_dtype(self) -> Any:
+        return self.scores.layer.compute_dtype
+
     def rounds(self, operand: str) -> bool:
         return operand in FACTORS
 

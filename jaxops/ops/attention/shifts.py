@@ -76,7 +76,7 @@ class _Shifted:
         if scores.band.lower is None:
             self.pivot = jnp.zeros((1,) * 4, np.int32) if is_read is None else _first_true(is_read)
         is_read = is_read if rows.bias is None else None  # A faint row gives weight to any key.
-        sees_all = rows.seen is None and rows.bias is None
+        sees_all = rows.seen is None and rows.bias is None and rows.zeroed is None
         if scores.cap is None and (sees_all or not isinstance(stage, AttentionForward)):
             self.score_offset = (
                 _by_head(_dot(self.inputs["query"], self._centre("key", is_read))) * scores.scale
@@ -109,6 +109,7 @@ class _Shifted:
         return self.for_each_head(self._at_pivot(self.inputs[name], 1).astype(FLOAT32))
 
     def is_pivot(self, keys: Array) -> Array:
+        assert self.pivot is not None
         return lax.broadcasted_iota(np.int32, keys.shape, 1) == self.pivot
 
     def pivot_scores(self) -> tuple[Array, Array | float]:
@@ -147,12 +148,8 @@ def _forward(library: Library, shifted: _Shifted, operands: Arrays) -> Arrays:
             shifted.for_each_head(is_apart) & (weight != 0), weight * shifted.of_pivot("value"), 0
         )
         pivot = _by_head(jnp.where(weight > 0, shifted.pivot, NO_PIVOT))
-    offset = np.float32(0) if shifted.value_offset is None else shifted.value_offset
-    beyond = (
-        rows.output(operands, out + offset) - offset
-        if rows.zeroed is not None
-        else rows.output(operands, out)
-    )
+    offset = jnp.zeros((), FLOAT32) if shifted.value_offset is None else shifted.value_offset
+    beyond = rows.output(operands, out)
     results = with_remainder(beyond + offset, offset, beyond, stage.dtypes.get("out", FLOAT32))
     largest = jnp.broadcast_to(shifted.score_offset, lse.shape)
     return (

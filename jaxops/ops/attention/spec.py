@@ -51,7 +51,7 @@ def _sample(dtype: np.dtype, query: Shape, key: Shape, *others: Shape, **options
 
 
 def _checked(dtype: np.dtype, shapes: SampleSizes) -> Iterator[Sample]:
-    """cuDNN and splash attention take the first, and each has options of its own in the next two."""
+    """Splash attention takes all but the last, which has a bias."""
     length, (queries, keys) = 2 * max(shapes.depth // 2, 128), shapes.ragged
     query, key, exactly = (2, length, 4, 64), (2, length, 2, 64), {"precision": "highest"}
     window = {"local_window_size": (length // 3, 0), "scale": 0.1}
@@ -61,6 +61,8 @@ def _checked(dtype: np.dtype, shapes: SampleSizes) -> Iterator[Sample]:
     if dtype == BFLOAT16:
         ids = np.arange(length)[None] // 100
         yield _sample(dtype, (1, length, 1, 128), (1, length, 1, 128), soft_cap=2.0, segment_ids=ids)
+        is_token = np.arange(length) >= np.array([length // 3, length])[:, None, None, None]
+        yield _sample(dtype, query, key, mask=is_token, is_causal=True)
     yield _sample(
         dtype,
         (2, queries, 2, 24),

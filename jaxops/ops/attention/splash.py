@@ -49,10 +49,10 @@ def _masks(scores: Scores, operands: Arrays) -> Arrays:
         assert seen is not None
         seen = seen | operands["blind"][..., None] if "blind" in operands else seen
         return {"mask": jnp.broadcast_to(seen, (batch, seen.shape[1], queries, keys))}
-    of_keys = {name: masks[name] for name in ("query", "key", "key_lengths", "mask") if name in masks}
+    of_keys: Arrays = {name: masks[name] for name in ("query", "key", "key_lengths", "mask") if name in masks}
     if "mask" in masks and masks["mask"].shape[-1] == 1:
         del of_keys["mask"]
-    ids = {name: masks[name] for name in ("query_segments", "key_segments") if name in masks}
+    ids: Arrays = {name: masks[name] for name in ("query_segments", "key_segments") if name in masks}
     if (is_key := seen_within(scores, Band(), of_keys)) is None:
         return ids
     of_queries = ids.get("query_segments", jnp.zeros((batch, queries), np.int32))

@@ -15,6 +15,7 @@ from jaxops.ops.attention.layout import axis_labels, grouped, ungrouped, with_fi
 from jaxops.ops.attention.scores import PLANES, Scores
 from jaxops.ops.attention.strips import Strips
 from jaxops.ops.attention.tiles import Tiling
+from jaxops.ops.attention.whole_rows import RowFormulas
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,10 +73,13 @@ class AttentionStage(Stage):
 
     def _run(self, operands: Arrays, platform: str | None = None, shards: int = 1) -> Arrays:
         """Without a platform, on whole arrays."""
-        formulas, arrays = Formulas(self.scores, platform not in (None, "cpu")), grouped(operands)
-        tiling: Tiling | Strips | None = Tiling.of(formulas, arrays, shards) if platform == "cpu" else None
-        if formulas.is_narrow:
-            tiling = Strips.of(formulas, arrays, shards, "first_query" not in operands)
+        formulas, arrays = Formulas(self.scores), grouped(operands)
+        tiling: Tiling | Strips | None = None
+        if platform == "cpu":
+            tiling = Tiling.of(formulas, arrays, shards)
+        elif platform:
+            narrow = RowFormulas(self.scores, is_narrow=True)
+            tiling = Strips.of(narrow, arrays, shards, starts_at_zero="first_query" not in operands)
         found = self._on_grouped(formulas, arrays, tiling)
         return {name: ungrouped(name, found[name], dtype) for name, dtype in self.result_dtypes}
 

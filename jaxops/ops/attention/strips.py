@@ -16,14 +16,17 @@ from jax import Array, lax
 from jaxops.backends.stage import Arrays
 from jaxops.dispatch.sharding import zeros_for
 from jaxops.ops.attention.blocks import Side
-from jaxops.ops.attention.formulas import Formulas, leaks_undone
+from jaxops.ops.attention.formulas import leaks_undone
 from jaxops.ops.attention.layout import key_axis, query_axis
+from jaxops.ops.attention.scores import Band
+from jaxops.ops.attention.whole_rows import RowFormulas
 
 _STRIP_SCORES = 1 << 26
 _FEWEST_ROWS = 256  # With fewer, adding to the keys' gradients would take much of the time.
 _MOST_LOOPS = 4  # Each takes only the keys that its strips can see.
-# Up to this many for each head, rounded scores are kept for the backward, as plain code keeps them.
-_KEPT_SCORES = 1 << 20
+# Rounded scores are kept for the backward, as plain code keeps them, since strips take half as long again.
+# The exceptions are more than this many for each head if strips can skip keys, or more than fit on a device.
+_KEPT_FOR_A_HEAD, _KEPT_IN_ALL = 1 << 20, 1 << 32
 
 
 def _between(arrays: Arrays, keys: range) -> Arrays:
@@ -37,46 +40,46 @@ def _between(arrays: Arrays, keys: range) -> Arrays:
 
 @dataclasses.dataclass(frozen=True)
 class Strips:
-    formulas: Formulas
+    formulas: RowFormulas
     queries: Side | None  # None if there is only one.
     keeps_scores: bool = False
-    starts_at_zero: bool = True  # A shard of the queries starts at a position that is traced.
+    skips_keys: bool = False
 
     @classmethod
-    def of(cls, formulas: Formulas, arrays: Arrays, shards: int, starts_at_zero: bool) -> "Strips":
+    def of(cls, formulas: RowFormulas, arrays: Arrays, shards: int, starts_at_zero: bool) -> "Strips":
+        """A shard of the queries starts at a position that is traced."""
         (*heads, queries, _), keys = arrays["query"].shape, arrays["key"].shape[-2]
         if not (isinstance(queries, int) and isinstance(keys, int)):
             return cls(formulas, None)
-        if formulas.rounds_products and queries * keys <= _KEPT_SCORES:
-            return cls(formulas, None, keeps_scores=True)
+        scores = formulas.scores
+        is_hidden = not scores.may_be_faint or scores.fill == -math.inf
+        skips_keys = starts_at_zero and is_hidden and scores.band != Band() and keys > 1
         count = max(math.prod(size for size in heads if isinstance(size, int)) // shards, 1)
+        most = min(_KEPT_FOR_A_HEAD if skips_keys else math.inf, _KEPT_IN_ALL / count)
+        if formulas.rounds_products and queries * keys <= most:
+            return cls(formulas, None, keeps_scores=True)
         rows = max(_STRIP_SCORES // (count * keys), _FEWEST_ROWS)
-        side = Side.of(queries, rows, query_axis) if queries > rows else None
-        return cls(formulas, side, starts_at_zero=starts_at_zero)
+        return cls(
+            formulas, Side.of(queries, rows, query_axis) if queries > rows else None, False, skips_keys
+        )
 
-    def _loops(self, side: Side, arrays: Arrays) -> Iterator[tuple[range, range]]:
-        """Each one's strips and keys."""
-        scores, keys = self.formulas.scores, arrays["key"].shape[-2]
-        (lower, upper), is_hidden = scores.band, not scores.may_be_faint or scores.fill == -math.inf
-        if keys < 2 or not is_hidden or (lower, upper) == (None, None) or not self.starts_at_zero:
-            yield range(side.blocks), range(keys)
-            return
-        loops = min(side.blocks, _MOST_LOOPS)
+    def _loops(self, side: Side, keys: int) -> Iterator[tuple[range, range]]:
+        """Each one's strips and keys. An axis of one key would pass for a broadcast."""
+        lower, upper = self.formulas.scores.band if self.skips_keys else Band()
+        loops = min(side.blocks, _MOST_LOOPS) if self.skips_keys else 1
         for first, end in itertools.pairwise(side.blocks * each // loops for each in range(loops + 1)):
             top, bottom = (
                 min(first * side.block, side.length - side.block),
                 min(end * side.block, side.length),
             )
             start = 0 if lower is None else int(np.clip(top + lower, 0, keys - 2))
-            yield (
-                range(first, end),
-                range(start, keys if upper is None else int(np.clip(bottom + upper, start + 2, keys))),
-            )
+            stop = keys if upper is None else int(np.clip(bottom + upper, start + 2, keys))
+            yield range(first, end), range(start, stop)
 
     def _over_strips(
         self, side: Side, arrays: Arrays, wholes: Arrays, step: Callable[[Arrays, Array, Arrays], Arrays]
     ) -> Arrays:
-        for strips, keys in self._loops(side, arrays):
+        for strips, keys in self._loops(side, arrays["key"].shape[-2]):
             turn = functools.partial(step, _between(arrays, keys))
             parts = lax.fori_loop(np.int32(strips.start), np.int32(strips.stop), turn, _between(wholes, keys))
             wholes = {

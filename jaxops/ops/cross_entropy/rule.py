@@ -109,6 +109,10 @@ class LogitSums(Op):
     def asks_for_precision(self) -> bool:
         return self.head.layer.asks_for_precision
 
+    @property
+    def compute_dtype(self) -> Any:
+        return self.head.layer.compute_dtype
+
     def rounds(self, operand: str) -> bool:
         return operand in ("x", "w")
 

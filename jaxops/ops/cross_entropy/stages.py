@@ -15,7 +15,7 @@ from jaxops.ops.cross_entropy.formulas import GRADIENTS, PARAMETERS, Head, on_wh
 from jaxops.ops.cross_entropy.sharding import axis_labels, on_part_of_vocabulary
 from jaxops.ops.linear.layer import forward_as_product
 
-# Tokens in a block. A matrix unit needs 1,024 to 2,048 to hide the time that adding into dw takes.
+# Tokens in a block. A matrix unit needs about 1,024 to hide the time that adding into dw takes.
 _CPU_ROWS, _LEAST_ACCELERATOR_ROWS, _MOST_ACCELERATOR_ROWS = 256, 1024, 4096
 
 
@@ -91,10 +91,9 @@ class CrossEntropyStage(Stage):
 
 
 def _accelerator_rows(operands: Arrays) -> int:
-    """Between the limits, a block of logits is as large as dw. With many tokens it may be larger."""
-    *tokens, depth = (size if isinstance(size, int) else 0 for size in operands["x"].shape)
-    least = _LEAST_ACCELERATOR_ROWS * (2 if math.prod(tokens) >= 16 * _LEAST_ACCELERATOR_ROWS else 1)
-    return min(max(depth, least), _MOST_ACCELERATOR_ROWS)
+    """Between the limits, a block of logits is as large as dw."""
+    depth = operands["x"].shape[-1]
+    return min(max(depth if isinstance(depth, int) else 0, _LEAST_ACCELERATOR_ROWS), _MOST_ACCELERATOR_ROWS)
 
 
 class CrossEntropyForward(CrossEntropyStage):

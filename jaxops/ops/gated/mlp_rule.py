@@ -121,6 +121,10 @@ class GatedMlp(Op):
     def summed_mesh_axes(self) -> tuple[Any, ...]:
         return self.feature_axes
 
+    @property
+    def compute_dtype(self) -> Any:
+        return self.down.compute_dtype
+
     def rounds(self, operand: str) -> bool:
         return not operand.startswith("bias")
 

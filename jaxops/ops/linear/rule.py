@@ -73,6 +73,10 @@ class Linear(Op):
     def asks_for_precision(self) -> bool:
         return self.layer.asks_for_precision
 
+    @property
+    def compute_dtype(self) -> Any:
+        return self.layer.compute_dtype
+
     def rounds(self, operand: str) -> bool:
         return operand != "bias"
 

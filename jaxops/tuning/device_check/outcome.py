@@ -47,8 +47,8 @@ def _outcome(case: CheckCase, implementation: str, interpret: bool) -> CheckResu
         run = jax.jit(case.fn)
         results = jax.device_get(run(*case.arguments))
         violations = list(_violations(case.bounds, results))
-        # The interpreters look for races themselves, and XLA makes no such promise.
-        if not interpret and implementation != "xla":
+        # The interpreters look for races themselves, and XLA and cuDNN make no such promise.
+        if not interpret and implementation not in ("xla", "cudnn"):
             again = jax.device_get(run(*case.arguments))
             if any(a.tobytes() != b.tobytes() for a, b in zip(results, again, strict=True)):
                 violations.append("a second run gives other bits")

@@ -3,15 +3,20 @@
 import contextlib
 import dataclasses
 import functools
+import re
 import types
 from unittest import mock
 
 import jax
+from jax._src.custom_partitioning import _custom_partitioning_partition
 from jax.experimental import topologies
+from jax.interpreters import mlir
 from jax.sharding import AbstractDevice, AbstractMesh, make_single_device_sharding, use_abstract_mesh
+from jaxlib import xla_client
 
 import jaxops
 from jaxops.backends import table
+from jaxops.base import compat
 from tests.support import ROOT
 
 H100 = "cuda", AbstractDevice("NVIDIA H100", 132, "gpu")
@@ -61,6 +66,29 @@ def pretending(target):
 def lowered(target, fn, arguments, implementation=None):
     with pretending(target), jaxops.config(implementation):
         return jax.jit(fn).trace(*arguments).lower(lowering_platforms=target[:1])
+
+
+def with_device_programs(text, count):
+    """Adds what the compiler would get for each partitioned call, if first axes were split in so many."""
+    for digest in set(re.findall(r'jaxops.digest = "(\w+)"', text)):
+        partitioner = compat._partition_callbacks[digest].function.__self__
+        operands, results = (
+            [xla_client.Shape.array_shape(x.dtype, x.shape) for x in arrays.values()]
+            for arrays in (partitioner.operands, partitioner.results)
+        )
+        whole, rank = xla_client.HloSharding.replicate(), operands[0].rank()
+        shardings = [
+            xla_client.HloSharding.iota_tile([count] + [1] * (rank - 1)),
+            *[whole] * (len(operands) - 1),
+        ]
+        result = xla_client.Shape.tuple_shape(results)
+        of_result = xla_client.HloSharding.tuple_sharding(result, [whole] * len(results))
+        if len(results) == 1:
+            result, of_result = results[0], whole
+        program, *_ = _custom_partitioning_partition(operands, shardings, result, of_result, digest.encode())
+        with mlir.make_ir_context():
+            text += str(mlir.ir.Module.parse(program))
+    return text
 
 
 @functools.cache

@@ -51,7 +51,7 @@ def over_examples(fn):
 MESHES = {
     "none": ((), None, True),
     "Explicit": ((EXPLICIT, EXPLICIT), None, True),
-    "Auto": ((AUTO, AUTO), None, False),
+    "Auto": ((AUTO, AUTO), None, True),
     "mixed": ((EXPLICIT, AUTO), None, False),
     "shard_map": ((AUTO, AUTO), mapped, True),
     "shard_map, unchecked": ((AUTO, AUTO), functools.partial(mapped, check_vma=False), True),
@@ -100,4 +100,5 @@ def test_the_default_step_lowers(target, kind, flag):
     with use_abstract_mesh(mesh), FLAGS[flag]():
         step = jax.jit(jax.value_and_grad(around(fn) if around else fn))
         text = step.trace(params, *batch).lower(lowering_platforms=target[:1]).as_text()
+    text = targets.with_device_programs(text, mesh.size)
     assert [name in text for name in LIBRARIES[target[0]]] == [has_library and flag != "an algorithm"] * 2

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import jaxops
 from tests.backends.pallas import targets
@@ -34,7 +35,10 @@ def gpu():
 
 def test_without_cudnn_the_default_is_xla():
     if jax.default_backend() != "gpu":
-        assert chosen(PLAIN, "gpu") == ("xla", "cuDNN can't be loaded, or no NVIDIA GPU is attached")
+        implementation, why = chosen(PLAIN, "gpu")
+        assert implementation == "xla" and why.startswith(
+            "cuDNN can't be loaded, or no NVIDIA GPU is attached"
+        )
     assert (
         "custom_call"
         not in targets.lowered(targets.H100, like(dtype=F32).step(), like(dtype=F32).inputs).as_text()
@@ -49,13 +53,14 @@ def test_without_cudnn_the_default_is_xla():
         (like(dtype=F32), "needs 16 bits"),
         (like({"policy": "c=bf16"}, sizes=(60, 64)), "multiples of 8, at most 256; got 60 and 64"),
         (like(sizes=(264, 64)), "at most 256"),
-        (like({"local_window_size": 9}), "window must end at"),
-        (like({"soft_cap": 9}), "no soft cap"),
-        (like(bias=(1, 4, 256, 256)), "with a bias"),
-        (like({"mask": booleans(256, 0.5)}), "with a mask"),
-        (like({"key_value_seq_lengths": np.array([0])}), "with lengths"),
-        (like({"segment_ids": packed(1, 256, 2)}), "with segments"),
-        (like(dropping(0.1)), "with our dropout mask"),
+        (like({"local_window_size": 9}), ""),
+        (like({"soft_cap": 9}), "a soft cap in cuDNN needs Hopper, cuDNN 9.13"),
+        (like({"soft_cap": 9}, bias=(1, 4, 256, 256)), "no bias or added mask after a soft cap"),
+        (like(bias=(1, 4, 256, 256)), ""),
+        (like({"mask": booleans(256, 0.5)}), ""),
+        (like({"key_value_seq_lengths": np.array([0])}), ""),
+        (like({"segment_ids": packed(1, 256, 2)}), ""),
+        (like(dropping(0.1)), "can't be given a dropout mask"),
     ],
 )
 def test_the_choice_on_a_gpu(gpu, case, why):
@@ -91,10 +96,81 @@ def test_other_cards_and_libraries(gpu, capability, version, sizes, why):
     assert implementation == ("xla" if why else "cudnn") and why in given
 
 
-def test_cudnn_is_not_asked_for_a_float32_gradient(gpu):
-    wide = [x.astype(F32) for x in PLAIN.inputs[:3]]
-    rows = jaxops.explain(like({"policy": "c=bf16"}).step(), platform="gpu")(*wide, PLAIN.inputs[3]).kernels
-    assert [row.implementation for row in rows] == ["cudnn", "xla"] and "would round dquery" in rows[1].why
+def test_a_mesh_that_describes_a_card_needs_none_attached(monkeypatch):
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91900)
+    mesh = jax.sharding.AbstractMesh(
+        (2,), ("data",), (jax.sharding.AxisType.Auto,), abstract_device=targets.H100[1]
+    )
+    sharding = jax.NamedSharding(mesh, jax.P("data"))
+    inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in like(batch=2).inputs]
+    rows = jaxops.explain(PLAIN.step(), platform="gpu")(*inputs).kernels
+    text = jax.jit(PLAIN.step()).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
+    assert [row.implementation for row in rows] == ["cudnn"] * 2
+    assert (
+        len(re.findall(r"__cudnn\$fmha.*\(tensor<1x256x4x64xbf16>", targets.with_device_programs(text, 2)))
+        == 2
+    )
+    if jax.default_backend() != "gpu":
+        with targets.pretending(targets.H100):
+            assert "JAX requires that a Hopper GPU" in chosen(like(sizes=(256, 256)), "gpu")[1]
+
+
+def cudnn_calls(fn, *inputs):
+    """Each one's mask type, operands and results."""
+    text = targets.lowered(targets.H100, fn, inputs).as_text()
+    calls = re.findall(r"__cudnn\$.*mask_type\\22: \\22(\w+).* : \((.*)\) -> \((.*)\)", text)
+    return [(kind, *(re.findall(r"tensor<(\w+)>", each) for each in types)) for kind, *types in calls]
+
+
+SHARED_BIAS = "1x1x256x256xbf16"
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "has_bias"),
+    [
+        ({"key_value_seq_lengths": np.array([9]), "is_causal": True}, "PADDING_CAUSAL", False),
+        ({"query_seq_lengths": np.array([9]), "mask": booleans((256, 1), 0.5)}, "PADDING", False),
+        ({"mask": booleans(256, 0.5), "is_causal": True}, "CAUSAL", True),
+        ({"segment_ids": packed(1, 256, 2), "key_value_seq_lengths": np.array([9])}, "NO_MASK", True),
+    ],
+)
+def test_what_cudnn_is_told_of_the_masks(gpu, options, kind, has_bias):
+    calls = cudnn_calls(like(options).step(), *PLAIN.inputs)
+    assert [(own, SHARED_BIAS in operands) for own, operands, _ in calls] == [(kind, has_bias)] * 2
+    assert SHARED_BIAS not in calls[1][2]  # The gradient of a mask would be costly.
+
+
+@pytest.mark.parametrize(
+    ("is_key", "kind"),
+    [
+        (lambda n: jnp.arange(256) < n, "PADDING"),
+        (lambda n: n > jnp.arange(256), "PADDING"),
+        (lambda n: jnp.arange(256) > n, "NO_MASK"),
+        (lambda n: jnp.arange(256)[::-1] < n, "NO_MASK"),
+        (lambda n: ~(jnp.arange(256) < n), "NO_MASK"),
+    ],
+)
+def test_fusion_passes_lengths_only_for_a_prefix(gpu, is_key, kind):
+    def attend(query, key, value, lengths):
+        return jax.nn.dot_product_attention(query, key, value, mask=is_key(lengths[:, None, None, None]))
+
+    inputs = *like(batch=2).inputs[:3], np.array([3, 9])
+    assert [call[0] for call in cudnn_calls(jaxops.autocast(attend, "c=bf16", fuse=True), *inputs)] == [kind]
+
+
+@pytest.mark.parametrize("target", [targets.H100, targets.V5E], ids=["h100", "v5e"])
+@pytest.mark.parametrize(
+    "options", [{"is_causal": True}, {"mask": booleans(4096, 0.5)}], ids=["causal", "mask"]
+)
+def test_without_a_library_every_loop_has_a_fixed_length(target, options):
+    x = jax.ShapeDtypeStruct((2, 4096, 8, 64), BF16)
+    with targets.pretending(target), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        text = targets.lowered(target, like(dropping(0.1) | options).step(), [x] * 4).as_text()
+    conditions = re.findall(r"cond \{(.*?)\} do", text, re.S)
+    assert conditions and "stablehlo.case" not in text and "x4096x4096x" not in text
+    assert all(
+        re.findall(r"stablehlo\.(\w+)", each) == ["constant", "compare", "return"] for each in conditions
+    )
 
 
 def test_cudnn_is_called_once_each_way(gpu):
@@ -137,9 +213,10 @@ def test_autocast_reaches_them(gpu, platform, attend):
         (like(dtype=F16), "no float16"),
         (like(dtype=F32), "at the default precision"),
         (like(keys=200), "multiples of 128; got 256 and 200"),
-        (like({"local_window_size": 9}, keys=128), "a query might see no others"),
-        (like({"segment_ids": (packed(1, 256, 2), packed(1, 256, 3))}), "a query might see no others"),
-        (like({"mask": booleans(256, 0.5)}), "with a mask"),
+        (like({"local_window_size": 9}, keys=128), ""),
+        (like({"segment_ids": (packed(1, 256, 2), packed(1, 256, 3))}), ""),
+        (like({"mask": booleans(256, 0.5)}), ""),
+        (like(bias=(1, 1, 1, 256)), "takes no bias"),
     ],
 )
 def test_the_choice_on_a_tpu(case, why):
@@ -148,9 +225,13 @@ def test_the_choice_on_a_tpu(case, why):
     assert (implementation, bool(given)) == ("xla" if why else "pallas_tpu", bool(why)) and why in given
 
 
-def test_splash_attention_lowers_with_one_forward():
-    case = like({"is_causal": True})
+@pytest.mark.parametrize(
+    "mask", [None, booleans(256, 0.5), booleans((256, 256), 0.5)], ids=["none", "keys", "dense"]
+)
+def test_splash_attention_lowers_with_one_forward_and_heads_as_they_are(mask):
+    case = like({"is_causal": True, "mask": mask}, sizes=(128, 128))
     text = targets.lowered(targets.V5E, case.step(), case.inputs).as_text()
+    assert "x256xbf16" not in text
     assert sorted(re.findall(r'kernel_name = "splash_mha_([a-z]+)', text)) == ["dkv", "dq", "fwd"]
 
 

@@ -162,10 +162,10 @@ def test_fusion_into_splash_attention(name):
     assert_as_the_program(name, "pallas_tpu")
 
 
-@pytest.mark.parametrize("kept_scores", [0, SIZE**2])
+@pytest.mark.parametrize("kept_scores", [0, 2**32])
 @pytest.mark.parametrize("name", ["added", "dropout", "dropout, zeroed", "halved"])
 def test_fusion_into_strips(monkeypatch, name, kept_scores):
-    monkeypatch.setattr("jaxops.ops.attention.strips._KEPT_SCORES", kept_scores)
+    monkeypatch.setattr("jaxops.ops.attention.strips._KEPT_IN_ALL", kept_scores)
     with on_matrix_units(fewest_rows=64):
         assert_as_the_program(name, "xla")
 

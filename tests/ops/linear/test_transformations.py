@@ -2,14 +2,13 @@
 
 import functools
 import itertools
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 
 import jaxops
 from jaxops.ops.activations import oracle as activations_oracle
@@ -115,9 +114,7 @@ def test_explain_agrees_with_the_compiled_program_on_a_mesh(axis_type, vmapped):
         inputs = jax.device_put(layer_inputs((8,), 12, 16, BF16), specs)
         check(fn, inputs)
         explained = [row.op for row in jaxops.explain(step)(*inputs).kernels if row.implementation == "ffi"]
-        assert (
-            custom_calls(step, *inputs) == explained == (BOTH_CALLS if axis_type == AxisType.Explicit else [])
-        )
+        assert custom_calls(step, *inputs) == explained == BOTH_CALLS
 
 
 @pytest.mark.parametrize("w_dtype", [BF16, F32], ids=str)
@@ -145,9 +142,3 @@ def test_out_sharding_and_linear_grad_on_an_explicit_mesh():
     ]
     for got, exact in zip((out, *gradients), expected, strict=True):
         assert_normwise(got, exact)
-
-
-def test_ffi_raises_on_an_auto_mesh():
-    x = jax.device_put(jnp.ones((4, 4)), NamedSharding(mesh_of(AxisType.Auto), P("data")))
-    with pytest.raises(ValueError, match=re.escape("use an Explicit mesh or shard_map")):
-        jaxops.linear(x, x, implementation="ffi")
