@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+from jax.extend.backend import get_backend
 
 from jaxops.backends import devices
 from jaxops.backends.stage import Avals, Stage
@@ -34,6 +35,8 @@ class Site:
             return "XLA can't partition a kernel where only some of a mesh's axes are Auto"
         if not jax.config.jax_use_shardy_partitioner:  # type: ignore[attr-defined, unused-ignore]
             return "kernels on an Auto mesh need jax_use_shardy_partitioner"
+        if get_backend().runtime_type.startswith("proxy"):  # As with Pathways.
+            return "the compiler runs in another process, where it can't ask for a kernel's shard"
         if any(0 in shape for shape in shapes.values()):
             return "there is nothing to partition in an empty array"
         return "it has no axis labels, which an Auto mesh needs" if stage.labels(shapes) is None else None

@@ -3,6 +3,7 @@
 import functools
 import pickle
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -192,6 +193,14 @@ def test_a_mesh_that_is_partly_manual_says_why_it_has_no_kernel():
         pytest.raises(ValueError, match="only some of a mesh's axes are Auto"),
     ):
         jax.jit(by_rows)(jnp.ones((4, 4)), jnp.ones((4, 4)), jnp.ones(4))
+
+
+def test_a_remote_compiler_is_not_asked_to_call_back(monkeypatch):
+    monkeypatch.setattr("jaxops.dispatch.site.get_backend", lambda: mock.Mock(runtime_type="proxy/pathways"))
+    inputs = placed(auto_mesh(2, 1), [jnp.ones((2, 40, 1, 8))] * 3, [P("data")] * 3)
+    (row,) = jaxops.explain(jaxops.dot_product_attention)(*inputs).kernels
+    assert row.implementation == "xla" and "in another process" in row.why
+    assert "CustomSPMDPartitioning" not in jax.jit(jaxops.dot_product_attention).lower(*inputs).as_text()
 
 
 @pytest.mark.accelerator

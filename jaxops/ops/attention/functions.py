@@ -41,8 +41,9 @@ def dot_product_attention(
 ) -> Any:
     """Computes `softmax(scale * query @ key.T + bias) @ value` for each head, without storing the scores.
 
-    It drops in for `jax.nn.dot_product_attention`. Scores and sums are float32, and blocks that are wholly
-    masked cost no work. A query that sees no key gets the mean of the values, or zeros if there are none.
+    It drops in for `jax.nn.dot_product_attention`. Scores and sums are float32. On a CPU, blocks that are
+    wholly masked cost no work. A query that sees no key gets the mean of the values, or zeros if there are
+    none.
 
     The usual backward loses the gradients of the query and the key when one key has most of the weight, as an
     attention sink does, or when the keys or the values share a large offset. This one meets its bounds for
@@ -53,18 +54,19 @@ def dot_product_attention(
     A bias of -2**29 or less counts as a mask, which is exact for scores up to about 1e8. A NaN in a masked
     value may or may not spread. Forward mode and second derivatives hold all the scores.
 
-    cuDNN and splash attention keep only a rounded output. Around them, a sink at the first key is handled
-    unless there is a window or segments, and a sink elsewhere is not. An offset of the keys is taken away
-    unless there is a soft cap, and an offset of the values only if every query sees every key.
+    cuDNN and splash attention keep only a rounded output. Around them, a sink at the first key that any query
+    sees is handled unless there is a window, and a sink elsewhere is not. An offset of the keys is taken away
+    unless there is a soft cap, and an offset of the values only if every query sees every key. If a bias
+    hides all of a row's keys, and by different amounts, cuDNN gives the keys no gradient from that row.
 
-    The default doesn't use either of them with a `mask`, a `bias`, lengths, dropout, a sharded sequence, or a
-    result or gradient in float32. The other conditions are:
+    The default doesn't use either of them with dropout, with a bias after a soft cap, or where they would
+    need a mask of more than 2**30 elements for one example. The other conditions are:
 
     - cuDNN needs an Ampere GPU or newer, 16 bits, and a release other than 9.10.0 and 9.10.1. Head sizes are
-      multiples of 8 up to 128, or 256 on Hopper. Blackwell also takes keys of 192 with values of 128. It
-      takes no soft cap, no segments, and no window that isn't causal.
+      multiples of 8 up to 128, or 256 on Hopper. Blackwell also takes keys of 192 with values of 128. A soft
+      cap needs Hopper, cuDNN 9.13 and JAX 0.12.1. With a soft cap or a bias, a causal mask saves no work.
     - Splash attention needs a TPU v5 or newer, bfloat16, lengths that are multiples of 128, and head sizes up
-      to 256.
+      to 256. It takes no bias.
 
     Args:
         query: `[..., T, N, H]`: T queries, each with N heads of size H.

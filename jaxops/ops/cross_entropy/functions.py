@@ -59,10 +59,10 @@ def linear_cross_entropy(
 
     - with `reduction="none"`, or under `vmap` or `jax.checkpoint`;
     - in a `scan` that is differentiated from outside, where each step would otherwise save a gradient of `w`;
-    - with a sharded vocabulary;
+    - with a sharded vocabulary, except on an Auto mesh of GPUs or TPUs;
     - with fewer than K / 4 tokens, whose logits are smaller than the gradient of `w`.
 
-    On an Auto mesh, ignored tokens do cost work, since skipping them would move tokens between devices.
+    On a CPU, ignored tokens cost no work. On a GPU or TPU they do, so that every loop has a fixed length.
 
     Args:
         x: `[..., K]`.
@@ -71,7 +71,7 @@ def linear_cross_entropy(
         bias: `[V]`. It is added unrounded. An entry of -inf rules its class out, under a soft cap too.
         transpose_w: Whether the last axis of `w` is the contracted one, as in a tied embedding.
         weights: `[...]`, which multiply the tokens' losses. They may be booleans.
-        ignore_index: Tokens with this label have a loss of 0, and cost no work. None ignores no label.
+        ignore_index: Tokens with this label have a loss of 0. None ignores no label.
         label_smoothing: The share of each target that all classes get, as in `optax.smooth_labels`.
         z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each token's loss.
         soft_cap: Replaces each logit z with `soft_cap * tanh(z / soft_cap)`.

@@ -41,14 +41,6 @@ class _GatedStage(Stage):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _GluStage(_GatedStage):
-    axis: int
-
-    def labels(self, shapes: Shapes) -> AxisLabels:
-        return glu_labels(shapes, self.axis)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class GatedForward(_GatedStage):
     """gate, up -> out"""
 
@@ -70,6 +62,14 @@ class GatedBackward(_GatedStage):
 
     def reads(self, operand: str) -> bool:
         return operand != "up" or "dgate" in self.results
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _GluStage(_GatedStage):
+    axis: int
+
+    def labels(self, shapes: Shapes) -> AxisLabels:
+        return glu_labels(shapes, self.axis)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
