@@ -90,8 +90,16 @@ class _PartitionCallback:
 
     unflatten_arg_shape = unflatten_arg_shapes
 
-    def partition(self, mesh: None, operands: Sequence[Any], results: Sequence[Any]) -> Partition:
-        return self.function(operands, results)
+    def partition(self, _: None, operands: Sequence[Any], results: Sequence[Any]) -> Partition:
+        # Under `jax.ensure_compile_time_eval`, a device's index would be asked for at once.
+        with private_config.eager_constant_folding(False):
+            mesh, function, of_results, of_operands = self.function(operands, results)
+
+        def local(*arrays: Array) -> Any:
+            with private_config.eager_constant_folding(False):
+                return function(*arrays)
+
+        return mesh, local, of_results, of_operands
 
 
 # JAX's table holds them weakly, and a lowered program may be compiled at any later time.

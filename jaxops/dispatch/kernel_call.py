@@ -23,7 +23,7 @@ from jaxops.base import compat
 from jaxops.base.settings import Settings
 from jaxops.dispatch.batching import Maps, batch, looped, mapped_labels, one_example, vectorised
 from jaxops.dispatch.choice import Choice, choose
-from jaxops.dispatch.partition import Partitioner, UnfitShardError
+from jaxops.dispatch.partition import Partitioner, UnfitShardError, finest_mesh
 from jaxops.dispatch.site import Site
 from jaxops.dispatch.tangents import jvp_of_perturbed
 
@@ -130,7 +130,7 @@ def _lower_partitioned(ctx: Any, values: Sequence[Any], call: KernelCall, choice
         operands,
         types(call.stage.results, ctx.avals_out),
         mapped_labels(labels, call.maps, operands),
-        mesh.axis_sizes if mesh.size == site.shards else (site.shards,),
+        finest_mesh(site.shards),
         site.platform,
     )
     values = mlir.lower_fun(for_sending)(ctx.replace(avals_out=avals), *values)

@@ -36,22 +36,35 @@ def _primes(number: int) -> list[int]:
     return [factor, *_primes(number // factor)] if factor else []
 
 
-def _finest_mesh(sizes: Sequence[int]) -> AbstractMesh:
-    """The compiler may use part of an axis, as after a reshape. An axis of prime size has no parts."""
-    primes = tuple(prime for size in sizes for prime in _primes(size))
-    return AbstractMesh(primes, tuple(f"jaxops_{place}" for place in range(len(primes))))
+def _tiles(sharding: Any) -> list[np.ndarray]:
+    """For each dimension of an `HloSharding`, which tile each device has."""
+    if not sharding.is_tiled():
+        return []
+    sizes = sharding.tile_assignment_dimensions()
+    tiles = np.unravel_index(np.argsort(sharding.tile_assignment_devices()), sizes)
+    return list(tiles[: len(sizes) - sharding.replicate_on_last_tile_dim()])
+
+
+def finest_mesh(count: int, shardings: Sequence[Any] = ()) -> AbstractMesh:
+    """Its axes are of prime sizes, since the compiler may use a part of the user's, as after a reshape."""
+    devices, tiles = np.arange(count), [tile for sharding in shardings for tile in _tiles(sharding)]
+
+    def is_boundary(stride: int) -> bool:
+        return all(
+            (tile == tile[devices % stride] + tile[devices - devices % stride]).all() for tile in tiles
+        )
+
+    sizes: list[int] = []
+    while primes := _primes(count // math.prod(sizes)):
+        sizes.insert(0, next((each for each in primes if is_boundary(each * math.prod(sizes))), primes[0]))
+    return AbstractMesh(tuple(sizes), tuple(f"jaxops_{place}" for place in range(len(sizes))))
 
 
 def _axes_of(sharding: Any, mesh: AbstractMesh, rank: int) -> list[MeshAxes]:
-    """For each dimension of an `HloSharding`. If this misreads one, the compiler moves the data to suit."""
-    if not sharding.is_tiled():
-        return [()] * rank
-    tiles = np.unravel_index(
-        np.argsort(sharding.tile_assignment_devices()), sharding.tile_assignment_dimensions()
-    )
+    """For each dimension. If this misreads one, the compiler moves the data to suit."""
     neighbours = {axis: math.prod(mesh.axis_sizes[place + 1 :]) for place, axis in enumerate(mesh.axis_names)}
-    steps = ([(int(tile[device]), axis) for axis, device in neighbours.items()] for tile in tiles[:rank])
-    return [tuple(axis for step, axis in sorted(each, reverse=True) if step) for each in steps]
+    steps = ([(int(tile[device]), axis) for axis, device in neighbours.items()] for tile in _tiles(sharding))
+    return [tuple(axis for step, axis in sorted(each, reverse=True) if step) for each in steps] or [()] * rank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,14 +75,10 @@ class Partitioner:
     operands: Mapping[str, jax.ShapeDtypeStruct]
     results: Mapping[str, jax.ShapeDtypeStruct]
     labels: AxisLabels
-    mesh_shape: tuple[int, ...]
+    mesh: AbstractMesh
     platform: str
     # The compiler asks once for each layer.
     _programs: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
-
-    @functools.cached_property
-    def _mesh(self) -> AbstractMesh:
-        return _finest_mesh(self.mesh_shape)
 
     @functools.cached_property
     def _shapes(self) -> Shapes:
@@ -110,7 +119,7 @@ class Partitioner:
         return SdyShardingRule(operands, results, **sizes)
 
     def _count(self, axes: MeshAxes) -> int:
-        return math.prod(self._mesh.shape[axis] for axis in axes)
+        return math.prod(self.mesh.shape[axis] for axis in axes)
 
     def _dividing(self, axes: MeshAxes, sizes: set[int]) -> MeshAxes:
         """The most of the first axes that split the largest size evenly, and each other or use it up."""
@@ -127,7 +136,7 @@ class Partitioner:
         assigned: dict[Hashable, MeshAxes] = {}
         for name in (name for name in self.labels if name in shardings):
             dimensions = self._dimensions(name)
-            given = _axes_of(shardings[name], self._mesh, len(dimensions))
+            given = _axes_of(shardings[name], self.mesh, len(dimensions))
             for (label, _), axes in zip(dimensions, given, strict=True):
                 taken = set(itertools.chain(*assigned.values()))
                 free = tuple(axis for axis in axes if axis not in taken)
@@ -152,13 +161,17 @@ class Partitioner:
             found = self.local(dict(zip(self.operands, arrays, strict=True)), shards)
             return [found[name] for name in self.results]
 
-        if (key := tuple(assigned.items())) not in self._programs:
-            trace = jax.make_jaxpr(function, axis_env=list(self._mesh.shape.items()))
+        if (key := (self.mesh, *assigned.items())) not in self._programs:
+            trace = jax.make_jaxpr(function, axis_env=list(self.mesh.shape.items()))
             self._programs[key] = trace(*itertools.starmap(shard, self.operands.items()))
         return self._programs[key]
 
     def _partition(self, operands: Sequence[Any], results: Sequence[Any]) -> compat.Partition:
-        assigned = self._assignment(dict(zip(self._shapes, [*operands, *results], strict=True)))
+        given = [*operands, *results]
+        return dataclasses.replace(self, mesh=finest_mesh(self.mesh.size, given))._for_shardings(given)
+
+    def _for_shardings(self, given: Sequence[Any]) -> compat.Partition:
+        assigned = self._assignment(dict(zip(self._shapes, given, strict=True)))
         while True:
             try:
                 jaxpr = self._traced(assigned)
@@ -167,13 +180,13 @@ class Partitioner:
                 assigned = dict(list(assigned.items())[:-1])
 
         def shardings(names: Mapping[str, Any]) -> list[NamedSharding]:
-            return [NamedSharding(self._mesh, PartitionSpec(*self._split(name, assigned))) for name in names]
+            return [NamedSharding(self.mesh, PartitionSpec(*self._split(name, assigned))) for name in names]
 
-        return self._mesh, jaxpr_as_fun(jaxpr), shardings(self.results), shardings(self.operands)
+        return self.mesh, jaxpr_as_fun(jaxpr), shardings(self.results), shardings(self.operands)
 
     def lower(self, ctx: Any, values: Sequence[Any], identity: str) -> Sequence[Any]:
         """The compilation cache sees no more of the device's program than this digest."""
         program = re.sub(r"0x[0-9a-f]+", "", f"{identity} {self._traced({})}")
-        text = f"{__version__} {self.platform} {self.mesh_shape} {dict(self.labels)} {program}"
+        text = f"{__version__} {self.platform} {self.mesh.size} {dict(self.labels)} {program}"
         digest = hashlib.sha256(text.encode()).hexdigest()
         return compat.partitioned_call(ctx, values, digest, self._rule(), self._partition)

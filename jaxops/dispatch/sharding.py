@@ -130,7 +130,13 @@ def on_local_shards(
     if not axis_names:
         return function(operands, {})
     assigned = _assign(labels, operands)
-    specs = {name: PartitionSpec(*map(assigned.get, axes)) for name, axes in labels.items()}
+    final = specs = {name: PartitionSpec(*map(assigned.get, axes)) for name, axes in labels.items()}
+    if mesh.auto_axes:  # XLA's partitioner then fails on a sum over an axis of size 1.
+        real = {
+            label: tuple(axis for axis in axes if mesh.shape[axis] > 1) for label, axes in assigned.items()
+        }
+        assigned = {label: axes for label, axes in real.items() if axes}
+        specs = {name: PartitionSpec(*map(assigned.get, axes)) for name, axes in labels.items()}
     in_specs = {}
     for name, operand in operands.items():
         # A weight that is `reduced` over an axis that shards the others leaves its gradient unsummed there.
@@ -140,7 +146,7 @@ def on_local_shards(
     def local(shards: Arrays) -> Arrays:
         return function(shards, assigned)
 
-    return jax.shard_map(
+    found = jax.shard_map(
         # Inside another shard_map, JAX shards what this one saves wrongly. So it saves only its inputs.
         jax.checkpoint(local) if mesh.manual_axes else local,
         mesh=mesh,
@@ -153,3 +159,6 @@ def on_local_shards(
             for name, x in operands.items()
         }
     )
+    if specs == final:
+        return found
+    return {name: resharded(each, NamedSharding(mesh, final[name])) for name, each in found.items()}

@@ -16,6 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 import jaxops
 from bench.zoo.llama_variants import Llama, fully_sharded
 from jaxops.backends.shards import Shards
+from jaxops.dispatch import partition
 from jaxops.ops.cross_entropy.stages import CrossEntropyStage
 from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F32
@@ -101,6 +102,25 @@ def test_a_part_of_a_mesh_axis_shards_the_rows():
     )
     text = compiled_text(lambda x, w, bias: layer(x.reshape(2, 4, 6), w, bias), x, w, bias)
     assert re.search(r'f32\[2,9\]\S* custom-call.*"jaxops_linear_forward"', text)
+
+
+@pytest.mark.parametrize("sizes", [(3, 2), (2, 3), (6, 4), (4, 3, 5)], ids=str)
+def test_the_mesh_is_read_from_the_shardings(sizes):
+    names = tuple("abc"[: len(sizes)])
+    sharding = NamedSharding(jax.sharding.AbstractMesh(sizes, names), P(*names[::-1]))._to_xla_hlo_sharding(
+        len(sizes)
+    )
+    mesh = partition.finest_mesh(int(np.prod(sizes)), [sharding])
+    spec = P(*partition._axes_of(sharding, mesh, len(sizes)))
+    assert NamedSharding(mesh, spec)._to_xla_hlo_sharding(len(sizes)) == sharding
+
+
+def test_while_constants_are_evaluated_at_once():
+    attend = functools.partial(jaxops.dot_product_attention, is_causal=True)
+    inputs = [normal(seed, (1, 64, 1, 8), F32) for seed in range(3)]
+    sharded = placed(auto_mesh(2, 1), inputs, [P(None, "data")] * 3)
+    with jax.ensure_compile_time_eval():
+        assert_close(attend(*sharded), attend(*inputs))
 
 
 def test_examples_with_their_own_weights():
@@ -193,6 +213,20 @@ def test_a_mesh_that_is_partly_manual_says_why_it_has_no_kernel():
         pytest.raises(ValueError, match="only some of a mesh's axes are Auto"),
     ):
         jax.jit(by_rows)(jnp.ones((4, 4)), jnp.ones((4, 4)), jnp.ones(4))
+
+
+def test_an_explicit_axis_of_size_one_beside_an_auto_one():
+    def loss(x, w):
+        return jaxops.linear(jaxops.rms_norm(x, w[:, 0]), w, w[0], activation="gelu")
+
+    mesh = jax.make_mesh((1, 2), ("data", "model"), (AxisType.Explicit, AxisType.Auto))
+    inputs = [normal(seed, shape, F32) for seed, shape in enumerate([(4, 8), (8, 8), (4, 8)])]
+    expected, sharded = (
+        with_gradients(loss, *inputs),
+        placed(mesh, inputs, [P("data"), P(None, "model"), P("data")]),
+    )
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(functools.partial(with_gradients, loss))(*sharded), expected)
 
 
 def test_a_remote_compiler_is_not_asked_to_call_back(monkeypatch):

@@ -53,6 +53,8 @@ class _OwnMasks:
         if band.upper == 0 and (lower := scores.band.lower) is not None and lower <= 0 and queries <= keys:
             is_alone = not (has_arrays or has_lengths)
             band = scores.band if is_alone or (compat.cudnn_version() or 0) >= 91002 else band
+        # JAX needs even lengths. The key that is added must be hidden.
+        has_lengths |= keys % 2 == 1 and not (band.upper == 0 and queries <= keys)
         has_bias = (
             has_arrays or band != scores.band or (has_lengths and (not has_band or band.lower is not None))
         )
@@ -95,7 +97,7 @@ def _bias(stage: AttentionStage, own: _OwnMasks, operands: Arrays) -> Array:
     if (bias := operands.get("bias")) is None:
         masks = {name: each for name, each in operands.items() if name != "blind"}
         seen = seen_within(scores, Band() if own.band == scores.band else scores.band, masks)
-        assert seen is not None
+        seen = jnp.ones((1,) * 4, bool) if seen is None else seen
         seen = seen | operands["blind"][..., None] if "blind" in operands else seen
         bias = jnp.where(seen, 0, hiding_bias(dtype)).astype(dtype if scores.cap is None else FLOAT32)
     # JAX tests the gradient of a bias that heads share only from Hopper on.
@@ -110,9 +112,7 @@ def _even(array: Array, axes: tuple[int, ...], filler: float = 0) -> Array:
 
 def _on_batch(stage: AttentionStage, own: _OwnMasks, operands: Arrays) -> Arrays:
     (batch, queries, *_), keys = operands["query"].shape, operands["key"].shape[1]
-    # With a bias it needs even lengths.
-    even = _even if own.has_bias else lambda array, *_: array
-    inputs = [even(operands[name], (1,)) for name in FACTORS]
+    inputs = [_even(operands[name], (1,)) for name in FACTORS]
     if own.has_bias:
         inputs.append(_even(_even(_bias(stage, own, operands), (2,)), (3,), hiding_bias(stage.compute_dtype)))
     lengths = [
@@ -124,8 +124,8 @@ def _on_batch(stage: AttentionStage, own: _OwnMasks, operands: Arrays) -> Arrays
     if isinstance(stage, AttentionForward):
         out, lse = attend(*inputs)
         return {"out": out[:, :queries], "lse": lse[..., :queries]}
-    saved = [even(operands["out"], (1,)), even(operands["lse"], (2,), WEIGHTLESS)]
-    dout = even(operands["dout"], (1,))
+    saved = [_even(operands["out"], (1,)), _even(operands["lse"], (2,), WEIGHTLESS)]
+    dout = _even(operands["dout"], (1,))
     dquery, dkey, dvalue, *dbias = resumed_gradients(lambda *arrays: attend(*arrays)[0], inputs, saved, dout)
     found = {"dquery": dquery[:, :queries], "dkey": dkey[:, :keys], "dvalue": dvalue[:, :keys]}
     return found | ({"dbias": dbias[0][..., :queries, :keys]} if "dbias" in stage.results else {})

@@ -9,6 +9,7 @@ from jaxops.backends.stage import Avals
 from jaxops.base import compat
 from jaxops.base.dtypes import BFLOAT16, FLOAT16
 from jaxops.ops.attention.borrowed import why_another_meaning
+from jaxops.ops.attention.rows import may_be_uneven
 from jaxops.ops.attention.scores import Scores
 from jaxops.ops.attention.stages import AttentionStage
 
@@ -63,6 +64,10 @@ def why_unsupported(stage: AttentionStage, operands: Avals) -> str | None:
         return f"cuDNN's attention needs 16 bits, and this is {stage.compute_dtype}"
     if queries == 1 or keys == 1:
         return "cuDNN's backward needs more than one query and one key"
-    return why_another_meaning(stage, operands, "cuDNN") or _why_not_here(
+    if why := why_another_meaning(stage, operands, "cuDNN") or _why_not_here(
         stage.scores, keys, size, value_size
-    )
+    ):
+        return why
+    if may_be_uneven(stage.scores, operands) and _why_not_here(stage.scores, keys, 2 * size, 2 * value_size):
+        return f"a bias that may hide keys beside a mask needs heads of {2 * size} in cuDNN's backward"
+    return None

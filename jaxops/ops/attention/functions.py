@@ -56,8 +56,10 @@ def dot_product_attention(
 
     cuDNN and splash attention keep only a rounded output. Around them, a sink at the first key that any query
     sees is handled unless there is a window, and a sink elsewhere is not. An offset of the keys is taken away
-    unless there is a soft cap, and an offset of the values only if every query sees every key. If a bias
-    hides all of a row's keys, and by different amounts, cuDNN gives the keys no gradient from that row.
+    unless there is a soft cap, and an offset of the values only if every query sees every key. A mask
+    beside a bias that heads share, or that fusion sees a mask in, doubles the work of cuDNN's backward. If
+    any other bias hides all of a row's keys, by different amounts, the keys get no gradient from that row,
+    whose output doesn't depend on them.
 
     The default doesn't use either of them with dropout, with a bias after a soft cap, or where they would
     need a mask of more than 2**30 elements for one example. The other conditions are:

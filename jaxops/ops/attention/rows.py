@@ -35,6 +35,14 @@ def needs_bias(scores: Scores, operands: Avals) -> bool:
     return "bias" in operands or (scores.may_be_faint and scores.fill > HIDING_BIAS)
 
 
+def may_be_uneven(scores: Scores, operands: Avals) -> bool:
+    """Whether a bias may hide keys beside a mask, so that a faint row has weight on only some of its keys."""
+    masks = ("mask", "key_lengths", "key_segments")
+    if "bias" not in operands or (scores.band == Band() and not any(name in operands for name in masks)):
+        return False
+    return scores.bias_hides or operands["bias"].shape[-3] == 1  # Padding is the same for every head.
+
+
 def _by_head(array: Array) -> Array:
     return lax.collapse(array, 1, 3)
 
@@ -76,7 +84,8 @@ class Rows:
         if needs_bias(scores, operands):
             masked = Formulas(scores).masked(tile, jnp.zeros(tile["keys"].shape, FLOAT32))
             is_narrow = "bias" in operands and operands["bias"].dtype == scores.layer.compute_dtype
-            return rows._with_bias(_by_head(masked), _FAR_NARROW_BIAS if is_narrow else _FAR_WIDE_BIAS)
+            rows = rows._with_bias(_by_head(masked), _FAR_NARROW_BIAS if is_narrow else _FAR_WIDE_BIAS)
+            return dataclasses.replace(rows, level=None) if may_be_uneven(scores, operands) else rows
         if seen is None or not scores.may_be_faint:
             return rows
         blind = ~seen.any(-1)

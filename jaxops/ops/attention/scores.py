@@ -64,6 +64,7 @@ class Scores:
     # Whether all of a row's scores might be so low that masked keys get weight. Only the data can then say
     # which blocks to skip.
     may_be_faint: bool = True
+    bias_hides: bool = False  # Whether the program is known to have put a mask into the bias.
 
     @property
     def dtype(self) -> np.dtype:

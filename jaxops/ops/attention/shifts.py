@@ -21,7 +21,7 @@ from jaxops.ops.attention.borrowed import on_one_batch_axis
 from jaxops.ops.attention.formulas import capped
 from jaxops.ops.attention.layout import FACTORS, summed_to
 from jaxops.ops.attention.pivot import NO_PIVOT, with_remainder
-from jaxops.ops.attention.rows import Rows, by_query
+from jaxops.ops.attention.rows import Rows, by_query, may_be_uneven
 from jaxops.ops.attention.stages import AttentionForward, AttentionStage
 
 # The stage's operands on one batch axis -> out, lse; or the same with out, lse, dout -> the gradients.
@@ -159,6 +159,22 @@ def _forward(library: Library, shifted: _Shifted, operands: Arrays) -> Arrays:
     )
 
 
+def _with_faint_queries(library: Library, faint: Array, stage: AttentionStage, inputs: Arrays) -> Arrays:
+    """Faint rows' queries go beside the others, against keys of 0, to reach `dkey` but not the scores."""
+    size, value_size = inputs["key"].shape[-1], inputs["value"].shape[-1]
+    beside = {name: jnp.zeros_like(inputs[name]) for name in ("key", "value", "out", "dout")} | {
+        "query": faint
+    }
+    found = library(
+        stage, inputs | {name: jnp.concatenate([inputs[name], x], -1) for name, x in beside.items()}
+    )
+    return found | {
+        "dquery": found["dquery"][..., :size],
+        "dkey": found["dkey"][..., :size].astype(FLOAT32) + found["dkey"][..., size:].astype(FLOAT32),
+        "dvalue": found["dvalue"][..., :value_size],
+    }
+
+
 def _backward(library: Library, shifted: _Shifted, operands: Arrays) -> Arrays:
     stage, rows, dtype = shifted.stage, shifted.rows, shifted.stage.compute_dtype
     remainder = operands["remainder"].astype(FLOAT32) * by_query(operands["unit"])
@@ -170,6 +186,9 @@ def _backward(library: Library, shifted: _Shifted, operands: Arrays) -> Arrays:
         given = rounded_in_float32(out + remainder, dtype)
     dout = operands["dout"].astype(dtype)
     lse = rows.kernel_lse(operands["largest"] - rows.shift - shifted.score_offset + operands["log_sum"])
+    if rows.learning is not None and may_be_uneven(stage.scores, operands):
+        faint = jnp.where(by_query(rows.learning), operands["query"], 0)
+        library = functools.partial(_with_faint_queries, library, faint)
     found = library(stage, shifted.inputs | {"out": given.astype(dtype), "dout": dout, "lse": lse})
     if shifted.pivot is not None:
         # By how much the kernel overstates the gradient of the pivot's score.

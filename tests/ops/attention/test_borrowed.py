@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax.extend.mlir import ir
+from jax.extend.mlir.passmanager import PassManager
+from jax.interpreters import mlir
 
 import jaxops
 from tests.backends.pallas import targets
@@ -232,6 +235,10 @@ def test_splash_attention_lowers_with_one_forward_and_heads_as_they_are(mask):
     case = like({"is_causal": True, "mask": mask}, sizes=(128, 128))
     text = targets.lowered(targets.V5E, case.step(), case.inputs).as_text()
     assert "x256xbf16" not in text
+    # With a dense mask, JAX 0.10 leaves a second forward in, whose results nothing reads.
+    module = ir.Module.parse(text, mlir.make_ir_context())
+    PassManager.parse("builtin.module(canonicalize)", module.context).run(module.operation)
+    text = str(module)
     assert sorted(re.findall(r'kernel_name = "splash_mha_([a-z]+)', text)) == ["dkv", "dq", "fwd"]
 
 

@@ -55,7 +55,13 @@ MASKED = {
 ONLY_FOR_CUDNN = {
     "padded, float16": case({"mask": OF_KEYS, **CAUSAL}, dtype=F16),
     "odd lengths": case({"mask": booleans((3, 1, 37, 51), 0.1), **CAUSAL}, queries=37, keys=51),
+    "odd lengths, no mask": case({}, queries=37, keys=51),
+    "odd lengths, a window": case(WINDOW, queries=51, keys=51),
+    "odd lengths, causal, fewer keys": case(CAUSAL, queries=60, keys=51),
+    "odd lengths, a soft cap": case({"soft_cap": 2.0}, queries=37, keys=51),
+    "odd lengths, lengths": case(LENGTHS, queries=37, keys=51),
     "a bias": case({}, bias=(1, 4, SIZE, SIZE)),
+    "a bias that hides keys, causal": case(CAUSAL, bias=jnp.where(OF_KEYS, 0, -1e30)),
     "a 16-bit bias, causal": case(CAUSAL, bias=normal(9, (3, 4, SIZE, SIZE), BF16)),
     "a bias of the keys": case(LENGTHS, bias=(3, 1, 1, SIZE)),
     "a bias far from 0": case(CAUSAL, bias=jnp.asarray(np.float32(1000 + PLACES * 0.1)[None, None, None])),
@@ -128,6 +134,12 @@ SPELLINGS = {
     "zeroed": lambda z: jax.nn.softmax(z, where=is_seen()),
     "padded queries are zeroed": lambda z: jnp.where(OF_QUERIES, jax.nn.softmax(z), 0),
     "a moderate number is added": lambda z: jax.nn.softmax(z + jnp.where(is_seen(), 0, -1e4)),
+    "added twice": lambda z: jax.nn.softmax(
+        z + jnp.where(np.tri(SIZE), 0, -1e30) + jnp.where(OF_KEYS, 0, -1e30)
+    ),
+    "added twice, with slopes": lambda z: SPELLINGS["added twice"](
+        z + np.float32([1, 2, 3, 4])[:, None, None] * PLACES / 99
+    ),
     "dropout": lambda z: jnp.where(KEPT, jax.nn.softmax(jnp.where(is_seen(), z, -1e30)) / 0.8, 0),
     "dropout, zeroed": lambda z: jnp.where(KEPT, jax.nn.softmax(z, where=is_seen()) / 0.8, 0),
     "halved": lambda z: jax.nn.softmax(z) / 2,
@@ -150,7 +162,7 @@ def assert_as_the_program(name, implementation):
         assert error <= max(5e-3, 1.1 * bar)
 
 
-@pytest.mark.parametrize("name", list(SPELLINGS)[:8])
+@pytest.mark.parametrize("name", list(SPELLINGS)[:10])
 def test_fusion_into_cudnn(name):
     with in_place_of_cudnn():
         assert_as_the_program(name, "cudnn")

@@ -97,6 +97,7 @@ class AttentionCall:
             masking=masks.masking,
             band=masks.band,
             keep_scale=self.keep_scale,
+            bias_hides=masks.bias_hides,
         )
         out_dtype = autocast.product_result(result) if autocast.casts else result.outvars[0].aval.dtype
         op, inputs = completed(scores, inputs, out_dtype=out_dtype)

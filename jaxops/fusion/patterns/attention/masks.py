@@ -46,6 +46,10 @@ class Masks:
         return sum(overlap(each, own) and overlap(each, keys) for each in axes)
 
     @property
+    def bias_hides(self) -> bool:
+        return any((mask := as_penalty(stage)) and mask.fill <= HIDING_BIAS for stage in self.offsets.stages)
+
+    @property
     def terms(self) -> list[Term]:
         return [
             *self.offsets.offset_terms(self.fill),
