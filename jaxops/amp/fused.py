@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxops import dispatch
 from jaxops.amp import lists
-from jaxops.amp.calls import is_left_alone
+from jaxops.amp.blocks import BlockCaster
+from jaxops.amp.calls import Interpret, is_left_alone
 from jaxops.amp.equations import as_operand, product_out_dtype, request_scope
 from jaxops.amp.plan import plan_of
 from jaxops.amp.regions import region_of
@@ -24,7 +25,7 @@ from jaxops.dispatch.sharding import placed_like
 from jaxops.fusion.annotations import Annotations
 from jaxops.fusion.pattern import Match, Miss
 from jaxops.fusion.rewrite import rewritten
-from jaxops.fusion.scopes import fused_scope
+from jaxops.fusion.scopes import Fusion, fused_scope
 from jaxops.ir.jaxprs import Equation, Program
 
 
@@ -73,24 +74,34 @@ def fused(rules: Rules, jaxpr: Any) -> Program:
             return Miss(
                 name, f"the checkpoint's policy saves {name.params['name']!r}, which the op would never store"
             )
-        if _is_saved(rules, match) and (step := _epilogue(match)):
+        if match.source is None and _is_saved(rules, match) and (step := _epilogue(match)):
             return Miss(
                 step,
                 "the checkpoint's policy saves the matmul, which takes less memory without what follows",
             )
         return None
 
-    return rewritten(jaxpr, why_kept, objection, is_left_alone, rules.is_differentiated, rules.backward)
+    return rewritten(
+        jaxpr,
+        why_kept,
+        objection,
+        is_left_alone,
+        rules.is_differentiated,
+        rules.backward,
+        not rules.is_inside_block,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class _MatchAutocast:
     """See `fusion.pattern.Autocast`."""
 
+    interpret: Interpret
     rules: Rules
     match: Match
     operands: Mapping[str, Value]
     annotations: Annotations
+    kinds: Mapping[str, int] | None
 
     @property
     def casts(self) -> bool:
@@ -135,7 +146,12 @@ class _MatchAutocast:
     def product_result(self, product: Equation) -> np.dtype:
         return product_out_dtype(self.rules, product, self.dtype("dot_general"))
 
-    def apply(self, op: dispatch.Op, operands: Arrays) -> Arrays:
+    def caster(self, inputs: Sequence[str], steps: Sequence[Equation]) -> BlockCaster:
+        sources = {name: (self.match.operands[name], self.operands[name].role) for name in inputs}
+        results = list(self.match.results.values())
+        return BlockCaster.of(self.interpret, self.rules, inputs, sources, steps, results)
+
+    def apply(self, op: dispatch.Op, operands: Arrays, saved_bytes: int = 0) -> Arrays:
         assert self.rules.fusion is not None
         if self.rules.has_chains:
             op = dispatch.Op.in_dtype(op, self._result_dtype())
@@ -144,10 +160,11 @@ class _MatchAutocast:
         if self.annotations.op_names:
             op = dataclasses.replace(op, checkpoint_names=tuple(self.annotations.op_names))
         request = next(filter(None, (plan_of(step).request for step in self.match.steps)), None)
-        with (
-            request_scope(request),
-            fused_scope(op.name, self.match.activation, self.match.bias, len(_products(self.match))),
-        ):
+        match = self.match
+        fusion = Fusion(op.name, match.activation, match.bias, 1, match.source or "", saved_bytes)
+        replaced = {"matmuls": len(_products(match))} if self.kinds is None else self.kinds
+        # A block's steps have their own requests.
+        with request_scope(request if self.kinds is None else None), fused_scope(fusion, replaced):
             return dispatch.apply(self.rules.fusion, op, operands)
 
     def _result_dtype(self) -> np.dtype:
@@ -173,7 +190,7 @@ def _rounded_reads(match: Match, operand: str) -> list[Origin]:
     return origins
 
 
-def run_fused(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
+def run_fused(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
     match: Match = eqn.params["match"]
     annotations: Annotations = eqn.params["annotations"]
     operands = dict(zip(match.operands, values, strict=True))
@@ -182,7 +199,9 @@ def run_fused(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Valu
         if len(origins := _rounded_reads(match, name)) == 1:
             arrays[name] = as_operand(rules, value, origins[0])
     arrays = {name: annotations.on_operand(name, array) for name, array in arrays.items()}
-    results = match.run(_MatchAutocast(rules, match, operands, annotations), arrays)
+    results = match.run(
+        _MatchAutocast(interpret, rules, match, operands, annotations, eqn.params["kinds"]), arrays
+    )
     return [
         Value(annotations.on_result(name, placed_like(results[name], var.aval)))
         for name, var in match.results.items()

@@ -42,7 +42,7 @@ def _step(rules: Rules, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
     if (kind := call_kind(eqn)) in _THROUGH:
         return _THROUGH[kind](interpret, rules.inside(eqn), eqn, values)
     if eqn.primitive is fused_p:
-        return run_fused(rules, eqn, values)
+        return run_fused(interpret, rules, eqn, values)
     if eqn.primitive is chain_p:
         return run_chain(interpret, rules, eqn, values)
     if not rules.casts:

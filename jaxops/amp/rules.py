@@ -41,6 +41,8 @@ class Rules:
     # Whether chains have a derivative rule that recomputes them.
     recomputes: bool = True
     is_inside_chain: bool = False
+    # Whether these are the steps of one block of a tiled region.
+    is_inside_block: bool = False
 
     def at(self, eqn: Equation) -> "Rules":
         return (

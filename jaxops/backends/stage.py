@@ -20,9 +20,11 @@ Run = Callable[["Stage", Arrays], Arrays]
 
 
 class Batchable:
-    """How `vmap` can fold a batch into an op or a stage."""
+    """How `vmap` can fold a batch into an op or a stage, and a mesh can share its rows."""
 
     results: tuple[str, ...]
+    # Whether a mesh axis that splits only what it needs whole splits its rows, so that no work is repeated.
+    spreads_rows: ClassVar[bool] = False
 
     def batch_axis(self, name: str) -> int | None:
         """Where an operand or result can take one more batch dimension, if it can."""
@@ -46,6 +48,8 @@ class Stage(Batchable, abc.ABC):
     listed_as: ClassVar[str | None] = None
     # Whether its XLA kernels loop over blocks, which must then be cut from each device's shard.
     runs_in_blocks: ClassVar[bool] = False
+    # Whether its reference runs other stages, which `explain` then lists too.
+    calls_ops: ClassVar[bool] = False
     result_dtypes: tuple[tuple[str, np.dtype], ...]
 
     @abc.abstractmethod

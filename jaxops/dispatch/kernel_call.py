@@ -132,6 +132,7 @@ def _lower_partitioned(ctx: Any, values: Sequence[Any], call: KernelCall, choice
         mapped_labels(labels, call.maps, operands),
         finest_mesh(site.shards),
         site.platform,
+        call.stage.spreads_rows,
     )
     values = mlir.lower_fun(for_sending)(ctx.replace(avals_out=avals), *values)
     return partitioner.lower(ctx, values, f"{call.stage!r} {mesh.abstract_device}")

@@ -43,7 +43,9 @@ class OpCall:
         if mesh := explicit_mesh(arrays):
             rounded = {name: self.op.compute_dtype for name in operands if self.op.rounds(name)}
             labels = self._labels(operands)
-            results = on_local_shards(self._on_shards, mesh, labels, operands, self.op.results, rounded)
+            results = on_local_shards(
+                self._on_shards, mesh, labels, operands, self.op.results, rounded, self.op.spreads_rows
+            )
         else:
             results = self._on_shards(operands, {})
         return [results[name] for name in self.op.results]

@@ -10,7 +10,7 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,10 +19,11 @@ from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, S
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxops.backends.shards import AxisLabels, MeshAxes, Shapes, Shards
+from jaxops.backends.shards import AxisLabels, MeshAxes, Shapes, Shards, with_spare_axes
 from jaxops.backends.stage import Arrays
 from jaxops.base import compat
 from jaxops.base.version import __version__
+from jaxops.ir.walk import walk
 
 Assignment = Mapping[Hashable, MeshAxes]
 
@@ -67,6 +68,13 @@ def _axes_of(sharding: Any, mesh: AbstractMesh, rank: int) -> list[MeshAxes]:
     return [tuple(axis for step, axis in sorted(each, reverse=True) if step) for each in steps] or [()] * rank
 
 
+def _unprinted(jaxpr: Any) -> Iterator[Any]:
+    """What a jaxpr's text leaves out: its constants, and the static arguments of our calls."""
+    for each in (jaxpr, *(param for visit in walk(jaxpr) for param in visit.eqn.params.values())):
+        yield from (hashlib.sha256(np.asarray(x).tobytes()).hexdigest() for x in getattr(each, "consts", ()))
+        yield from [vars(each)] if dataclasses.is_dataclass(each) else ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Partitioner:
     """Axes with one label may differ in size, as heads of queries and keys do, if one divides the other."""
@@ -77,6 +85,7 @@ class Partitioner:
     labels: AxisLabels
     mesh: AbstractMesh
     platform: str
+    spreads_rows: bool = False  # As in a stage.
     # The compiler asks once for each layer.
     _programs: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
@@ -134,15 +143,19 @@ class Partitioner:
     def _assignment(self, shardings: Mapping[str, Any]) -> Assignment:
         """First come, first served, in the order of the labels."""
         assigned: dict[Hashable, MeshAxes] = {}
+        used: list[str] = []
         for name in (name for name in self.labels if name in shardings):
             dimensions = self._dimensions(name)
             given = _axes_of(shardings[name], self.mesh, len(dimensions))
+            used += itertools.chain(*given)
             for (label, _), axes in zip(dimensions, given, strict=True):
                 taken = set(itertools.chain(*assigned.values()))
                 free = tuple(axis for axis in axes if axis not in taken)
                 if label not in (None, *assigned) and (free := self._dividing(free, self._sizes(label))):
                     assigned[label] = free
-        return assigned
+        return with_spare_axes(
+            assigned, used if self.spreads_rows else (), self.labels, self._shapes, self.mesh.shape
+        )
 
     def _split(self, name: str, assigned: Assignment) -> list[MeshAxes]:
         return [self._dividing(assigned.get(label, ()), {size}) for label, size in self._dimensions(name)]
@@ -186,7 +199,9 @@ class Partitioner:
 
     def lower(self, ctx: Any, values: Sequence[Any], identity: str) -> Sequence[Any]:
         """The compilation cache sees no more of the device's program than this digest."""
-        program = re.sub(r"0x[0-9a-f]+", "", f"{identity} {self._traced({})}")
+        program = re.sub(
+            r"0x[0-9a-f]+", "", f"{identity} {(jaxpr := self._traced({}))} {list(_unprinted(jaxpr))}"
+        )
         text = f"{__version__} {self.platform} {self.mesh.size} {dict(self.labels)} {program}"
         digest = hashlib.sha256(text.encode()).hexdigest()
         return compat.partitioned_call(ctx, values, digest, self._rule(), self._partition)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxops.backends.shards import AxisLabels
+from jaxops.backends.shards import AxisLabels, with_spare_axes
 from jaxops.backends.stage import Arrays
 from jaxops.base import compat
 from jaxops.base.dtypes import BFLOAT16
@@ -121,6 +121,7 @@ def on_local_shards(
     operands: Arrays,
     results: Iterable[str],
     rounded: Mapping[str, Any],
+    spreads_rows: bool,
 ) -> Arrays:
     """Calls `function(shards, the mesh axes of each sharded label)` under `shard_map`.
 
@@ -130,6 +131,10 @@ def on_local_shards(
     if not axis_names:
         return function(operands, {})
     assigned = _assign(labels, operands)
+    if spreads_rows:
+        used = [jax.typeof(operand).sharding.spec.partitions for operand in operands.values()]
+        shapes = {name: operand.shape for name, operand in operands.items()}
+        assigned = with_spare_axes(assigned, jax.tree.leaves(used), labels, shapes, mesh.shape)
     final = specs = {name: PartitionSpec(*map(assigned.get, axes)) for name, axes in labels.items()}
     if mesh.auto_axes:  # XLA's partitioner then fails on a sum over an axis of size 1.
         real = {

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jaxops.amp import lists
 from jaxops.amp.verdicts import reason_in
 from jaxops.backends import devices
 from jaxops.base import validate
-from jaxops.dispatch.kernel_call import kernel_p
+from jaxops.dispatch.kernel_call import kernel_p, reference_jaxpr
 from jaxops.dispatch.site import Site
 from jaxops.explain.flops import flops_of
 from jaxops.explain.fusions import coverage, fusions, listed, near_misses
@@ -52,12 +52,23 @@ def _dtype(eqn: JaxprEqn) -> str:
     return next((dtype.name for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)), "other")
 
 
+def _with_inner_kernels(visits: Iterable[Visit]) -> Iterator[Visit]:
+    """Those that a kernel runs in each block count once."""
+    for visit in visits:
+        yield visit
+        if (eqn := visit.eqn).primitive is kernel_p and eqn.params["call"].stage.calls_ops:
+            with eqn.ctx.manager:
+                jaxpr = reference_jaxpr(eqn.params["call"], *(var.aval for var in eqn.invars)).jaxpr
+            live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+            yield from walk(live, callers=visit.path)
+
+
 def _rows(visits: Sequence[Visit], platform: str) -> tuple[Row, ...]:
     device_count = max((_devices(visit.eqn) for visit in visits), default=1)
     counts: dict[tuple[str, str, str], collections.Counter[str]] = collections.defaultdict(
         collections.Counter
     )
-    for visit in visits:
+    for visit in _with_inner_kernels(visits):
         if inner_jaxprs(eqn := visit.eqn):
             continue
         key = (

@@ -11,7 +11,8 @@ from jaxops.base.sources import user_line
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.op_call import op_p
 from jaxops.explain.report import Coverage
-from jaxops.fusion.scopes import Fusion, Left, NearMiss, fusion_at, left_at, near_misses_at
+from jaxops.fusion.patterns.tiling.pattern import TILED
+from jaxops.fusion.scopes import Fusion, Left, NearMiss, Replaced, fusion_at, left_at, near_misses_at
 from jaxops.ir.calls import Call, body_of, inner_jaxprs, is_call
 from jaxops.ir.jaxprs import Equation
 from jaxops.ir.walk import Visit, contains, walk
@@ -39,19 +40,24 @@ def _runs_an_op(eqn: Equation) -> bool:
     return eqn.primitive is op_p
 
 
-def fusions(visits: Iterable[Visit]) -> dict[tuple[Fusion, int], int]:
-    """The calls of each kind, with its number of matmuls.
+def fusions(visits: Iterable[Visit]) -> dict[tuple[Fusion, Replaced], int]:
+    """The calls of each kind, with what each replaced.
 
     One call shows in the forward, in a checkpoint's recomputation and in the backward, but counts once.
     """
-    counts: dict[tuple[Fusion, int], collections.Counter[Any]] = collections.defaultdict(collections.Counter)
+    counts: dict[tuple[Fusion, Replaced], collections.Counter[Any]] = collections.defaultdict(
+        collections.Counter
+    )
     for visit in visits:
         if (call := fusion_at(visit.eqn)) and _runs_an_op(visit.eqn):
+            fusion, replaced = call
+            if fusion.op == TILED and not fusion.source:
+                call = dataclasses.replace(fusion, source=user_line(visit.tracebacks) or "unknown"), replaced
             counts[call][_pass_of(visit)] += visit.repeats
     return {call: max(each.values()) for call, each in counts.items()}
 
 
-def listed(calls: dict[tuple[Fusion, int], int]) -> tuple[Fusion, ...]:
+def listed(calls: dict[tuple[Fusion, Replaced], int]) -> tuple[Fusion, ...]:
     counts = collections.Counter[Fusion]()
     for (fusion, _), count in calls.items():
         counts[fusion] += count
@@ -73,17 +79,17 @@ def _left_alone(jaxpr: Any) -> collections.Counter[str]:
     return counts
 
 
-def coverage(jaxpr: Any, calls: dict[tuple[Fusion, int], int]) -> tuple[Coverage, ...]:
+def coverage(jaxpr: Any, calls: dict[tuple[Fusion, Replaced], int]) -> tuple[Coverage, ...]:
     """Nothing, if the function has nothing that `fuse=True` looked at."""
     fused, left = collections.Counter[str](), _left_alone(jaxpr)
-    for (fusion, matmuls), count in calls.items():
-        fused.update({_KINDS.get(fusion.op, ""): count, "matmuls": count * matmuls})
+    for (fusion, replaced), count in calls.items():
+        fused.update({_KINDS.get(fusion.op, ""): count} | {kind: count * each for kind, each in replaced})
     kinds = [
         "attention",
         "losses",
         "norms",
         "matmuls",
-        *(["other softmaxes"] if left["other softmaxes"] else []),
+        *(["other softmaxes"] if (fused + left)["other softmaxes"] else []),
     ]
     return tuple(Coverage(kind, fused[kind], fused[kind] + left[kind]) for kind in kinds if calls or left)
 

@@ -2,15 +2,14 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jaxops.base import compat
-from jaxops.base.sources import user_line
 from jaxops.fusion import patterns
 from jaxops.fusion.matcher import Found
 from jaxops.fusion.scopes import NearMiss
-from jaxops.fusion.sites import PRODUCTS, Occurrence, site_at, why_left
+from jaxops.fusion.sites import PRODUCTS, Occurrence, line_of, site_at, why_left
 from jaxops.ir.cache import JaxprCache
 from jaxops.ir.calls import Call, call_kind, inner_jaxprs, is_call, trips
 from jaxops.ir.graph import Graph
@@ -31,11 +30,6 @@ class Account:
     kind: str | None = None  # If it counts in the summary.
     primitive: str = ""
     calls: int = 1
-
-
-def line_of(graph: Graph, eqn: Equation) -> str:
-    calls = (call.eqn for call in reversed(graph.enclosing(eqn)))
-    return user_line([each.source_info.traceback for each in (eqn, *calls)])
 
 
 def _primitive(graph: Graph, site: Occurrence) -> str:
@@ -61,6 +55,16 @@ def sites_inside(call: Equation, is_opaque: Callable[[Any], bool]) -> Counted:
     bodies = inner_jaxprs(call) if call_kind(call) else ()
     counts = sum((_inner_sites.get(body, None, lambda body=body: count(body)) for body in bodies), Counted())  # type: ignore[misc]
     return collections.Counter({key: calls * trips(call) for key, calls in counts.items()})
+
+
+def kinds_among(graph: Graph, steps: Iterable[Equation], is_opaque: Callable[[Any], bool]) -> dict[str, int]:
+    """How many of each kind in the summary these steps hold."""
+    counts = collections.Counter[str]()
+    for eqn in steps:
+        counts.update([site.kind] if (site := site_at(graph, eqn)) else ())
+        for (kind, *_), calls in sites_inside(eqn, is_opaque).items():
+            counts[kind] += calls
+    return dict(counts)
 
 
 def why_shut(graph: Graph, call: Equation) -> str | None:

@@ -1,11 +1,11 @@
 """Chooses among the patterns' matches, and refuses those that would change the program or repeat its work."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxops.fusion.annotations import Annotations, annotations_of
-from jaxops.fusion.pattern import Match, Miss, Pattern
+from jaxops.fusion.pattern import Match, Miss, Pattern, SecondTier
 from jaxops.ir.graph import Graph, UnlikeError
 from jaxops.ir.jaxprs import Equation, Var, variables
 
@@ -83,31 +83,53 @@ def _candidates(graph: Graph, pattern: Pattern, end: Equation) -> Iterator[Match
         yield Miss(error.at, str(error))
 
 
-def _try_at(graph: Graph, found: Found, pattern: Pattern, end: Equation, objection: Objection) -> None:
+def _take_first(
+    graph: Graph,
+    found: Found,
+    op: str,
+    end: Equation,
+    candidates: Iterable[Match | Miss],
+    objection: Objection,
+) -> None:
     """Notes the first candidate that is accepted, or else the first miss."""
     first = None
-    for candidate in _candidates(graph, pattern, end):
+    for candidate in candidates:
         if isinstance(candidate, Miss):
             first = first or candidate
         elif not any(step in found.owners for step in candidate.steps):
             if not (miss := _refusal(graph, found, candidate)):
                 annotations = annotations_of(graph, candidate)
                 if not (miss := objection(candidate, annotations)):
-                    found.matches[candidate] = Accepted(pattern.op, end, annotations)
+                    found.matches[candidate] = Accepted(op, end, annotations)
                     found.owners.update(dict.fromkeys(candidate.steps, candidate))
                     found.operands.update(variables(candidate.operands.values()))
                     return
             first = first or (None if candidate.is_optional else miss)
     if first:
-        found.refused.append(Refused(pattern.op, end, first))
+        found.refused.append(Refused(op, end, first))
 
 
-def find_matches(graph: Graph, patterns: Sequence[Pattern], objection: Objection) -> Found:
+def _with_ops(graph: Graph, found: Found, patterns: Sequence[Pattern], objection: Objection) -> Found:
     """An earlier pattern wins. Each goes from the last equation to the first, so its longest match wins."""
-    found = Found()
     for pattern in patterns:
         for end in reversed(graph.equations):
             is_asked = end.primitive.name in pattern.primitives if pattern.primitives else end.outvars
             if is_asked and end not in found.owners:
-                _try_at(graph, found, pattern, end, objection)
+                _take_first(graph, found, pattern.op, end, _candidates(graph, pattern, end), objection)
+    return found
+
+
+def find_matches(
+    graph: Graph, patterns: Sequence[Pattern], tier: SecondTier | None, objection: Objection
+) -> Found:
+    """The second tier sees what the ops have matched. If it takes some of their steps, they look again."""
+    found, second = _with_ops(graph, Found(), patterns, objection), Found()
+    ops = {step: found.matches[match].op for step, match in found.owners.items()}
+    for start, candidates in tier.find(graph, ops, tier.least_elements) if tier else ():
+        assert tier
+        _take_first(graph, second, tier.op, start, candidates, objection)
+        ops.update(dict.fromkeys(second.owners, tier.op))
+    if second.matches:
+        return _with_ops(graph, second, patterns, objection)
+    found.refused += second.refused
     return found

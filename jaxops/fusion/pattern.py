@@ -15,6 +15,17 @@ from jaxops.ir.jaxprs import Equation, Var, variables
 from jaxops.ir.terms import Bindings, Term
 
 
+class Caster(Protocol):
+    """Runs other spellings of a match's steps as its autocast would. Equal ones do the same."""
+
+    @property
+    def rounded(self) -> tuple[str, ...]:
+        """The operands that only products read, in the compute dtype."""
+
+    def __call__(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+        """The jaxpr starts with the match's operands and with its results."""
+
+
 class Autocast(Protocol):
     """The autocast that is running one match."""
 
@@ -52,7 +63,10 @@ class Autocast(Protocol):
     def product_result(self, product: Equation) -> np.dtype:
         """The dtype that this `dot_general` would give without fusion."""
 
-    def apply(self, op: Op, operands: Arrays) -> Arrays:
+    def caster(self, inputs: Sequence[str], steps: Sequence[Equation]) -> Caster:
+        """For jaxprs that take these operands, and do what these steps do."""
+
+    def apply(self, op: Op, operands: Arrays, saved_bytes: int = 0) -> Arrays:
         """Runs the op under the user's `config`, and has `explain` count it."""
 
 
@@ -83,6 +97,7 @@ class Match:
     # For `explain`.
     activation: str | None = None
     bias: bool = False
+    source: str | None = None  # If each line is listed apart. It is empty inside a library's function.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +117,16 @@ class Pattern:
     # JAX's functions with a `custom_jvp` that the graph should show the inside of. Each takes one matrix.
     looks_into: tuple[Unary, ...] = ()
     primitives: tuple[str, ...] = ()  # If it has any, it is asked only about their equations.
+
+
+@dataclasses.dataclass(frozen=True)
+class SecondTier:
+    """For what the patterns leave."""
+
+    op: str
+    # Given the op that has each step and `least_elements`, the first step of each region, with its candidates.
+    find: Callable[[Graph, Mapping[Equation, str], int], Iterable[tuple[Equation, Iterable[Match | Miss]]]]
+    least_elements: int  # Of a value that starts a region.
 
 
 def with_terms(

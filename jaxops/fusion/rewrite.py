@@ -9,21 +9,21 @@ from typing import Any, TypeVar
 from jax.extend.core import Primitive
 
 from jaxops.fusion import patterns
-from jaxops.fusion.accounts import Account, accounts, sites_inside, why_shut
+from jaxops.fusion.accounts import Account, accounts, kinds_among, sites_inside, why_shut
 from jaxops.fusion.matcher import Found, Objection, Refused, find_matches
 from jaxops.fusion.order import with_replacements
-from jaxops.fusion.pattern import Match, Miss
+from jaxops.fusion.pattern import Match, Miss, SecondTier
 from jaxops.fusion.scopes import Left, marked
 from jaxops.fusion.sinking import with_constants_inside
 from jaxops.ir.calls import Call, body_of, call_kind, inner_jaxprs, is_call
 from jaxops.ir.graph import Graph
-from jaxops.ir.jaxprs import Equation, Program, Var, live_equations, opened
+from jaxops.ir.jaxprs import Equation, Program, Var, element_count, live_equations, opened
 from jaxops.ir.nesting import NestedCall
 from jaxops.ir.softmax.finding import Purpose, softmax_at
 from jaxops.ir.walk import contains
 
 Placed = TypeVar("Placed", bound=Match | Account)
-# Only autocast's interpreter sees it. Its parameters are the match and its annotations.
+# Only autocast's interpreter sees it. Its parameters are the match, its annotations, and what a region holds.
 fused_p = Primitive("jaxops_fused")
 
 
@@ -70,34 +70,55 @@ def _placed_here(graph: Graph, found: Found, items: Iterable[Placed]) -> tuple[l
     return here, inlined
 
 
-def _fused(found: Found, match: Match) -> Equation:
-    annotations = found.matches[match].annotations
+def _fused(graph: Graph, found: Found, match: Match, is_opaque: Callable[[Any], bool]) -> Equation:
+    op, _, annotations = found.matches[match]
     return match.steps[-1].replace(
         primitive=fused_p,
         invars=list(annotations.operands.values()),
         outvars=list(match.results.values()),
-        params={"match": match, "annotations": annotations},
+        params={
+            "match": match,
+            "annotations": annotations,
+            "kinds": kinds_among(graph, match.steps, is_opaque) if op == patterns.TILING.op else None,
+        },
     )
 
 
-def _read(read_with: Callable[..., Graph], objection: Objection) -> tuple[Graph, Found]:
-    """A loss may need the last product of a call. That moves out only if the loss then fuses."""
+def _read(
+    read_with: Callable[..., Graph], tier: SecondTier | None, objection: Objection
+) -> tuple[Graph, Found]:
+    """A loss may need the last product of a call. That moves out only if the loss then fuses, or is tiled."""
     graph = read_with()
-    found = find_matches(graph, patterns.PATTERNS, objection)
+    found = find_matches(graph, patterns.PATTERNS, tier, objection)
     softmaxes = (graph.analysis(softmax_at, each.end) for each in found.refused)
     calls = [each.call for each in softmaxes if each and each.call and each.purpose is Purpose.LOSS]
+    calls += [
+        (eqn, var)
+        for eqn in graph.equations
+        if tier and call_kind(eqn)
+        for var in eqn.outvars
+        if element_count(var) >= tier.least_elements
+        and var not in graph.outputs
+        and _is_new_in_shape(var, eqn)
+    ]
     if peeled := [
         (body_of(call), call.outvars.index(var))
         for call, var in calls
         if is_call(call, Call.JIT | Call.CHECKPOINT)
     ]:
-        again = find_matches(other := read_with(peeled), patterns.PATTERNS, objection)
+        again = find_matches(other := read_with(peeled), patterns.PATTERNS, tier, objection)
         before, after = (
-            sum(each.op == "linear_cross_entropy" for each in one.matches.values()) for one in (found, again)
+            sum(each.op in ("linear_cross_entropy", patterns.TILING.op) for each in one.matches.values())
+            for one in (found, again)
         )
         if after > before:
             return other, again
     return graph, found
+
+
+def _is_new_in_shape(result: Var, call: Equation) -> bool:
+    """A layer gives an array like one that it takes."""
+    return all(var.aval.shape != result.aval.shape for var in call.invars if hasattr(var.aval, "shape"))
 
 
 def _with_accounts(
@@ -123,14 +144,17 @@ def rewritten(
     is_opaque: Callable[[Any], bool],
     is_differentiated: bool = False,
     is_backward: bool = False,
+    tiles: bool = True,
 ) -> Program:
-    """`why_kept` and `is_opaque` are as in `Graph`. The last two say whether `grad` made the jaxpr."""
+    """`why_kept` and `is_opaque` are as in `Graph`. The next two say whether `grad` made the jaxpr."""
     read_with = functools.partial(Graph, jaxpr, patterns.looked_into(), why_kept, is_opaque)
-    graph, found = _read(read_with, objection)
+    graph, found = _read(
+        read_with, patterns.TILING if tiles and not (is_differentiated or is_backward) else None, objection
+    )
     while True:
         told = () if is_backward else accounts(graph, found, is_opaque, is_differentiated)
         here, inlined = _placed_here(graph, found, [*found.matches, *told])
-        fused = {match: _fused(found, match) for match in here if isinstance(match, Match)}
+        fused = {match: _fused(graph, found, match, is_opaque) for match in here if isinstance(match, Match)}
         written = [
             each
             for eqn in graph.nesting.equations(inlined.__contains__)

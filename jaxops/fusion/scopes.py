@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
@@ -17,12 +17,23 @@ _FUSED, _NEAR_MISS, _LEFT = "jaxops_fused?", "jaxops_near_miss?", "jaxops_left?"
 
 @dataclasses.dataclass(frozen=True)
 class Fusion:
-    """How often autocast put one of our ops in place of a pattern."""
+    """How often autocast put one of our ops in place of a pattern.
+
+    A region that runs in blocks is "tiled". Its `source` ends in the "file.py:line" of its first matmul.
+    `saved_bytes` is the size of its large matmuls' results as the program has them, less one block's, for
+    each call. Plain code stores several arrays of that size.
+    """
 
     op: str
     activation: str | None
     bias: bool
     calls: int
+    source: str = ""
+    saved_bytes: int = 0
+
+
+# For each kind in the summary, how many one call replaced.
+Replaced = tuple[tuple[str, int], ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,20 +59,20 @@ def _fields(eqn: Equation, prefix: str) -> list[dict[str, str]]:
     return [dict(parse_qsl(query, keep_blank_values=True)) for query in queries]
 
 
-def fused_scope(
-    op: str, activation: str | None, has_bias: bool, matmuls: int
-) -> contextlib.AbstractContextManager[None]:
-    fields = {"op": op, "activation": activation or "", "bias": "yes" if has_bias else "", "matmuls": matmuls}
-    return jax.named_scope(_FUSED + urlencode(fields))
+def fused_scope(fusion: Fusion, replaced: Mapping[str, int]) -> contextlib.AbstractContextManager[None]:
+    fields = {name: value for name, value in dataclasses.asdict(fusion).items() if value and name != "calls"}
+    return jax.named_scope(_FUSED + urlencode(fields | dict(replaced)))
 
 
-def fusion_at(eqn: Equation) -> tuple[Fusion, int] | None:
-    """The one call whose scope the equation is in, if any, and how many matmuls that replaced."""
-    calls = (
-        (Fusion(each["op"], each["activation"] or None, bool(each["bias"]), 1), int(each["matmuls"]))
-        for each in _fields(eqn, _FUSED)
-    )
-    return next(calls, None)
+def fusion_at(eqn: Equation) -> tuple[Fusion, Replaced] | None:
+    """The one call whose scope the equation is in, if any."""
+    for each in _fields(eqn, _FUSED):
+        op, activation, source = each.pop("op"), each.pop("activation", None), each.pop("source", "")
+        fusion = Fusion(
+            op, activation, bool(each.pop("bias", "")), 1, source, int(each.pop("saved_bytes", 0))
+        )
+        return fusion, tuple((kind, int(count)) for kind, count in each.items())
+    return None
 
 
 def marked(eqn: Equation, misses: Iterable[NearMiss], left: Iterable[Left]) -> Equation:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from jaxops.base.sources import user_line
 from jaxops.fusion.pattern import Match, Miss
 from jaxops.ir.calls import Call, is_call
 from jaxops.ir.graph import Graph, UnlikeError
@@ -22,6 +23,11 @@ class Occurrence(NamedTuple):
     kind: str  # As the summary has it.
     op: str
     steps: tuple[Equation, ...]  # The first is where its pattern looks for it.
+
+
+def line_of(graph: Graph, eqn: Equation) -> str:
+    calls = (call.eqn for call in reversed(graph.enclosing(eqn)))
+    return user_line([each.source_info.traceback for each in (eqn, *calls)])
 
 
 def site_at(graph: Graph, eqn: Equation) -> Occurrence | None:

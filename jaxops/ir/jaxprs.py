@@ -1,5 +1,6 @@
 """Reading a jaxpr, and evaluating it with a say in each equation."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -149,6 +150,7 @@ def evaluate(
     step: Callable[[JaxprEqn, list[T]], Sequence[T]],
     from_literal: Callable[[Any], T] = lambda value: value,
     from_const: Callable[[Any], T] = lambda value: value,
+    keeps_mesh: bool = True,
 ) -> list[T]:
     """Takes an open or closed jaxpr. Names, source lines and the mesh carry over to what `step` emits."""
     consts, jaxpr = getattr(jaxpr, "consts", ()), opened(jaxpr)
@@ -161,7 +163,8 @@ def evaluate(
 
     for eqn in jaxpr.eqns:
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+        context = eqn.ctx.manager if keeps_mesh else contextlib.nullcontext()
+        with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), context:
             known.update(zip(eqn.outvars, step(eqn, [read(var) for var in eqn.invars]), strict=True))
         # Outside jit these are real arrays.
         for var in eqn.invars:

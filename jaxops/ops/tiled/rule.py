@@ -1,0 +1,82 @@
+"""The forward and backward of a tiled function. It saves its operands, and nothing of its large values."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from jax import lax
+
+from jaxops.backends.stage import Arrays
+from jaxops.base.dtypes import FLOAT32
+from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
+from jaxops.ops.tiled.extremes import differentiable_over_devices
+from jaxops.ops.tiled.stages import TiledBackward, TiledForward, wide
+from jaxops.ops.tiled.work import Rowwise, ties_of
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tiled(Op):
+    """If there is a `total`, the forward computes its gradients while it has each block.
+
+    Should another result have a cotangent too, the backward runs the blocks again, and JAX drops that work.
+    """
+
+    name = "tiled"
+    reads_exactly = spreads_rows = True
+    out_dtype_is_explicit: bool = True
+    work: Rowwise
+
+    @classmethod
+    def of(cls, work: Rowwise) -> "Tiled":
+        return cls(work=work, results=(*dict(work.dtypes), *map(ties_of, work.extremes)))
+
+    def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
+        work = self.work
+        early = {
+            f"d{name}": wide(x.dtype) for name, x in operands.items() if work.total and name in perturbed
+        }
+        dtypes = dict.fromkeys(self.results, FLOAT32) | dict(work.dtypes) | early
+        recomputes = bool(perturbed and not early)
+        found = run(
+            TiledForward(work=work, recomputes=recomputes, result_dtypes=tuple(dtypes.items())), operands
+        )
+        return {name: found[name] for name in self.results}, operands | {name: found[name] for name in early}
+
+    def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Wanted) -> Arrays:
+        work = self.work
+        if list(cotangents) == [work.total]:
+            (scale,) = cotangents.values()
+            return {name: (each := saved[f"d{name}"]) * scale.astype(each.dtype) for name in wanted}
+        operands = {name: saved[name] for name, _ in work.labelled if name in saved}
+        stage = TiledBackward(
+            work=work, recomputes=True, result_dtypes=gradient_dtypes(wanted, tuple(operands))
+        )
+        return by_operand(run(stage, operands | {f"d{name}": each for name, each in cotangents.items()}))
+
+    def in_loop(self) -> Op:
+        return dataclasses.replace(self, work=dataclasses.replace(self.work, total=None))
+
+    @property
+    def compute_dtype(self) -> Any:
+        return self.work.compute_dtype
+
+    def rounds(self, operand: str) -> bool:
+        return operand in self.work.rounded
+
+    def batch_axis(self, name: str) -> None:
+        return None
+
+    def labels(self, shapes: Shapes) -> AxisLabels:
+        return {name: axes for name, axes in self.work.labels.items() if name in (*shapes, *self.results)}
+
+    def on_shards(
+        self, call: Callable[[Op, Arrays], Arrays], operands: Arrays, mesh_axes: Mapping[Hashable, Any]
+    ) -> Arrays:
+        found = dict(call(self, operands))
+        for name, end in self.work.ends:
+            if axes := self.work.split_along(name, mesh_axes):
+                if name in self.work.extremes:
+                    found[name] = differentiable_over_devices(end, found[name], found[ties_of(name)], axes)
+                    name = ties_of(name)
+                found[name] = lax.psum(found[name], axes)
+        return found
