@@ -11,6 +11,7 @@ import llama
 from jax import Array, P, lax
 
 import jaxops
+from bench.zoo import post_training
 from bench.zoo.llama_variants import Llama, fully_sharded
 
 Loss = Callable[[Any, Any], Array]
@@ -115,6 +116,10 @@ def linen_model(batch: int, length: int, **options: Any) -> Model:
     return Model(functools.partial(loss, module), params, tokens, expert)
 
 
+def tiled_region(name: str, length: int = 2048, width: int = 512, classes: int = 32000) -> Model:
+    return Model(*post_training.region(name, 1, length, width, classes, as_shapes=True))
+
+
 MODELS: dict[str, Callable[[], Model]] = {
     "llama": llama_model,
     "llama-padded": functools.partial(llama_model, masks="padded"),
@@ -133,4 +138,5 @@ MODELS: dict[str, Callable[[], Model]] = {
     "mlps": functools.partial(gated_mlps, False),
     "residual-mlps": functools.partial(gated_mlps, True),
     "convolutions": residual_blocks,
+    **{name: functools.partial(tiled_region, name) for name in post_training.REGIONS},
 }

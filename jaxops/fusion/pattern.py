@@ -124,7 +124,7 @@ class SecondTier:
     """For what the patterns leave."""
 
     op: str
-    # Given the op that has each step and `least_elements`, the first step of each region, with its candidates.
+    # From the op that has each step, and `least_elements`, to each region's first step and its candidates.
     find: Callable[[Graph, Mapping[Equation, str], int], Iterable[tuple[Equation, Iterable[Match | Miss]]]]
     least_elements: int  # Of a value that starts a region.
 

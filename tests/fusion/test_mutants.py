@@ -11,6 +11,7 @@ import jaxops
 from jaxops.fusion.patterns import PATTERNS
 from jaxops.ops.specs.float64 import f64
 from tests.fusion.mutants.programs import Program
+from tests.fusion.mutants.regions import REGIONS
 from tests.fusion.support import fusing
 
 # A float32 policy changes no dtype, so any difference is the fusion's.
@@ -24,7 +25,24 @@ def pytest_generate_tests(metafunc):
 
 @pytest.mark.long
 def test_results_and_gradients_are_kept(seed):
-    program = Program(seed)
+    assert_kept(Program(seed), seed)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("small_tiles")
+def test_tiling_keeps_results_and_gradients(seed):
+    assert_kept(Program(seed, REGIONS), seed)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("small_tiles")
+def test_many_regions_are_tiled_and_many_are_not():
+    programs = [Program(seed, REGIONS) for seed in range(60)]
+    reports = [jaxops.explain(program.function(in_float32))(*program.inputs) for program in programs]
+    assert 25 <= sum(any(fusion.op == "tiled" for fusion in report.fused) for report in reports) < 55
+
+
+def assert_kept(program, seed):
     # XLA may compute an array twice, once with an FMA. Its maximum then has a gradient of NaN.
     jit = functools.partial(jax.jit, compiler_options={"xla_disable_hlo_passes": "fusion"})
     got, wanted = (jit(step)(*program.inputs) for step in (program.step(in_float32), program.step()))

@@ -62,8 +62,8 @@ def _mapped(rng, count):
 
 
 class Program:
-    def __init__(self, seed):
-        self._seed, self.spelling = seed, SPELLINGS[seed % len(SPELLINGS)]
+    def __init__(self, seed, spellings=SPELLINGS):
+        self._seed, self.spelling = seed, spellings[seed % len(spellings)]
         draw, rng = Draw(seed), np.random.default_rng([seed, 2])
         jax.eval_shape(lambda: self.spelling(draw))
         order = rng.choice([*MAPS, _checkpointed], 4, replace=False, p=[0.2, 0.2, 0.45, 0.15])

@@ -83,7 +83,7 @@ def _extremes(region: RowRegion) -> dict[str, Var]:
 
 def _reshaped(array: Array, shape: Sequence[int], spec: P) -> Array:
     mesh = explicit_mesh([array])
-    sharding = mesh and jax.NamedSharding(mesh, spec)
+    sharding = jax.NamedSharding(mesh, spec) if mesh else None
     return array if tuple(shape) == array.shape else lax.reshape(array, shape, out_sharding=sharding)
 
 

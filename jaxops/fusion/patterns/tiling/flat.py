@@ -29,8 +29,10 @@ def is_inexact(var: Var) -> bool:
 
 
 def is_understood(eqn: Equation) -> bool:
-    """A call is, until its inside shows otherwise."""
-    return eqn.primitive.name in KNOWN or is_call(eqn, _INLINED | Call.CUSTOM_RULE)
+    """With all that it calls, apart from derivative rules."""
+    if not is_call(eqn, _INLINED | Call.CUSTOM_RULE):
+        return eqn.primitive.name in KNOWN
+    return all(map(is_understood, opened(body_of(eqn)).eqns))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -115,7 +117,7 @@ class Flat:
             if (rule := self.rules.get(eqn)) is None:
                 return eqn.primitive, tuple(eqn.params.items())
             function = is_jaxs(self.blamed[eqn])
-            return (function, rule.body.signature(is_jaxs)) if function else rule
+            return (function, rule.body.signature(is_jaxs)) if function else tuple(rule.call.params.items())
 
         steps = (
             (identity(eqn), atoms([*eqn.invars, *eqn.outvars]), eqn.source_info.name_stack)
@@ -157,13 +159,13 @@ class Flattening:
         """Gives the step's results. Of its scopes it keeps only ours, which autocast reads."""
         name = eqn.primitive.name
         scopes = [*scopes, *(each for each in compat.scope_names(eqn) if each.startswith("jaxops_"))]
-        if name in PASSING or name == "optimization_barrier":
+        if name in PASSING:
             return list(inputs)
         if is_call(eqn, _INLINED):
             return self.add_jaxpr(body_of(eqn), inputs, blamed, scopes)
         if eqn.effects:
             raise UnlikeError(blamed, f"{name} has side effects")
-        if not is_understood(eqn):
+        if name not in KNOWN and not is_call(eqn, Call.CUSTOM_RULE):
             raise UnlikeError(blamed, f"{name} can't run on a block of rows")
         step = eqn.replace(
             invars=list(inputs),

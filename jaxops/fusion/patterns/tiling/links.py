@@ -20,7 +20,7 @@ ELEMENTWISE = _names("""
     shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor
 """)
 # They say where or how to keep a value, which a block leaves to its caller.
-PASSING = _names("copy name pvary reshard sharding_constraint")
+PASSING = _names("copy name optimization_barrier pvary reshard sharding_constraint")
 _ENDS = {
     "reduce_sum": End.SUM,
     "reduce_max": End.MAX,

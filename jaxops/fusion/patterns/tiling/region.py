@@ -73,7 +73,7 @@ class _Growth:
 
     def backward(self) -> list[Equation]:
         """Takes the steps that make its large inputs. Gives any new products among them."""
-        found = []
+        found: list[Equation] = []
         for eqn in (queue := [eqn for eqn in self.steps if eqn not in self.products]):
             own = [
                 var

@@ -31,7 +31,7 @@ class Unfolded:
     @classmethod
     def of(cls, var: Var, axes: Sequence[Rows]) -> "Unfolded":
         cuts = sorted((cut, label) for label, rows in enumerate(axes) if (cut := rows.cut_of(var)))
-        parts: list[tuple[int, int | None, int, int]] = []
+        parts: list[tuple[Any, ...]] = []
         for dim, size in enumerate(var.aval.shape):
             done = 1
             for cut, label in (each for each in cuts if each[0].dim == dim):
