@@ -139,4 +139,8 @@ MODELS: dict[str, Callable[[], Model]] = {
     "residual-mlps": functools.partial(gated_mlps, True),
     "convolutions": residual_blocks,
     **{name: functools.partial(tiled_region, name) for name in post_training.REGIONS},
+    **{
+        f"{name}-large": functools.partial(tiled_region, name, 8192, 2048, 128256)
+        for name in post_training.REGIONS
+    },
 }

@@ -49,7 +49,7 @@ class BlockCaster:
                         read_exactly.add(each)
         return cls(
             interpret,
-            dataclasses.replace(rules, is_inside_block=True, is_in_loop=False, checkpoint_policy=None),
+            dataclasses.replace(rules, is_inside_block=True, recomputes=False, is_in_loop=False, checkpoint_policy=None),
             tuple(operands[name][1] for name in inputs),
             tuple(origins[operands[name][0]] for name in inputs),
             tuple(uses[var] for var in results),

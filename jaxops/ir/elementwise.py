@@ -8,6 +8,15 @@ import numpy as np
 
 from jaxops.ir.jaxprs import Equation
 
+_ALL = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
+    convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac
+    integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter not one_minus_square or
+    polygamma pow reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor
+"""
+# With those that the analyses can't compute.
+PRIMITIVES = frozenset(_ALL.split())
 COMPARISONS = {
     "eq": "equal",
     "ge": "greater_equal",

@@ -1,6 +1,8 @@
 """The stages of a tiled function."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Collection
 
 import jax
@@ -14,8 +16,9 @@ from jaxops.backends.table import EVERY_BACKEND
 from jaxops.base.dtypes import FLOAT32, FLOATS, working_dtype
 from jaxops.dispatch.sharding import varying_along, varying_axes
 from jaxops.ops.tiled import extremes
-from jaxops.ops.tiled.blocks import Tiling, in_blocks, of_blocks, tiling_for
-from jaxops.ops.tiled.work import Rowwise, ties_of
+from jaxops.ops.tiled.blocks import in_blocks, of_blocks, tiling_for
+from jaxops.ops.tiled.passes import in_passes
+from jaxops.ops.tiled.work import Rowwise, positions_of, ties_of
 
 
 def wide(dtype: np.dtype) -> np.dtype:
@@ -77,8 +80,9 @@ class TiledStage(Stage):
             for name in results
         }
 
-    def _in_blocks(self, tiling: Tiling, operands: Arrays) -> Arrays:
-        work = self.work
+    def _in_blocks(self, platform: str, operands: Arrays) -> Arrays:
+        work, shapes = self.work, {name: operand.shape for name, operand in operands.items()}
+        tiling = tiling_for(work, shapes, platform, self.recomputes)
         # Each block has its own extremes, and its own cotangents for them, along leading dimensions.
         leading = {name: len(work.lacks(name)) for each in work.extremes for name in _kin(each)}
         labels = {
@@ -89,7 +93,13 @@ class TiledStage(Stage):
         def run(results: Collection[str], operands: Arrays) -> Arrays:
             def of_block(block: Arrays) -> Arrays:
                 plain = {name: lax.squeeze(x, range(leading.get(name, 0))) for name, x in block.items()}
-                found = self._of_block(results, plain)
+                function = functools.partial(self._of_block, results)
+                rows = math.prod(len(plain[positions_of(axis)]) for axis in range(work.axes))
+                found = (
+                    function(plain)
+                    if platform == "cpu"
+                    else in_passes(function, rows * work.width // 2, plain)
+                )
                 return {name: lax.expand_dims(x, range(leading.get(name, 0))) for name, x in found.items()}
 
             return in_blocks(of_block, tiling, labels, operands)
@@ -134,19 +144,15 @@ class TiledStage(Stage):
         found = self._of_block(self.results, operands)
         return {name: found[name].astype(dtype) for name, dtype in self.result_dtypes}
 
-    def _on(self, platform: str, operands: Arrays) -> Arrays:
-        shapes = {name: operand.shape for name, operand in operands.items()}
-        return self._in_blocks(tiling_for(self.work, shapes, platform, self.recomputes), operands)
-
     def xla(self, operands: Arrays) -> Arrays:
         """Our kernels round a weight as they pack it. One that each block would widen is widened once."""
         shared = (name for name in self._trained(operands) if self.work.lacks(name))
-        return self._on(
+        return self._in_blocks(
             "cpu", operands | {name: operands[name].astype(wide(operands[name].dtype)) for name in shared}
         )
 
     def xla_on_accelerator(self, operands: Arrays) -> Arrays:
-        return self._on("cuda", self.for_sending(operands))
+        return self._in_blocks("cuda", self.for_sending(operands))
 
     def xla_in_shards(self, operands: Arrays, shards: int, platform: str) -> Arrays:
         """A block cut from sharded rows would move between devices."""

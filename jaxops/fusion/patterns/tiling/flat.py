@@ -14,7 +14,7 @@ from jax.extend.core import Literal
 
 from jaxops.base import compat
 from jaxops.fusion.patterns.tiling.links import KNOWN, PASSING
-from jaxops.fusion.patterns.tiling.lookups import within_rows
+from jaxops.fusion.patterns.tiling.lookups import respelling
 from jaxops.ir import jaxprs
 from jaxops.ir.calls import Call, body_of, is_call
 from jaxops.ir.constants import Constants
@@ -174,7 +174,7 @@ class Flattening:
             source_info=eqn.source_info.replace(name_stack=source_info_util.NameStack()),
         )
         step = jaxprs.in_scope(step, *scopes)
-        if spelling := within_rows(step, self._maker, self._constants):
+        if spelling := respelling(step, self._maker, self._constants):
             return self.add_jaxpr(spelling, inputs, blamed, scopes)
         if is_call(eqn, Call.CUSTOM_RULE):
             self._rules[step] = OwnRule(eqn, blamed)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from jaxops.ir import elementwise
 from jaxops.ir.jaxprs import Equation
 from jaxops.ops.tiled.work import End
 
@@ -12,13 +13,6 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-ELEMENTWISE = _names("""
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
-    convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac
-    integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter not one_minus_square or
-    polygamma pow reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor
-""")
 # They say where or how to keep a value, which a block leaves to its caller.
 PASSING = _names("copy name optimization_barrier pvary reshard sharding_constraint")
 _ENDS = {
@@ -37,7 +31,7 @@ _ALONG = {
 }
 _SCATTERS = _names("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub")
 LOOKUPS = _SCATTERS | {"gather"}
-KNOWN = (ELEMENTWISE | PASSING | _REDUCTIONS | LOOKUPS | _ALONG.keys()) | _names("""
+KNOWN = (elementwise.PRIMITIVES | PASSING | _REDUCTIONS | LOOKUPS | _ALONG.keys()) | _names("""
     bitcast_convert_type broadcast_in_dim dot_general dynamic_slice dynamic_update_slice iota pad reshape
     slice squeeze stack tile transpose unstack
 """)
@@ -109,7 +103,7 @@ def _of_lookup(eqn: Equation) -> Iterator[Link]:
 def _links(eqn: Equation) -> Iterator[Link]:
     name, params, shapes = eqn.primitive.name, eqn.params, _shapes(eqn)
     first, last, count = shapes[0], shapes[-1], len(eqn.invars)
-    if name in ELEMENTWISE:
+    if name in elementwise.PRIMITIVES:
         yield from _aligned(eqn, range(len(last)))
     elif name in _ALONG:
         along = params.get(_ALONG[name], len(first) - 1)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from jaxops.fusion.patterns.tiling.flat import is_inexact, is_understood
-from jaxops.fusion.patterns.tiling.links import ELEMENTWISE
+from jaxops.ir import elementwise
 from jaxops.ir.axes import MOVES
 from jaxops.ir.graph import Graph
 from jaxops.ir.jaxprs import Equation, Var, element_count, variables
@@ -132,7 +132,7 @@ class _Growth:
             if (
                 len(steps) <= _MOST_GENERATING_STEPS
                 and all(
-                    eqn.primitive.name in (*ELEMENTWISE, *MOVES, "iota") and self.may_copy(eqn)
+                    eqn.primitive.name in (*elementwise.PRIMITIVES, *MOVES, "iota") and self.may_copy(eqn)
                     for eqn in steps
                 )
                 and all(4 * element_count(each) <= element_count(var) for each in inputs)

@@ -11,7 +11,7 @@ from jax.extend import core
 from jax.extend.core import Literal
 
 from jaxops.fusion.patterns.tiling.flat import Flat, Flattening
-from jaxops.fusion.patterns.tiling.lookups import within_rows
+from jaxops.fusion.patterns.tiling.lookups import respelling
 from jaxops.fusion.patterns.tiling.region import THINNEST_SLICE, Span
 from jaxops.fusion.patterns.tiling.rows import Rows
 from jaxops.fusion.patterns.tiling.shortening import Unfolded
@@ -88,7 +88,7 @@ def _flat(graph: Graph, span: Span) -> tuple[Flat, list[Var], dict[Var, Var]]:
 
     for eqn, blamed in _units(graph, span.steps):
         inputs = list(map(read, eqn.invars))
-        spelling = within_rows(eqn, graph.maker, graph.constants)
+        spelling = respelling(eqn, graph.maker, graph.constants)
         made = (
             flattening.add_jaxpr(spelling, inputs, blamed, ())
             if spelling
