@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxops.amp import lists
 from jaxops.amp.calls import Interpret
 from jaxops.amp.plan import plan_of, planned
 from jaxops.amp.requests import Origin
@@ -45,11 +44,14 @@ class BlockCaster:
                 for each in variables([var]):
                     # Or each block's part of an activation's gradient would be rounded.
                     origins[each] = origin._replace(follows_product=False)
-                    if step.primitive.name not in lists.PRODUCTS or not read.only_feeds_products:
+                    if not read.only_feeds_products:
                         read_exactly.add(each)
+        # A block's backward follows its forward at once, so its chains need no rule that recomputes them.
         return cls(
             interpret,
-            dataclasses.replace(rules, is_inside_block=True, recomputes=False, is_in_loop=False, checkpoint_policy=None),
+            dataclasses.replace(
+                rules, is_inside_block=True, recomputes=False, is_in_loop=False, checkpoint_policy=None
+            ),
             tuple(operands[name][1] for name in inputs),
             tuple(origins[operands[name][0]] for name in inputs),
             tuple(uses[var] for var in results),

@@ -62,7 +62,7 @@ def build(*arguments, **options):
 
 
 def with_grpo(*arguments, **options):
-    """The first quarter of each sequence is its prompt. It gives the loss and the statistics that are logged."""
+    """The first quarter of each sequence is its prompt. It gives the loss and its logged statistics."""
     structure, params = network(*arguments, **options)
     config = types.SimpleNamespace(
         beta=0.04,

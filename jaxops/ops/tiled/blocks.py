@@ -117,21 +117,23 @@ def _runs(tiling: Tiling) -> list[tuple[dict[int, range], dict[int, int]]]:
 
 
 def in_blocks(
-    function: Callable[[Arrays], Arrays], tiling: Tiling, labels: AxisLabels, operands: Arrays
+    function: Callable[[Arrays, Arrays], Arrays], tiling: Tiling, labels: AxisLabels, operands: Arrays
 ) -> Arrays:
-    """A result is summed, in its own dtype, along any axis that it lacks."""
+    """`function` takes a block, and the sums so far of the results that lack an axis, to add its parts to."""
     if tiling.lengths == tiling.sizes:
-        return function(operands)
+        return function(operands, {})
     sizes: dict[Hashable, int] = dict(enumerate(tiling.sizes))
     sizes |= {of_blocks(axis): count for axis, count in enumerate(tiling.counts)}
     looped = [axis for axis, count in enumerate(tiling.counts) if count > 1]
 
-    def parts(place: _Place) -> Arrays:
-        return function({name: place.part(array, labels[name]) for name, array in operands.items()})
+    def parts(place: _Place, wholes: Arrays) -> Arrays:
+        sums = {name: whole for name, whole in wholes.items() if _is_summed(labels[name], looped)}
+        block, sums = (
+            {name: place.part(x, labels[name]) for name, x in each.items()} for each in (operands, sums)
+        )
+        return function(block, sums)
 
     def with_part(place: _Place, whole: Array, part: Array, own: tuple[Hashable, ...]) -> Array:
-        if _is_summed(own, looped):
-            part += place.part(whole, own)
         return part if part.shape == whole.shape else lax.dynamic_update_slice(whole, part, place.corner(own))
 
     def zeros(part: jax.ShapeDtypeStruct, own: tuple[Hashable, ...]) -> Array:
@@ -140,7 +142,7 @@ def in_blocks(
 
     def run(indices: dict[int, range], lengths: dict[int, int], wholes: Arrays) -> Arrays:
         def turn(wholes: Arrays, turns: dict[int, Array]) -> tuple[Arrays, None]:
-            found = parts(place := _place(tiling, turns, lengths))
+            found = parts(place := _place(tiling, turns, lengths), wholes)
             return {name: with_part(place, wholes[name], found[name], labels[name]) for name in found}, None
 
         grid = jnp.meshgrid(
@@ -151,7 +153,7 @@ def in_blocks(
         ]
 
     runs = _runs(tiling)
-    types = jax.eval_shape(lambda: parts(_place(tiling, dict.fromkeys(runs[0][0], 0), runs[0][1])))
+    types = jax.eval_shape(lambda: parts(_place(tiling, dict.fromkeys(runs[0][0], 0), runs[0][1]), {}))
     wholes = {name: zeros(part, labels[name]) for name, part in types.items()}
     for indices, lengths in runs:
         wholes = run(indices, lengths, wholes)

@@ -5,47 +5,18 @@ results through a barrier of its own, and so computes its steps again.
 """
 
 import collections
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 from jax import lax
 from jax.extend.core import Literal
 
-from jaxops.backends.stage import Arrays
-from jaxops.dispatch.kernel_call import KernelCall, kernel_p
-from jaxops.dispatch.op_call import op_p
 from jaxops.ir import elementwise, jaxprs
 from jaxops.ir.axes import MOVES
-from jaxops.ir.calls import Call, body_of, is_call
 from jaxops.ir.jaxprs import Equation, Program, Var, element_count, live_equations, variables
-from jaxops.ops.linear.stages import LinearBackward, LinearForward
 
 _EXACT = {*MOVES, "concatenate", "convert_element_type", "iota", "pad", "select_n", "split", "stop_gradient"}
 _FUSIBLE = _EXACT | elementwise.PRIMITIVES
-
-
-def _is_left_to_xla(call: KernelCall) -> bool:
-    """Then a product's own casts can go into the rounds, and only its 16-bit arrays are stored."""
-    is_product = isinstance(call.stage, LinearForward | LinearBackward)
-    return (
-        is_product
-        and not (call.maps or call.settings.tuning)
-        and call.settings.implementation in (None, "xla")
-    )
-
-
-def _inlined(jaxpr: Any, *inputs: Any) -> list[Any]:
-    def step(eqn: Equation, inputs: list[Any]) -> list[Any]:
-        if is_call(eqn, Call.DIRECT) or eqn.primitive is op_p:
-            return _inlined(eqn.params["jaxpr"] if eqn.primitive is op_p else body_of(eqn), *inputs)
-        if eqn.primitive is kernel_p and _is_left_to_xla(call := eqn.params["call"]):
-            found = call.stage.xla_on_accelerator(dict(zip(call.names, inputs, strict=True)))
-            return [found[name] for name in call.stage.results]
-        return jaxprs.bind(eqn, inputs)
-
-    return jaxprs.evaluate(jaxpr, inputs, step)
 
 
 def _repeatable(equations: Sequence[Equation], least: int) -> dict[Var, Equation]:
@@ -69,8 +40,9 @@ def _repeatable(equations: Sequence[Equation], least: int) -> dict[Var, Equation
     return found
 
 
-def _in_rounds(program: Program, least: int, inputs: Sequence[Any]) -> list[Any]:
-    equations = live_equations(program.eqns, program.outvars)
+def in_passes(program: Program, least: int, inputs: Sequence[Any]) -> list[Any]:
+    """Runs a program that has no calls. An array of at least so many elements is large."""
+    equations = program.eqns
     repeated = _repeatable(equations, least)
     inputs_of_repeated = (var for eqn in repeated.values() for var in variables(eqn.invars))
     sources = {var for var in inputs_of_repeated if var not in repeated and element_count(var) >= least}
@@ -104,12 +76,3 @@ def _in_rounds(program: Program, least: int, inputs: Sequence[Any]) -> list[Any]
         rounds.update(dict.fromkeys(eqn.outvars, turn))
     prepare(program.outvars, last := max(rounds.values(), default=0))
     return [read(var, last) for var in program.outvars]
-
-
-def in_passes(function: Callable[[Arrays], Arrays], least: int, block: Arrays) -> Arrays:
-    """Arrays of at least so many elements are large. It can't be differentiated."""
-    nested, types = jax.make_jaxpr(function, return_shape=True)(block)
-    flat = jax.make_jaxpr(functools.partial(_inlined, nested))(*nested.in_avals)
-    return jax.tree.unflatten(
-        jax.tree.structure(types), _in_rounds(Program.of(flat), least, jax.tree.leaves(block))
-    )

@@ -1,7 +1,6 @@
 """The stages of a tiled function."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Collection
 
@@ -15,9 +14,11 @@ from jaxops.backends.stage import Arrays, Run, Stage
 from jaxops.backends.table import EVERY_BACKEND
 from jaxops.base.dtypes import FLOAT32, FLOATS, working_dtype
 from jaxops.dispatch.sharding import varying_along, varying_axes
+from jaxops.ir import jaxprs
 from jaxops.ops.tiled import extremes
 from jaxops.ops.tiled.blocks import in_blocks, of_blocks, tiling_for
 from jaxops.ops.tiled.passes import in_passes
+from jaxops.ops.tiled.products import laid_open
 from jaxops.ops.tiled.work import Rowwise, positions_of, ties_of
 
 
@@ -50,9 +51,6 @@ class TiledStage(Stage):
     def for_sending(self, operands: Arrays) -> Arrays:
         return operands | {name: operands[name].astype(self.compute_dtype) for name in self.work.rounded}
 
-    def _trained(self, operands: Collection[str]) -> list[str]:
-        return [name for name in operands if f"d{name}" in self.results]
-
     def _of_block(self, results: Collection[str], block: Arrays) -> Arrays:
         work, axes = self.work, varying_axes(*block.values())
         # Otherwise each block's gradients would be summed across devices.
@@ -80,6 +78,22 @@ class TiledStage(Stage):
             for name in results
         }
 
+    def _added_to(self, platform: str, results: Collection[str], block: Arrays, sums: Arrays) -> Arrays:
+        def function(block: Arrays, sums: Arrays) -> Arrays:
+            found = self._of_block(results, block)
+            return found | {name: lax.add(earlier, found[name]) for name, earlier in sums.items()}
+
+        jaxpr, types = jax.make_jaxpr(function, return_shape=True)(block, sums)
+        program, inputs = laid_open(jaxpr, platform != "cpu"), jax.tree.leaves((block, sums))
+        rows = math.prod(len(block[positions_of(axis)]) for axis in range(self.work.axes))
+        if platform == "cpu":
+            return jax.tree.unflatten(
+                jax.tree.structure(types), jaxprs.evaluate(program, inputs, jaxprs.bind)
+            )
+        return jax.tree.unflatten(
+            jax.tree.structure(types), in_passes(program, rows * self.work.width // 2, inputs)
+        )
+
     def _in_blocks(self, platform: str, operands: Arrays) -> Arrays:
         work, shapes = self.work, {name: operand.shape for name, operand in operands.items()}
         tiling = tiling_for(work, shapes, platform, self.recomputes)
@@ -91,15 +105,9 @@ class TiledStage(Stage):
         }
 
         def run(results: Collection[str], operands: Arrays) -> Arrays:
-            def of_block(block: Arrays) -> Arrays:
+            def of_block(block: Arrays, sums: Arrays) -> Arrays:
                 plain = {name: lax.squeeze(x, range(leading.get(name, 0))) for name, x in block.items()}
-                function = functools.partial(self._of_block, results)
-                rows = math.prod(len(plain[positions_of(axis)]) for axis in range(work.axes))
-                found = (
-                    function(plain)
-                    if platform == "cpu"
-                    else in_passes(function, rows * work.width // 2, plain)
-                )
+                found = self._added_to(platform, results, plain, sums)
                 return {name: lax.expand_dims(x, range(leading.get(name, 0))) for name, x in found.items()}
 
             return in_blocks(of_block, tiling, labels, operands)
@@ -145,11 +153,7 @@ class TiledStage(Stage):
         return {name: found[name].astype(dtype) for name, dtype in self.result_dtypes}
 
     def xla(self, operands: Arrays) -> Arrays:
-        """Our kernels round a weight as they pack it. One that each block would widen is widened once."""
-        shared = (name for name in self._trained(operands) if self.work.lacks(name))
-        return self._in_blocks(
-            "cpu", operands | {name: operands[name].astype(wide(operands[name].dtype)) for name in shared}
-        )
+        return self._in_blocks("cpu", operands)
 
     def xla_on_accelerator(self, operands: Arrays) -> Arrays:
         return self._in_blocks("cuda", self.for_sending(operands))

@@ -139,6 +139,12 @@ class _Growth:
             ):
                 self.steps.update(steps)
 
+    def add_transposes(self) -> None:
+        """`linear` reads a transposed weight where it lies."""
+        weights = (var for eqn in self.products if not is_batched(eqn) for var in eqn.invars)
+        makers = (self.graph.maker(var, "transpose") for var in weights if var.aval.ndim == 2)
+        self.steps.update(eqn for eqn in makers if self.may_copy(eqn))
+
     def span(self, total: Var | None = None) -> Span:
         graph = self.graph
         for call in set(filter(None, map(graph.rule_around, self.steps))):
@@ -173,6 +179,7 @@ def span_from(graph: Graph, product: Equation, is_barred: Callable[[Equation], b
             return None
         new = growth.backward() or growth.between()
     growth.add_generators()
+    growth.add_transposes()
     return growth.span()
 
 
