@@ -30,7 +30,9 @@ def test_results_and_gradients_are_kept(seed):
 
 @pytest.mark.long
 @pytest.mark.usefixtures("small_tiles")
-def test_tiling_keeps_results_and_gradients(seed):
+def test_tiling_keeps_results_and_gradients(seed, request):
+    if seed % 4 == 3:
+        request.getfixturevalue("as_on_an_accelerator")
     assert_kept(Program(seed, REGIONS), seed)
 
 

@@ -15,7 +15,7 @@ from bench.zoo import post_training
 from jaxops.ops.specs.float64 import f64
 from tests.constants import BF16, F32
 from tests.fusion.support import assert_same_in_float32, differentiated, fusing, listed
-from tests.support import assert_normwise, compiled_text, normal, saved_for_backward
+from tests.support import assert_normwise, assert_tracks_float32, compiled_text, normal, saved_for_backward
 
 small = pytest.mark.usefixtures("small_tiles")
 X, W = normal(0, (4, 22, 8), F32), normal(1, (8, 96), F32, 0.5)
@@ -107,6 +107,15 @@ def test_post_training_is_as_accurate_as_without_fusion(name):
         assert_normwise(leaves[1], f64(leaves[0]))
         errors = [np.linalg.norm(f64(each) - f64(leaves[0])) for each in leaves[2:]]
         assert errors[1] <= 1.25 * errors[0]  # Two draws of the same roundings differ by this much.
+
+
+@small
+@pytest.mark.usefixtures("as_on_an_accelerator")
+def test_an_accelerators_blocks_mean_the_same():
+    assert_same_in_float32(logged, X, W)
+    for name in ("grpo", "sinks"):
+        loss, *inputs = post_training.region(name, batch=2, length=37, width=8, classes=200)
+        assert_tracks_float32(*(jax.jit(jax.value_and_grad(each))(*inputs) for each in (fusing(loss), loss)))
 
 
 def printing(x, w):

@@ -1,6 +1,7 @@
 """Other libraries' language models, unmodified. `make test-outside` installs them and runs this."""
 
 import collections
+import dataclasses
 import functools
 import importlib
 
@@ -8,8 +9,10 @@ import jax
 import numpy as np
 import pytest
 from jax.extend import core
+from jax.flatten_util import ravel_pytree
 
 from jaxops import explain
+from jaxops.fusion import patterns
 from tests.fusion.support import fusing
 from tests.outside.batch import IS_REAL, TOKENS
 from tests.support import ROOT
@@ -98,3 +101,15 @@ def test_the_table_in_the_docs_is_current(library):
     cells = (f"{fused[kind]:,} of {total[kind]:,}" for kind in COLUMNS)
     row = f"| {len(keys)} | {' | '.join(cells)} |"
     assert row in (ROOT / "docs/fusion.md").read_text(encoding="utf-8")
+
+
+def test_tunixs_grpo_loss_is_tiled_and_kept(monkeypatch):
+    monkeypatch.setattr(patterns, "TILING", dataclasses.replace(patterns.TILING, least_elements=1))
+    loss, params = importlib.import_module("tests.outside.tunix_models").with_grpo("Qwen3")
+    found = explain(fusing(loss))(params, TOKENS, IS_REAL)
+    assert "tiled" in [fusion.op for fusion in found.fused] and not found.near_misses
+    exact, tiled = (
+        ravel_pytree(jax.jit(jax.value_and_grad(each, has_aux=True))(params, TOKENS, IS_REAL))[0]
+        for each in (loss, fusing(loss, policy="c=f32"))
+    )
+    assert np.linalg.norm(tiled - exact) < 1e-4 * np.linalg.norm(exact)
