@@ -53,6 +53,10 @@ class Op(Batchable, abc.ABC):
         """The op as autocast runs it inside a scan, which keeps what it saves for each of its steps."""
         return self
 
+    def with_vmap_inside(self, mapped: frozenset[str], size: int) -> "Op | None":
+        """If its examples can't be differentiated apart, an op whose results and `mapped` operands have them."""
+        return None
+
     @property
     def asks_for_precision(self) -> bool:
         """Whether it multiplies at a precision that the user chose, which autocast then leaves alone."""

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -104,6 +105,13 @@ def _batch(
 ) -> Any:
     if all(axis is None for axis in axes):
         return op_p.bind(*operands, call=call, jaxpr=jaxpr), [None] * len(call.op.results)
+    mapped = {name: axis for name, axis in zip(call.names, axes, strict=True) if axis is not None}
+    if op := call.op.with_vmap_inside(frozenset(mapped), axis_data.size):
+        moved = (
+            jnp.moveaxis(x, mapped[name], depth(call.maps, name)) if name in mapped else x
+            for name, x in zip(call.names, operands, strict=True)
+        )
+        return _bind(dataclasses.replace(call, op=op), *moved), [len(call.maps)] * len(op.results)
     batched = batch(call.op, call.names, call.maps, axis_data, operands, axes, _widen)
     return _bind(dataclasses.replace(call, maps=batched.maps), *batched.operands), batched.result_axes
 

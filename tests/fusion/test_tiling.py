@@ -283,6 +283,32 @@ def test_vmap_around_the_gradient(axes):
     assert_same_in_float32(logged, *inputs, transform=lambda fn: jax.vmap(differentiated(fn), axes))
 
 
+def weighted_after_a_clip(x, w, weights):
+    return (jnp.tanh(with_backward(lambda g: jnp.clip(g, -0.2, 0.2))(x @ w)) * weights).sum(-1)
+
+
+@small
+def test_a_rule_that_examples_or_devices_share_sees_the_sum_of_their_cotangents():
+    def in_vmap(fn):
+        return jax.vmap(fn, (None, None, 0))
+
+    def in_shard_map(fn):
+        mesh = mesh_of(AxisType.Auto)
+        return jax.shard_map(
+            lambda x, w, own: fn(x, w, own[0])[None],
+            mesh=mesh,
+            in_specs=(P(), P(), P("data")),
+            out_specs=P("data"),
+        )
+
+    inputs = X, W, normal(2, (2, 96), F32)
+    for mapped in (in_vmap, in_shard_map):
+        assert_same_in_float32(
+            weighted_after_a_clip, *inputs, transform=lambda fn: differentiated(mapped(fn))
+        )  # noqa: B023
+    assert listed(in_vmap(fusing(weighted_after_a_clip)), *inputs) == ["tiled"]
+
+
 @small
 def test_equal_layers_are_traced_once_and_unequal_ones_stay_apart():
     def fn(x, w):

@@ -9,9 +9,19 @@ from jax import lax
 from jaxops.backends.stage import Arrays
 from jaxops.base.dtypes import FLOAT32
 from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
+from jaxops.dispatch.batching import vectorised
 from jaxops.ops.tiled.extremes import differentiable_over_devices
 from jaxops.ops.tiled.stages import TiledBackward, TiledForward, wide
 from jaxops.ops.tiled.work import Rowwise, ties_of
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mapped:
+    compute: Callable[[Arrays], Arrays]
+    names: frozenset[str]
+
+    def __call__(self, operands: Arrays) -> Arrays:
+        return vectorised(self.compute, (self.names,), operands)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,6 +65,18 @@ class Tiled(Op):
 
     def in_loop(self) -> Op:
         return dataclasses.replace(self, work=dataclasses.replace(self.work, total=None))
+
+    def with_vmap_inside(self, mapped: frozenset[str], size: int) -> Op | None:
+        """A rule that the examples share must see the sum of their cotangents."""
+        work = self.work
+        if not any(map(mapped.isdisjoint, work.before_rules)):
+            return None
+        longer = mapped.union(self.results)
+        labelled = tuple(
+            (name, (None, *labels) if name in longer else labels) for name, labels in work.labelled
+        )
+        changes = {"compute": _Mapped(work.compute, mapped), "labelled": labelled, "width": work.width * size}
+        return dataclasses.replace(self, work=dataclasses.replace(work, **changes))  # type: ignore[arg-type]
 
     @property
     def compute_dtype(self) -> Any:

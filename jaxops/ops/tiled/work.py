@@ -46,6 +46,8 @@ class Rowwise:
     rounded: tuple[str, ...]  # The operands of which it reads only a copy in that dtype.
     # A scalar sum whose cotangent only scales the gradients, so that the forward can compute them.
     total: str | None
+    # For each derivative rule that isn't linear in its cotangent, the operands that lead to its function.
+    before_rules: tuple[frozenset[str], ...]
 
     @functools.cached_property
     def extremes(self) -> dict[str, End]:

@@ -17,7 +17,6 @@ from jaxops.base import compat
 from jaxops.base.dtypes import FLOAT16, FLOAT32
 from jaxops.dispatch.sharding import explicit_mesh
 from jaxops.fusion.pattern import Autocast, Caster
-from jaxops.fusion.patterns.tiling.linearity import scales_with_its_cotangent
 from jaxops.fusion.patterns.tiling.shortening import Shortened, Unfolded
 from jaxops.fusion.patterns.tiling.tile import RowRegion
 from jaxops.ir.jaxprs import Var
@@ -107,7 +106,7 @@ def _total(region: RowRegion, dtype: np.dtype) -> str | None:
     """Its cotangent holds any loss scale, which float16 needs on the way, and a rule may do anything with."""
     flat = region.flat
     dtypes = {dtype, *(var.aval.dtype for eqn in flat.program.eqns for var in eqn.outvars)}
-    if FLOAT16 in dtypes or not all(map(scales_with_its_cotangent, flat.rules.values())):
+    if FLOAT16 in dtypes or region.nonlinear_rules:
         return None
     return next((name for name, var in region.results.items() if var is region.span.total), None)
 
@@ -135,6 +134,7 @@ def _work(region: RowRegion, autocast: Autocast) -> Rowwise:
         compute_dtype=dtype,
         rounded=tuple(name for name in caster.rounded if dtype.itemsize == 2),
         total=_total(region, dtype),
+        before_rules=tuple(map(region.operands_before, region.nonlinear_rules)),
     )
 
 

@@ -189,8 +189,9 @@ class Flattening:
 
     def finished(self, inputs: Sequence[Var], results: Sequence[Var]) -> Flat:
         steps = live_equations(self._steps, results)
+        rules = {eqn: self._rules[eqn] for eqn in steps if eqn in self._rules}
         program = Program(list(self._consts), list(self._consts.values()), inputs, steps, results)
-        return Flat(program, self._constants, self._rules, self._blamed)
+        return Flat(program, self._constants, rules, self._blamed)
 
 
 def flattened(jaxpr: Any, blamed: Equation) -> Flat:

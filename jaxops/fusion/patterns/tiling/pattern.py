@@ -54,6 +54,9 @@ def _check_shards(region: RowRegion) -> None:
     inside = frozenset().union(*(var.aval.manual_axis_type.varying for var in region.sources))
     if any(var.aval.manual_axis_type.varying != inside for var in span.results):
         raise UnlikeError(product, "its results vary along fewer mesh axes than its operands")
+    for step in region.nonlinear_rules:
+        if any(var.aval.manual_axis_type.varying != inside for var in step.outvars):
+            raise UnlikeError(region.flat.blamed[step], "its derivative rule needs a sum across devices")
     large = product.outvars[0].aval
     unfolded = region.unfolded(region.own[product.outvars[0]])
     whole = (dim for dim in range(large.ndim) if unfolded.labels[unfolded.dims.index(dim)] is None)

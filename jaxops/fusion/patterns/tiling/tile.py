@@ -11,12 +11,13 @@ from jax.extend import core
 from jax.extend.core import Literal
 
 from jaxops.fusion.patterns.tiling.flat import Flat, Flattening
+from jaxops.fusion.patterns.tiling.linearity import scales_with_its_cotangent
 from jaxops.fusion.patterns.tiling.lookups import respelling
 from jaxops.fusion.patterns.tiling.region import THINNEST_SLICE, Span
 from jaxops.fusion.patterns.tiling.rows import Rows
 from jaxops.fusion.patterns.tiling.shortening import Unfolded
 from jaxops.ir.graph import Graph, UnlikeError
-from jaxops.ir.jaxprs import Equation, Var, element_count
+from jaxops.ir.jaxprs import Equation, Var, element_count, live_equations, variables
 from jaxops.ops.tiled.work import End
 
 
@@ -46,6 +47,16 @@ class RowRegion:
     @property
     def results(self) -> dict[str, Var]:
         return {f"out{place}": var for place, var in enumerate(self.span.results)}
+
+    @property
+    def nonlinear_rules(self) -> list[Equation]:
+        """The steps whose rules must see whole cotangents, as they are."""
+        return [step for step, rule in self.flat.rules.items() if not scales_with_its_cotangent(rule)]
+
+    def operands_before(self, step: Equation) -> frozenset[str]:
+        program = self.flat.program
+        read = {var for eqn in live_equations(program.eqns, step.outvars) for var in variables(eqn.invars)}
+        return frozenset(name for name, var in zip(self.inputs, program.invars, strict=True) if var in read)
 
     def unfolded(self, var: Var) -> Unfolded:
         return Unfolded.of(var, self.axes)
