@@ -12,7 +12,7 @@ MODULES = [
     "jaxops",
     *(f"jaxops.{name}" for name in ("optim", "checkpoint_policies", "testing", "nnx", "eqx")),
 ]
-_REPORTS = ("Report", "Row", "Fusion", "NearMiss")
+_REPORTS = ("Report", "Row", "Fusion", "TiledFusion", "NearMiss")
 _DIAGNOSES = ("Report", "Finding", "OwnFault", "Parameter", "Range")
 _WIDTH = 110
 _HEAD = """# API reference

@@ -11,7 +11,7 @@ import jax
 from bench.h100 import card, measure
 from bench.h100.models import EXPERT, MODELS, OURS, PLAIN
 
-_ROW = "{:<16} {:<7} {:>8} {:>7} {:>9} {:>14} {:>8} {:>6}"
+_ROW = "{:<18} {:<7} {:>8} {:>7} {:>9} {:>14} {:>8} {:>6}"
 
 
 def _print(name: str, figures: dict[str, measure.Figures]) -> None:

@@ -1,6 +1,7 @@
 """The Llama of examples/, as production code runs it: packed or padded, scanned, and on a mesh."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -19,6 +20,8 @@ class Llama:
     masks: Literal["padded", "packed"] | None = None
     is_scanned: bool = False  # With each layer in a checkpoint.
     calls_cudnn: bool = False
+    # From the logits and the labels, in place of the mean cross-entropy.
+    head_loss: Callable[[Array, Array], Array] | None = None
 
     def init(self, key: Array) -> llama.Params:
         params = llama.init(self.config, key)
@@ -66,6 +69,8 @@ class Llama:
             for layer in params["layers"]:
                 x = block(x, layer)
         logits = (llama.rms_norm(config, params["norm"], x) @ params["lm_head"]).astype(jnp.float32)
+        if self.head_loss:
+            return self.head_loss(logits, tokens[:, 1:])
         return -jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[:, 1:, None], axis=-1).mean()
 
 

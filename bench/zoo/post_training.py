@@ -120,7 +120,8 @@ def region(
         scaled = {name: x * len(x) ** -0.5 if x.ndim == 2 else x for name, x in params.items()}
         return scaled, jax.random.randint(last, (batch, length), -classes // 10, classes).clip(0)
 
-    return loss, *(jax.eval_shape(inputs) if as_shapes else inputs())
+    params, tokens = jax.eval_shape(inputs) if as_shapes else inputs()
+    return loss, params, tokens
 
 
 def in_bfloat16(loss: Loss) -> Loss:

@@ -25,7 +25,7 @@ from jaxops.dispatch.sharding import placed_like
 from jaxops.fusion.annotations import Annotations
 from jaxops.fusion.pattern import Match, Miss
 from jaxops.fusion.rewrite import rewritten
-from jaxops.fusion.scopes import Fusion, fused_scope
+from jaxops.fusion.scopes import Fusion, TiledFusion, fused_scope
 from jaxops.ir.jaxprs import Equation, Program
 
 
@@ -161,7 +161,8 @@ class _MatchAutocast:
             op = dataclasses.replace(op, checkpoint_names=tuple(self.annotations.op_names))
         request = next(filter(None, (plan_of(step).request for step in self.match.steps)), None)
         match = self.match
-        fusion = Fusion(op.name, match.activation, match.bias, 1, match.source or "", saved_bytes)
+        fields = op.name, match.activation, match.bias, 1
+        fusion = Fusion(*fields) if match.source is None else TiledFusion(*fields, match.source, saved_bytes)
         replaced = {"matmuls": len(_products(match))} if self.kinds is None else self.kinds
         # A block's steps have their own requests.
         with request_scope(request if self.kinds is None else None), fused_scope(fusion, replaced):

@@ -54,7 +54,7 @@ class Op(Batchable, abc.ABC):
         return self
 
     def with_vmap_inside(self, mapped: frozenset[str], size: int) -> "Op | None":
-        """If its examples can't be differentiated apart, an op whose results and `mapped` operands have them."""
+        """If examples can't be differentiated apart, an op whose results and `mapped` operands have them."""
         return None
 
     @property

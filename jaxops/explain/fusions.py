@@ -11,8 +11,16 @@ from jaxops.base.sources import user_line
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.op_call import op_p
 from jaxops.explain.report import Coverage
-from jaxops.fusion.patterns.tiling.pattern import TILED
-from jaxops.fusion.scopes import Fusion, Left, NearMiss, Replaced, fusion_at, left_at, near_misses_at
+from jaxops.fusion.scopes import (
+    Fusion,
+    Left,
+    NearMiss,
+    Replaced,
+    TiledFusion,
+    fusion_at,
+    left_at,
+    near_misses_at,
+)
 from jaxops.ir.calls import Call, body_of, inner_jaxprs, is_call
 from jaxops.ir.jaxprs import Equation
 from jaxops.ir.walk import Visit, contains, walk
@@ -51,7 +59,7 @@ def fusions(visits: Iterable[Visit]) -> dict[tuple[Fusion, Replaced], int]:
     for visit in visits:
         if (call := fusion_at(visit.eqn)) and _runs_an_op(visit.eqn):
             fusion, replaced = call
-            if fusion.op == TILED and not fusion.source:
+            if isinstance(fusion, TiledFusion) and not fusion.source:
                 call = dataclasses.replace(fusion, source=user_line(visit.tracebacks) or "unknown"), replaced
             counts[call][_pass_of(visit)] += visit.repeats
     return {call: max(each.values()) for call, each in counts.items()}

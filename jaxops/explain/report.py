@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jaxops.fusion.scopes import Fusion, NearMiss
+from jaxops.fusion.scopes import Fusion, NearMiss, TiledFusion
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,8 @@ class Report:
     Attributes:
         platform: The one that the implementations were chosen for.
         rows: A `Row` for each kind of op.
-        fused: A `Fusion` for each kind of layer that `fuse=True` replaced, and for each region that it tiled.
+        fused: A `Fusion` for each kind of layer that `fuse=True` replaced, and a `TiledFusion` for each
+            region that it runs in blocks.
         near_misses: A `NearMiss` for each line and reason that kept something from fusing.
         flops: Two for each multiply-add of a matmul, and one for each element of any other arithmetic.
             Unlike XLA's `cost_analysis`, it counts our kernels. Inside `shard_map`, it counts one device's
@@ -78,16 +79,13 @@ class Report:
 
     def __repr__(self) -> str:
         ops = aligned([field.name for field in dataclasses.fields(Row)], map(dataclasses.astuple, self.rows))
+        regions = [f for f in self.fused if isinstance(f, TiledFusion)]
         fused = [
             (f.op, f.activation or "-", "yes" if f.bias else "no", f.calls)
             for f in self.fused
-            if not f.source
+            if f not in regions
         ]
-        tiled = [
-            (os.path.basename(f.source), f.calls, f"{f.saved_bytes / 2**20:,.0f}")
-            for f in self.fused
-            if f.source
-        ]
+        tiled = [(os.path.basename(f.source), f.calls, f"{f.saved_bytes / 2**20:,.0f}") for f in regions]
         missed = [(miss.op, os.path.basename(miss.source), miss.why) for miss in self.near_misses]
         above: list[tuple[list[str], list[Any]]] = [
             (["fused", "activation", "bias", "calls"], fused),

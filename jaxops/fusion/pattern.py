@@ -97,7 +97,7 @@ class Match:
     # For `explain`.
     activation: str | None = None
     bias: bool = False
-    source: str | None = None  # If each line is listed apart. It is empty inside a library's function.
+    source: str | None = None  # A tiled region's line. It is empty inside a library's function.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,19 +17,24 @@ _FUSED, _NEAR_MISS, _LEFT = "jaxops_fused?", "jaxops_near_miss?", "jaxops_left?"
 
 @dataclasses.dataclass(frozen=True)
 class Fusion:
-    """How often autocast put one of our ops in place of a pattern.
-
-    A region that runs in blocks is "tiled". Its `source` ends in the "file.py:line" of its first matmul.
-    `saved_bytes` is the size of its large matmuls' results as the program has them, less one block's, for
-    each call. Plain code stores several arrays of that size.
-    """
+    """How often autocast put one of our ops in place of a pattern."""
 
     op: str
     activation: str | None
     bias: bool
     calls: int
-    source: str = ""
-    saved_bytes: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class TiledFusion(Fusion):
+    """A region that runs in blocks. Its `op` is "tiled", and `source` ends in its matmul's "file.py:line".
+
+    `saved_bytes` is the size of its large matmuls' results in one call, less one block's. Plain code stores
+    a few arrays of that size.
+    """
+
+    source: str
+    saved_bytes: int
 
 
 # For each kind in the summary, how many one call replaced.
@@ -60,17 +65,17 @@ def _fields(eqn: Equation, prefix: str) -> list[dict[str, str]]:
 
 
 def fused_scope(fusion: Fusion, replaced: Mapping[str, int]) -> contextlib.AbstractContextManager[None]:
-    fields = {name: value for name, value in dataclasses.asdict(fusion).items() if value and name != "calls"}
+    fields = dataclasses.asdict(fusion) | {"activation": fusion.activation or "", "bias": "yes" * fusion.bias}
+    del fields["calls"]
     return jax.named_scope(_FUSED + urlencode(fields | dict(replaced)))
 
 
 def fusion_at(eqn: Equation) -> tuple[Fusion, Replaced] | None:
     """The one call whose scope the equation is in, if any."""
     for each in _fields(eqn, _FUSED):
-        op, activation, source = each.pop("op"), each.pop("activation", None), each.pop("source", "")
-        fusion = Fusion(
-            op, activation, bool(each.pop("bias", "")), 1, source, int(each.pop("saved_bytes", 0))
-        )
+        fields = each.pop("op"), each.pop("activation") or None, bool(each.pop("bias")), 1
+        source, saved = each.pop("source", ""), each.pop("saved_bytes", None)
+        fusion = Fusion(*fields) if saved is None else TiledFusion(*fields, source, int(saved))
         return fusion, tuple((kind, int(count)) for kind, count in each.items())
     return None
 

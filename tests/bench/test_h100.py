@@ -12,6 +12,7 @@ import jaxops
 from bench import attention
 from bench.h100 import card, measure, roofline
 from bench.h100.models import EXPERT, MODELS, OURS, PLAIN, Model
+from bench.zoo import post_training
 from tests.constants import F32
 
 HLO = """
@@ -121,6 +122,20 @@ def test_steps_that_float32_between_matmuls_makes_dearer(name, moved, temporary)
     figures = estimated(name)
     assert figures[OURS].cost.moved <= moved * figures[PLAIN].cost.moved
     assert figures[OURS].temporary <= temporary * figures[PLAIN].temporary
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("name", post_training.REGIONS)
+def test_a_tiled_region_takes_a_third_of_the_memory(name):
+    figures = estimated(name)
+    assert 3 * figures[OURS].temporary <= figures[PLAIN].temporary
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("name", ["grpo", "dpo", "distillation"])
+def test_a_tiled_loss_of_a_real_size_takes_at_most_a_quarter_longer(name):
+    figures = estimated(f"{name}-large")
+    assert speed(figures, PLAIN) >= 0.8 and 3 * figures[OURS].temporary <= figures[PLAIN].temporary
 
 
 @pytest.mark.accelerator

@@ -58,7 +58,33 @@ def tied(x, w):
     return (z - lax.stop_gradient(z) + lax.stop_gradient(jnp.clip(z, -4, 4))).max()
 
 
+def shifted_and_logged(x, w):
+    """One sequence, whose last token has no label."""
+    z = x.reshape(1, 88, 8) @ w
+    picked = jnp.take_along_axis(jax.nn.log_softmax(z[:, :-1]), LABELS.reshape(1, 88, 1)[:, 1:], -1)
+    return picked.mean() + entropy(z[:, 1:]).mean(), z.max(), entropy(z)
+
+
+@jax.custom_vjp
+def rounded_in_training(z):
+    return z
+
+
+rounded_in_training.defvjp(lambda z: (jnp.round(z), None), lambda _, g: (g,))
+
+
+def filled(x, w):
+    return jnp.take(jax.nn.softmax(x @ w).mean((0, 1)), jnp.array([0, 1, 999]), fill_value=1.0).sum()
+
+
 TILED = {
+    "shifted and logged": shifted_and_logged,
+    "a rule with its own forward": lambda x, w: entropy(rounded_in_training(x @ w)),
+    "a complex sum": lambda x, w: jnp.abs(jnp.exp((x @ w).astype(jnp.complex64) * 1j).mean()),
+    "a fill after a sum": filled,
+    "a sum that wraps": lambda x, w: (
+        entropy(z := x @ w).mean() + (z > 0).sum(dtype=jnp.int8).astype(F32) / 64
+    ),
     "a sum": mean_entropy,
     "each row": lambda x, w: entropy(x @ w),
     "no linear end": lambda x, w: jax.nn.log_sigmoid(jnp.diff(entropy(x @ w).sum(1))),
@@ -144,7 +170,7 @@ LEFT = {
 @small
 @pytest.mark.parametrize(("why", "fn"), LEFT.items(), ids=LEFT)
 def test_a_region_is_left_with_the_reason(why, fn):
-    report = jaxops.explain(fusing(fn))(X, W)
+    report = jaxops.explain(fusing(fn))(X, jnp.tile(W, 2))
     (miss,) = (each for each in report.near_misses if each.op == "tiled")
     assert re.search(why, miss.why) and "test_tiling.py:" in miss.source
     assert "tiled" not in [fusion.op for fusion in report.fused]
@@ -250,6 +276,28 @@ def test_float16_gets_its_loss_scale_before_it_rounds():
 
 
 @small
+def test_a_sum_over_0_is_infinite_though_some_blocks_add_nothing():
+    loss = fusing(lambda x, w, count: (entropy(x @ w) * (jnp.arange(22) < 3)).sum() / count)
+    assert jax.jit(loss)(X, W, 0.0) == np.inf
+
+
+@small
+def test_a_row_that_a_slice_drops_spoils_no_gradient():
+    def fn(x, w):
+        z = x.reshape(88, 8) @ w + jnp.where(jnp.arange(88) == 87, -jnp.inf, 0)[:, None]
+        return entropy(z[:-1]), (z > 0).sum(-1).astype(F32)
+
+    assert listed(fusing(fn), X, W) == ["tiled"]
+    assert_same_in_float32(fn, X, W)
+
+
+def test_experts_are_no_attention():
+    x, w = jax.ShapeDtypeStruct((4, 2048, 512), F32), jax.ShapeDtypeStruct((4, 512, 4096), F32)
+    report = jaxops.explain(fusing(lambda x, w: jnp.sin(x @ w) @ w.mT))(x, w)
+    assert "tiled" not in [each.op for each in (*report.fused, *report.near_misses)]
+
+
+@small
 def test_a_nan_is_never_hidden():
     results = jax.jit(fusing(logged))(X.at[2, 13].set(np.nan), W)
     assert [bool(np.isnan(each).any()) for each in results] == [True] * 5
@@ -302,10 +350,8 @@ def test_a_rule_that_examples_or_devices_share_sees_the_sum_of_their_cotangents(
         )
 
     inputs = X, W, normal(2, (2, 96), F32)
-    for mapped in (in_vmap, in_shard_map):
-        assert_same_in_float32(
-            weighted_after_a_clip, *inputs, transform=lambda fn: differentiated(mapped(fn))
-        )  # noqa: B023
+    for step in (lambda fn: differentiated(in_vmap(fn)), lambda fn: differentiated(in_shard_map(fn))):
+        assert_same_in_float32(weighted_after_a_clip, *inputs, transform=step)
     assert listed(in_vmap(fusing(weighted_after_a_clip)), *inputs) == ["tiled"]
 
 
@@ -368,6 +414,22 @@ def test_meshes(kind, layout, fn):
 
 
 @small
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_slices_of_the_rows_on_a_mesh(kind):
+    def fn(x, w):
+        z = x @ w
+        return entropy(z[:, 1:].reshape(-1, 96)), entropy(z)
+
+    mesh, expected = mesh_of(kind), differentiated(fn)(X, W)
+    with jax.set_mesh(mesh):
+        inputs = jax.device_put((X, W), (P("data"), P(None, "model")))
+        assert listed(fusing(fn), *inputs) == ["tiled"]
+        results = differentiated(fusing(fn, policy="c=f32"))(*inputs)
+    for got, exact in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
+        assert_normwise(np.asarray(got), f64(exact))
+
+
+@small
 def test_inside_shard_map_the_gradient_is_summed_once():
     def sharded(fn):
         mapped = jax.shard_map(
@@ -389,7 +451,7 @@ def test_two_regions_that_differ_in_a_rules_constant_are_two_programs_on_an_auto
             with_backward(functools.partial(jnp.multiply, np.linspace(0, end, 96, dtype=np.float32)))
             for end in (1, 2)
         )
-        return [entropy(rule(x @ w)).sum() * scale for rule, scale in zip(rules, (1.5, 1.5), strict=True)]
+        return [entropy(rule(x @ w)).mean() for rule in rules]
 
     x = jax.device_put(X, NamedSharding(mesh_of(AxisType.Auto), P("data")))
     for got, exact in zip(

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import jax
+from jax.interpreters import partial_eval
 
 from jaxops.base.dtypes import FLOAT32
 from jaxops.dispatch.kernel_call import KernelCall, kernel_p
@@ -48,8 +49,10 @@ def laid_open(jaxpr: Any, is_accelerated: bool) -> Program:
     A product reads a weight that was widened only for its gradient's sake as it was, and adds that gradient
     to the other blocks' in place.
     """
-    program = Program.of(jax.make_jaxpr(functools.partial(_inlined, is_accelerated, jaxpr))(*jaxpr.in_avals))
-    equations = live_equations(program.eqns, program.outvars)
+    flat = jax.make_jaxpr(functools.partial(_inlined, is_accelerated, jaxpr))(*jaxpr.in_avals)
+    # This also drops the gradients that a kernel would give and nothing reads.
+    live, _ = partial_eval.dce_jaxpr(flat.jaxpr, [True] * len(flat.out_avals), instantiate=True)
+    program, equations = Program.of(flat), live.eqns
     makers = {var: eqn for eqn in equations for var in eqn.outvars}
     readers = collections.Counter(
         variables([*program.outvars, *(var for eqn in equations for var in eqn.invars)])

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 
 from jaxops.backends.stage import Arrays
@@ -13,6 +14,11 @@ from jaxops.dispatch.batching import vectorised
 from jaxops.ops.tiled.extremes import differentiable_over_devices
 from jaxops.ops.tiled.stages import TiledBackward, TiledForward, wide
 from jaxops.ops.tiled.work import Rowwise, ties_of
+
+
+def _inexact(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """JAX may call integers perturbed, as in a loop's carry."""
+    return {name: each for name, each in arrays.items() if jnp.issubdtype(each.dtype, jnp.inexact)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,25 +47,31 @@ class Tiled(Op):
         return cls(work=work, results=(*dict(work.dtypes), *map(ties_of, work.extremes)))
 
     def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
-        work = self.work
+        work, perturbed = self.work, frozenset(_inexact({name: operands[name] for name in perturbed}))
         early = {
             f"d{name}": wide(x.dtype) for name, x in operands.items() if work.total and name in perturbed
         }
         dtypes = dict.fromkeys(self.results, FLOAT32) | dict(work.dtypes) | early
-        recomputes = bool(perturbed and not early)
-        found = run(
-            TiledForward(work=work, recomputes=recomputes, result_dtypes=tuple(dtypes.items())), operands
+        stage = TiledForward(
+            work=work,
+            perturbed=tuple(sorted(perturbed)),
+            recomputes=bool(perturbed and not early),
+            result_dtypes=tuple(dtypes.items()),
         )
+        found = run(stage, operands)
         return {name: found[name] for name in self.results}, operands | {name: found[name] for name in early}
 
     def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Wanted) -> Arrays:
-        work = self.work
+        work, wanted = self.work, _inexact(wanted)
         if list(cotangents) == [work.total]:
             (scale,) = cotangents.values()
             return {name: (each := saved[f"d{name}"]) * scale.astype(each.dtype) for name in wanted}
         operands = {name: saved[name] for name, _ in work.labelled if name in saved}
         stage = TiledBackward(
-            work=work, recomputes=True, result_dtypes=gradient_dtypes(wanted, tuple(operands))
+            work=work,
+            perturbed=tuple(sorted(wanted)),
+            recomputes=True,
+            result_dtypes=gradient_dtypes(wanted, tuple(operands)),
         )
         return by_operand(run(stage, operands | {f"d{name}": each for name, each in cotangents.items()}))
 

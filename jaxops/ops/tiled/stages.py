@@ -36,6 +36,7 @@ class TiledStage(Stage):
     left_to_xla = EVERY_BACKEND
     runs_in_blocks = calls_ops = spreads_rows = True
     work: Rowwise
+    perturbed: tuple[str, ...]
     recomputes: bool  # Whether a forward and a backward both run the function.
 
     @property
@@ -56,17 +57,17 @@ class TiledStage(Stage):
         # Otherwise each block's gradients would be summed across devices.
         block = {name: varying_along(array, axes) for name, array in block.items()}
         cotangents = {name: block.pop(f"d{name}") for name, _ in work.dtypes if f"d{name}" in block}
-        if not (trained := [name for name in block if f"d{name}" in results]):
-            found = work.compute(block)
-        else:
-            seeds = list(cotangents) or [work.total or ""]
+        has_gradients = any(f"d{name}" in results for name in self.perturbed)
+        seeds = (list(cotangents) or [work.total or ""]) if has_gradients else []
 
-            def seeded(varied: Arrays) -> tuple[list[Array], Arrays]:
-                found = work.compute(block | varied)
-                return [found[name] for name in seeds], found
+        def seeded(varied: Arrays) -> tuple[list[Array], Arrays]:
+            found = work.compute(block | varied)
+            return [found[name] for name in seeds], found
 
-            varied = {name: block[name].astype(wide(block[name].dtype)) for name in trained}
-            outputs, pull_back, found = jax.vjp(seeded, varied, has_aux=True)
+        # Even for the results alone, since a `custom_vjp` may give others when it is differentiated.
+        varied = {name: block[name].astype(wide(block[name].dtype)) for name in self.perturbed}
+        outputs, pull_back, found = jax.vjp(seeded, varied, has_aux=True)
+        if has_gradients:
             given = (cotangents.get(name, jnp.ones(())) for name in seeds)
             (gradients,) = pull_back(
                 [varying_along(x.astype(out.dtype), axes) for x, out in zip(given, outputs, strict=True)]

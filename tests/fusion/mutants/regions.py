@@ -114,6 +114,7 @@ def _shrunk(draw, z):
         lambda: _picked(draw, z),
         lambda: _picked(draw, z),
         lambda: z[..., 0],
+        lambda: jnp.tanh(_sliced(draw, z, z.ndim - 2)).sum(-1),
         lambda: z @ draw.array(z.shape[-1], 1),
         lambda: jnp.einsum("...tv,...t->v", z, draw.array(*z.shape[:-1])),
     )()

@@ -15,11 +15,12 @@ from jaxops.backends.devices import default_platform
 from jaxops.backends.stage import Arrays
 from jaxops.base import compat
 from jaxops.base.dtypes import FLOAT16, FLOAT32
-from jaxops.dispatch.sharding import explicit_mesh
+from jaxops.dispatch.sharding import explicit_mesh, placed_like, resharded
 from jaxops.fusion.pattern import Autocast, Caster
 from jaxops.fusion.patterns.tiling.shortening import Shortened, Unfolded
 from jaxops.fusion.patterns.tiling.tile import RowRegion
-from jaxops.ir.jaxprs import Var
+from jaxops.ir import jaxprs
+from jaxops.ir.jaxprs import Program, Var, variables
 from jaxops.ops.tiled.blocks import tiling_for
 from jaxops.ops.tiled.rule import Tiled
 from jaxops.ops.tiled.stages import wide
@@ -99,7 +100,20 @@ def _with_own_dimensions(array: Array, unfolded: Unfolded, counts: Sequence[int]
         return array
     if explicit_mesh([array]):
         array = jax.sharding.reshard(array, sharding.update(spec=P(*spec)))
-    return lax.slice(array, unfolded.starts, np.add(unfolded.starts, shape).tolist())
+    starts, stops = np.array(unfolded.starts), np.add(unfolded.starts, shape)
+    kept = lax.slice(array, starts.clip(0).tolist(), np.minimum(stops, array.shape).tolist())
+    edges = np.stack([-starts, stops - array.shape], 1).clip(0)
+    return jnp.pad(kept, edges.tolist(), "edge") if edges.any() else kept
+
+
+def _as_written(array: Array, unfolded: Unfolded, var: Var) -> Array:
+    if array.shape != unfolded.shape:
+        if explicit_mesh([array]):
+            spec = zip(jax.typeof(array).sharding.spec.partitions, array.shape, unfolded.shape, strict=True)
+            array = resharded(array, P(*(axes if old == new else None for axes, old, new in spec)))
+        starts = np.negative(unfolded.starts)
+        array = lax.slice(array, starts.tolist(), (starts + unfolded.shape).tolist())
+    return _reshaped(array, var.aval.shape, var.aval.sharding.spec).astype(var.aval.dtype)
 
 
 def _total(region: RowRegion, dtype: np.dtype) -> str | None:
@@ -154,7 +168,36 @@ def run(region: RowRegion, autocast: Autocast, operands: Arrays) -> Arrays:
     }
     arrays |= {positions_of(axis): lax.iota(jnp.int32, count) for axis, count in enumerate(counts)}
     found = autocast.apply(Tiled.of(work), arrays, _saved_bytes(region, work, arrays))
-    return {
-        name: _reshaped(found[name], var.aval.shape, var.aval.sharding.spec).astype(var.aval.dtype)
+    results = {
+        name: _as_written(found[name], region.unfolded(region.own[var]), var)
         for name, var in region.results.items()
+    }
+    return _with_exact_infinities(region, operands, results)
+
+
+@jax.custom_jvp
+def _unless_nan(value: Array, instead: Array) -> Array:
+    return jnp.where(jnp.isnan(value), instead, value)
+
+
+_unless_nan.defjvp(lambda primals, tangents: (_unless_nan(*primals), tangents[0]))
+
+
+def _with_exact_infinities(region: RowRegion, operands: Arrays, results: Arrays) -> Arrays:
+    """A block's part of a sum over 0 may be NaN where the whole is infinite. So the tail runs whole too."""
+    tail = region.span.tail
+    made = {var for eqn in tail for var in eqn.outvars}
+    summed = {
+        name: var for name, var in region.results.items() if var in made and region.end_of(var) is End.SUM
+    }
+    known = {var: operands[name] for (var, _), name in region.operands.items()}
+    known |= {var: results[name] for name, var in region.results.items()} | region.scalars
+    inputs = list(dict.fromkeys(var for eqn in tail for var in variables(eqn.invars) if var not in made))
+    arrays = [
+        placed_like(lax.stop_gradient(jnp.asarray(known[var], var.aval.dtype)), var.aval) for var in inputs
+    ]
+    wholes = jaxprs.evaluate(Program((), (), inputs, tail, list(summed.values())), arrays, jaxprs.bind)
+    return results | {
+        name: _unless_nan(placed_like(results[name], var.aval), whole)
+        for (name, var), whole in zip(summed.items(), wholes, strict=True)
     }

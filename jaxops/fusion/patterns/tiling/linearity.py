@@ -1,27 +1,17 @@
 """Whether steps are linear in some values. Then a sum's parts may pass through them one at a time."""
 
+import math
 from collections.abc import Container, Sequence
 
 from jaxops.fusion.patterns.tiling.flat import Flat, OwnRule, is_inexact
 from jaxops.ir.axes import MOVES
 from jaxops.ir.jaxprs import Equation, Var, variables
 
-_IN_THE_FIRST = (
-    *MOVES,
-    "cumsum",
-    "dynamic_slice",
-    "gather",
-    "neg",
-    "reduce_sum",
-    "rev",
-    "split",
-    "stop_gradient",
-    "unstack",
-)
+_IN_THE_FIRST = (*MOVES, "cumsum", "dynamic_slice", "neg", "reduce_sum", "rev", "split", "stop_gradient")
 # The inputs that these add up or choose among.
 _TERMS = {
     **dict.fromkeys(("add", "add_any", "concatenate", "pad", "stack", "sub"), slice(None)),
-    **dict.fromkeys(_IN_THE_FIRST, slice(1)),
+    **dict.fromkeys((*_IN_THE_FIRST, "unstack"), slice(1)),
     **dict.fromkeys(("scatter-add", "scatter-sub"), slice(0, 3, 2)),
     "dynamic_update_slice": slice(2),
     "select_n": slice(1, None),
@@ -39,7 +29,10 @@ def is_linear(flat: Flat, eqn: Equation, varied: Container[Var]) -> bool:
     if name in ("dot_general", "mul"):
         return len(places) == 1
     if name in ("convert_element_type", "div"):
-        return places == [0] and is_inexact(eqn.outvars[0])
+        return places == [0] and is_inexact(eqn.invars[0]) and is_inexact(eqn.outvars[0])
+    if name == "gather":
+        fill = eqn.params["fill_value"]
+        return places == [0] and (not fill or math.isnan(fill))
     terms = range(len(eqn.invars))[_TERMS.get(name, slice(0))]
     return set(places) <= set(terms) and all(
         each in places or is_zero(flat, eqn.invars[each]) for each in terms

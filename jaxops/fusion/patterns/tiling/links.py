@@ -27,6 +27,7 @@ _REDUCTIONS = _names("argmax argmin reduce_prod reduce_xor") | _ENDS.keys()
 _ALONG = {
     **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "split", "top_k"), "axis"),
     **dict.fromkeys(("concatenate", "sort"), "dimension"),
+    "approx_top_k": "reduction_dimension",
     "rev": "dimensions",
 }
 _SCATTERS = _names("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub")
@@ -44,7 +45,18 @@ class Cut(NamedTuple):
     outer: int
     extent: int
     inner: int
-    start: int = 0  # A later slice may keep only some of the rows.
+    # Where the first row is. It is past 0 if a later slice drops some of this array, and before 0 if an
+    # earlier one dropped rows that others need.
+    start: int = 0
+
+    def is_exactly(self, rows: int) -> bool:
+        return (self.start, self.extent) == (0, rows)
+
+    def has_all(self, rows: int) -> bool:
+        return 0 <= self.start <= self.extent - rows
+
+    def is_within(self, rows: int) -> bool:
+        return self.extent - rows <= self.start <= 0
 
 
 class Link(NamedTuple):
@@ -107,7 +119,8 @@ def _links(eqn: Equation) -> Iterator[Link]:
         yield from _aligned(eqn, range(len(last)))
     elif name in _ALONG:
         along = params.get(_ALONG[name], len(first) - 1)
-        yield from _aligned(eqn, _others(len(first), along if isinstance(along, Sequence) else [along]))
+        dims = along if isinstance(along, Sequence) else [along % len(first)]
+        yield from _aligned(eqn, _others(len(first), dims))
     elif name in ("dynamic_slice", "dynamic_update_slice", "slice", "tile"):
         part = shapes[1] if name == "dynamic_update_slice" else last
         yield from _aligned(eqn, [dim for dim, size in enumerate(first) if size == part[dim]])
@@ -146,13 +159,11 @@ def _reshaped(cut: Cut, old: Sequence[int], new: Sequence[int]) -> Cut | None:
     return None
 
 
-def _sliced(eqn: Equation, place: int, cut: Cut, rows: int) -> Cut | None:
+def _sliced(eqn: Equation, place: int, cut: Cut) -> Cut | None:
     """On the other side of a slice that drops some of the rows."""
     strides, size = eqn.params["strides"], _shapes(eqn)[1 - place][cut.dim]
     start = cut.start + eqn.params["start_indices"][cut.dim] * (1 if place else -1)
-    fits = (
-        cut.outer == cut.inner == 1 and not (strides and strides[cut.dim] != 1) and 0 <= start <= size - rows
-    )
+    fits = cut.outer == cut.inner == 1 and not (strides and strides[cut.dim] != 1)
     return cut._replace(extent=size, start=start) if fits else None
 
 
@@ -162,10 +173,10 @@ def crossed(eqn: Equation, place: int, cut: Cut, rows: int) -> tuple[dict[int, C
     if name == "reshape":
         other = None if eqn.params["dimensions"] else _reshaped(cut, shapes[place], shapes[1 - place])
     elif name == "slice" and shapes[0][cut.dim] != shapes[1][cut.dim]:
-        other = _sliced(eqn, place, cut, rows)
+        other = _sliced(eqn, place, cut)
     else:
         link = next((link for link in _links(eqn) if link.dims.get(place) == cut.dim), None)
-        if not link or (link.end and cut.extent != rows):
+        if not link or (link.end and not cut.is_exactly(rows)):
             return None
         return {each: cut._replace(dim=dim) for each, dim in link.dims.items()}, link.end
     return other and ({1 - place: other}, None)

@@ -4,8 +4,11 @@ import functools
 import math
 from collections.abc import Collection, Iterator, Mapping
 
+import jax
+
 from jaxops.fusion.pattern import Match, Miss, SecondTier
 from jaxops.fusion.patterns.tiling.call import run
+from jaxops.fusion.patterns.tiling.flat import is_understood
 from jaxops.fusion.patterns.tiling.region import Span, is_batched, is_product, span_from, with_totals
 from jaxops.fusion.patterns.tiling.tile import RowRegion, row_region
 from jaxops.fusion.sites import line_of
@@ -17,9 +20,9 @@ from jaxops.ops.tiled.work import End
 TILED = "tiled"
 # They store no large value either.
 _BETTER_OPS = ("dot_product_attention", "linear_cross_entropy", TILED)
-# How many times its rows the large value must be, if what reads it is no product, a batched one, or a layer.
-# An MLP would take a third longer, and its hidden layer is not what fills the memory.
-_LEAST_GROWTH, _FOR_ATTENTION, _FOR_AN_MLP = 2, 4, 16
+# How many times the size of its rows the large value must be. An MLP would take a third longer, and its
+# hidden layer is not what fills the memory.
+_LEAST_GROWTH, _FOR_A_HIDDEN_LAYER = 2, 16
 # How many times the large value's shard a weight may be, if each device has to gather it.
 _MOST_GATHERED = 4
 
@@ -32,15 +35,24 @@ def _is_large_product(least_elements: int, eqn: Equation) -> bool:
     return grows and fits_our_ops(*eqn.invars, *eqn.outvars)
 
 
+def _is_attention(span: Span) -> bool:
+    """Unlike a batch of experts, it normalises its large value, or pairs as many rows as columns."""
+    first = span.products[0]
+    free = first.outvars[0].aval.shape[len(first.params["dimension_numbers"][1][0]) :]
+    reduces = any("axes" in eqn.params and _reads_large(span, eqn) for eqn in span.owned)
+    return is_batched(first) and (reduces or len(set(free)) < len(free))
+
+
+def _reads_large(span: Span, eqn: Equation) -> bool:
+    return not span.large.isdisjoint(variables(eqn.invars))
+
+
 def _grows_enough(span: Span, rows: Collection[int]) -> bool:
     """`rows` has the size of each product's operand that has the rows."""
-    readers = [
-        eqn for eqn in span.owned if is_product(eqn) and not span.large.isdisjoint(variables(eqn.invars))
-    ]
-    least = max(
-        (_FOR_ATTENTION if is_batched(eqn) else _FOR_AN_MLP for eqn in readers), default=_LEAST_GROWTH
-    )
+    layers = (eqn for eqn in span.owned if is_product(eqn) or not is_understood(eqn))
+    is_hidden_layer = any(_reads_large(span, eqn) for eqn in layers) and not _is_attention(span)
     results = (element_count(var) for var in span.results if var not in span.large)
+    least = _FOR_A_HIDDEN_LAYER if is_hidden_layer else _LEAST_GROWTH
     return element_count(span.products[0].outvars[0]) > least * max([*rows, *results])
 
 
@@ -60,7 +72,8 @@ def _check_shards(region: RowRegion) -> None:
     large = product.outvars[0].aval
     unfolded = region.unfolded(region.own[product.outvars[0]])
     whole = (dim for dim in range(large.ndim) if unfolded.labels[unfolded.dims.index(dim)] is None)
-    devices = math.prod(large.shape[dim] // large.sharding.shard_shape(large.shape)[dim] for dim in whole)
+    mesh_axes = jax.tree.leaves([large.sharding.spec.partitions[dim] for dim in whole])
+    devices = math.prod(large.sharding.mesh.shape[axis] for axis in mesh_axes)
     if devices > 1 and devices * max(map(element_count, product.invars)) > _MOST_GATHERED * large.size:
         raise UnlikeError(
             product, "each device would have to gather a weight that is larger than its share of the result"

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator
 
+import jax.numpy as jnp
+
 from jaxops.fusion.patterns.tiling.flat import is_inexact, is_understood
 from jaxops.ir import elementwise
 from jaxops.ir.axes import MOVES
@@ -34,6 +36,7 @@ class Span:
     owned: tuple[Equation, ...]
     results: tuple[Var, ...]
     total: Var | None = None  # The result that the loss seems to come from, if it is a scalar.
+    tail: tuple[Equation, ...] = ()  # The small steps that were added to reach it.
 
 
 class _Growth:
@@ -215,13 +218,12 @@ def with_totals(graph: Graph, span: Span, taken: Collection[Equation]) -> Iterat
             note(eqn)
         else:
             barred.update(eqn.outvars)
-    scalars = [
-        var
-        for var in needs
-        if not var.aval.shape
-        and var not in constant
-        and (var in span.results or graph.maker(var) not in owned)
-    ]
+
+    def may_be_total(var: Var) -> bool:
+        is_real = not var.aval.shape and var not in constant and jnp.issubdtype(var.aval.dtype, jnp.floating)
+        return is_real and (var in span.results or graph.maker(var) not in owned)
+
+    scalars = filter(may_be_total, needs)
     for total in sorted(scalars, key=lambda var: -len(needs[var]))[:_MOST_TOTALS]:
         growth = _Growth(graph, span.products[0], lambda eqn: False)
         growth.products, growth.large, growth.steps = (
@@ -229,4 +231,8 @@ def with_totals(graph: Graph, span: Span, taken: Collection[Equation]) -> Iterat
             set(span.large),
             {*span.steps, *needs[total]},
         )
-        yield growth.span(total)
+        longer = growth.span(total)
+        tail = tuple(eqn for eqn in longer.steps if eqn not in span.steps)
+        yield dataclasses.replace(
+            longer, tail=tail, results=tuple(dict.fromkeys([*longer.results, *span.results]))
+        )

@@ -28,7 +28,9 @@ class Rows:
     It raises UnlikeError if they are mixed.
     """
 
-    def __init__(self, flat: Flat, seed: Var, dim: int) -> None:
+    def __init__(self, flat: Flat, seed: Var, dim: int, may_pad: bool) -> None:
+        """With `may_pad`, a slice may drop a few rows, which then run on with made-up values."""
+        self._may_pad = may_pad
         self.count: int = seed.aval.shape[dim]
         self.cuts: dict[Var, Cut] = {}
         self.ends: dict[Var, End] = {}
@@ -43,7 +45,7 @@ class Rows:
         self._spread([seed])
         self._find_parts(flat, may_round=False)
         for var in flat.program.outvars:
-            if not (self.end_of(var) or ((cut := self.cut_of(var)) and cut.extent == self.count)):
+            if not (self.end_of(var) or ((cut := self.cut_of(var)) and cut.is_within(self.count))):
                 raise UnlikeError(
                     flat.blamed[flat.program.eqns[-1]], "its results don't all have the same rows"
                 )
@@ -89,7 +91,9 @@ class Rows:
 
     def _spread(self, starts: Iterable[Var]) -> None:
         def note(var: Var, cut: Cut, blamed: Equation, why: str) -> None:
-            if isinstance(var, Literal) or self.cuts.get(var, cut) != cut:
+            is_padded = self._may_pad and cut.is_within(self.count) and 2 * cut.extent >= self.count
+            fits = is_padded or cut.has_all(self.count)
+            if isinstance(var, Literal) or self.cuts.get(var, cut) != cut or not fits:
                 raise UnlikeError(blamed, why)
             if var not in self.cuts:
                 self.cuts[var] = cut
@@ -141,7 +145,7 @@ class Rows:
         self._find_parts(flat, may_round=True)
         cuts = list(filter(None, map(self.cut_of, (*step.invars, *step.outvars))))
         # A row that a slice drops has a cotangent of 0. A value that the blocks share has a part in each.
-        if not (cuts and all(cut.extent == self.count for cut in cuts)) and not scales_with_its_cotangent(
+        if not (cuts and all(cut.is_exactly(self.count) for cut in cuts)) and not scales_with_its_cotangent(
             rule
         ):
             raise UnlikeError(rule.blamed, "its derivative rule isn't linear, and would see only some rows")

@@ -93,11 +93,23 @@ class Shortened:
         counted = self._rows_of(lax.iota(out.aval.dtype, out.aval.shape[dim]), along)
         return lax.broadcast_in_dim(counted, self.shape_of(out), [dim])
 
+    def _without_padding(self, eqn: Equation, array: Array) -> Array:
+        """A row that the slice drops gets no gradient, even if it isn't finite."""
+        for rows, positions in zip(self.axes, self.positions, strict=True):
+            cut = rows.cut_of(eqn.outvars[0])
+            if cut and not cut.has_all(rows.count) and cut.outer == cut.inner == 1:
+                is_kept = (positions >= -cut.start) & (positions < cut.extent - cut.start)
+                spread = lax.broadcast_in_dim(is_kept, array.shape, [cut.dim])
+                array = jnp.where(spread, array, lax.stop_gradient(array))
+        return array
+
     def _step(self, flat: Flat, eqn: Equation, inputs: list[Any]) -> list[Any]:
         if rule := flat.rules.get(eqn):
             return self._with_rule(rule, eqn)(_alike(inputs, *self.positions), self.positions)
         if eqn.primitive.name == "iota":
             return [self._iota(eqn)]
+        if eqn.primitive.name == "slice":
+            inputs = [self._without_padding(eqn, *inputs)]
         cut_dims = [cut.dim for rows in self.axes if (cut := rows.cut_of(eqn.invars[0]))]
         changes = for_fewer_rows(eqn, cut_dims, jnp.shape(inputs[0]), self.shape_of(eqn.outvars[0]))
         return jaxprs.bind(eqn, _alike(inputs), **changes)

@@ -28,6 +28,7 @@ class RowRegion:
     flat: Flat
     sources: Sequence[Var]  # The graph's, for the program's inputs.
     own: dict[Var, Var]  # The program's, for the graph's that the steps make.
+    scalars: dict[Var, Any]  # The graph's constants that the program has as literals.
     axes: Sequence[Rows]
     signature: Hashable
 
@@ -117,13 +118,22 @@ def _axes(flat: Flat, firsts: Sequence[Var]) -> list[Rows]:
             shapes.setdefault(var.aval.shape, var)
     axes: list[Rows] = []
     refusals = []
-    for shape, var in shapes.items():
-        for dim in (dim for dim, size in enumerate(shape) if size > 1):
-            if not any((cut := rows.cut_of(var)) and cut.dim == dim for rows in axes):
-                try:
-                    axes += [rows] if all(map((rows := Rows(flat, var, dim)).cut_of, firsts)) else []
-                except UnlikeError as error:
-                    refusals.append(error)
+
+    def try_along(var: Var, dim: int, may_pad: bool) -> None:
+        if not any((cut := rows.cut_of(var)) and cut.dim == dim for rows in axes):
+            try:
+                rows = Rows(flat, var, dim, may_pad)
+            except UnlikeError as error:
+                refusals.append(error)
+            else:
+                axes.extend([rows] if all(map(rows.cut_of, firsts)) else [])
+
+    for may_pad in (False, True):
+        for shape, var in shapes.items():
+            for dim, size in enumerate(shape):
+                # Padding wastes work, so it is only for an axis that allows finer blocks.
+                if size > max([1, *(rows.count for rows in axes if may_pad)]):
+                    try_along(var, dim, may_pad)
     if not axes:
         first = flat.blamed[flat.program.eqns[0]]
         raise next(iter(refusals), UnlikeError(first, "its products have no rows in common"))
@@ -138,4 +148,6 @@ def row_region(graph: Graph, span: Span) -> RowRegion:
     def function_of(step: Equation) -> Any:
         return (call := graph.rule_around(step)) and call.function
 
-    return RowRegion(span, flat, sources, own, axes, flat.signature(function_of))
+    read = (var for eqn in span.steps for var in variables(eqn.invars) if not var.aval.shape)
+    scalars = {var: value for var in read if (value := graph.constants.scalar(var)) is not None}
+    return RowRegion(span, flat, sources, own, scalars, axes, flat.signature(function_of))
