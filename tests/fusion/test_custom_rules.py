@@ -49,6 +49,6 @@ def test_a_part_of_a_function_with_a_rule_is_refused(primitive):
                 steps=[end], operands=dict(enumerate(end.invars)), results={"out": end.outvars[0]}, run=None
             )
 
-    found = find_matches(graph_of(jax.nn.softplus), [Pattern("part", find)], lambda *match: None)
+    found = find_matches(graph_of(jax.nn.softplus), [Pattern("part", find)], None, lambda *match: None)
     assert not found.matches and found.refused
     assert all("a part of a function that has a derivative rule" in each.miss.why for each in found.refused)

@@ -17,7 +17,7 @@ from jaxops.base import compat
 from jaxops.base.dtypes import FLOAT16, FLOAT32
 from jaxops.dispatch.sharding import explicit_mesh, placed_like, resharded
 from jaxops.fusion.pattern import Autocast, Caster
-from jaxops.fusion.patterns.tiling.shortening import Shortened, Unfolded
+from jaxops.fusion.patterns.tiling.shortening import RowShape, Shortened
 from jaxops.fusion.patterns.tiling.tile import RowRegion
 from jaxops.ir import jaxprs
 from jaxops.ir.jaxprs import Program, Var, variables
@@ -87,7 +87,7 @@ def _reshaped(array: Array, shape: Sequence[int], spec: P) -> Array:
     return array if tuple(shape) == array.shape else lax.reshape(array, shape, out_sharding=sharding)
 
 
-def _with_own_dimensions(array: Array, unfolded: Unfolded, counts: Sequence[int]) -> Array:
+def _with_own_dimensions(array: Array, unfolded: RowShape, counts: Sequence[int]) -> Array:
     """A dimension's mesh axes go to its first part, if they divide that."""
     sharding, shape = jax.typeof(array).sharding, unfolded.with_rows(counts)
     spec: list[Any] = []
@@ -106,7 +106,7 @@ def _with_own_dimensions(array: Array, unfolded: Unfolded, counts: Sequence[int]
     return jnp.pad(kept, edges.tolist(), "edge") if edges.any() else kept
 
 
-def _as_written(array: Array, unfolded: Unfolded, var: Var) -> Array:
+def _as_written(array: Array, unfolded: RowShape, var: Var) -> Array:
     if array.shape != unfolded.shape:
         if explicit_mesh([array]):
             spec = zip(jax.typeof(array).sharding.spec.partitions, array.shape, unfolded.shape, strict=True)

@@ -22,7 +22,7 @@ def _paired(rule: OwnRule, step: Equation) -> tuple[list[Var], list[Var]]:
     return [*step.invars, *seeds], [*step.outvars, *derived]
 
 
-class Rows:
+class RowAxis:
     """A variable has the rows, or is a block's part of a reduction over them, or is the same in each block.
 
     It raises UnlikeError if they are mixed.

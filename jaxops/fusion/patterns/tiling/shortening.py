@@ -13,14 +13,14 @@ from jax import Array, lax
 from jaxops.dispatch.sharding import varying_along, varying_axes
 from jaxops.fusion.patterns.tiling.flat import Flat, OwnRule
 from jaxops.fusion.patterns.tiling.links import for_fewer_rows
-from jaxops.fusion.patterns.tiling.rows import Rows
+from jaxops.fusion.patterns.tiling.rows import RowAxis
 from jaxops.ir import jaxprs
 from jaxops.ir.graph import UnlikeError
 from jaxops.ir.jaxprs import Equation, Program, Var, live_equations
 
 
 @dataclasses.dataclass(frozen=True)
-class Unfolded:
+class RowShape:
     """A variable's shape, with a dimension of its own for each axis of rows."""
 
     shape: tuple[int, ...]
@@ -29,7 +29,7 @@ class Unfolded:
     dims: tuple[int, ...]  # The variable's dimension that each is a part of.
 
     @classmethod
-    def of(cls, var: Var, axes: Sequence[Rows]) -> "Unfolded":
+    def of(cls, var: Var, axes: Sequence[RowAxis]) -> "RowShape":
         cuts = sorted((cut, label) for label, rows in enumerate(axes) if (cut := rows.cut_of(var)))
         parts: list[tuple[Any, ...]] = []
         for dim, size in enumerate(var.aval.shape):
@@ -59,17 +59,17 @@ def _alike(arrays: Sequence[Any], *others: Any) -> list[Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Shortened:
-    axes: Sequence[Rows]
+    axes: Sequence[RowAxis]
     positions: Sequence[Array]  # Of the rows that it runs on, along each axis.
 
     def shape_of(self, var: Var) -> list[int]:
-        return Unfolded.of(var, self.axes).folded([len(each) for each in self.positions])
+        return RowShape.of(var, self.axes).folded([len(each) for each in self.positions])
 
     def run(self, flat: Flat, inputs: Sequence[Any], wanted: slice = slice(None)) -> list[Any]:
         program = flat.program
         results = program.outvars[wanted]
         consts = [
-            self._rows_of(jnp.asarray(x), Unfolded.of(var, self.axes))
+            self._rows_of(jnp.asarray(x), RowShape.of(var, self.axes))
             for var, x in zip(program.constvars, program.consts, strict=True)
         ]
         part = Program(
@@ -77,7 +77,7 @@ class Shortened:
         )
         return jaxprs.evaluate(part, inputs, functools.partial(self._step, flat), keeps_mesh=False)
 
-    def _rows_of(self, array: Array, unfolded: Unfolded) -> Array:
+    def _rows_of(self, array: Array, unfolded: RowShape) -> Array:
         """Of an array that the steps make from nothing."""
         array = array.reshape(unfolded.shape)
         for dim, (label, start) in enumerate(zip(unfolded.labels, unfolded.starts, strict=True)):
@@ -87,9 +87,9 @@ class Shortened:
 
     def _iota(self, eqn: Equation) -> Array:
         out, dim = eqn.outvars[0], eqn.params["dimension"]
-        whole = Unfolded.of(out, self.axes)
+        whole = RowShape.of(out, self.axes)
         own = [place for place, each in enumerate(whole.dims) if each == dim]
-        along = Unfolded(*(tuple(field[place] for place in own) for field in dataclasses.astuple(whole)))
+        along = RowShape(*(tuple(field[place] for place in own) for field in dataclasses.astuple(whole)))
         counted = self._rows_of(lax.iota(out.aval.dtype, out.aval.shape[dim]), along)
         return lax.broadcast_in_dim(counted, self.shape_of(out), [dim])
 

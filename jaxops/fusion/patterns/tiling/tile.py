@@ -14,8 +14,8 @@ from jaxops.fusion.patterns.tiling.flat import Flat, Flattening
 from jaxops.fusion.patterns.tiling.linearity import scales_with_its_cotangent
 from jaxops.fusion.patterns.tiling.lookups import respelling
 from jaxops.fusion.patterns.tiling.region import THINNEST_SLICE, Span
-from jaxops.fusion.patterns.tiling.rows import Rows
-from jaxops.fusion.patterns.tiling.shortening import Unfolded
+from jaxops.fusion.patterns.tiling.rows import RowAxis
+from jaxops.fusion.patterns.tiling.shortening import RowShape
 from jaxops.ir.graph import Graph, UnlikeError
 from jaxops.ir.jaxprs import Equation, Var, element_count, live_equations, variables
 from jaxops.ops.tiled.work import End
@@ -29,11 +29,11 @@ class RowRegion:
     sources: Sequence[Var]  # The graph's, for the program's inputs.
     own: dict[Var, Var]  # The program's, for the graph's that the steps make.
     scalars: dict[Var, Any]  # The graph's constants that the program has as literals.
-    axes: Sequence[Rows]
+    axes: Sequence[RowAxis]
     signature: Hashable
 
     @functools.cached_property
-    def operands(self) -> dict[tuple[Var, Unfolded], str]:
+    def operands(self) -> dict[tuple[Var, RowShape], str]:
         """Those with the most axes of rows come first, and so keep their shardings."""
         keys = dict.fromkeys(zip(self.sources, map(self.unfolded, self.flat.program.invars), strict=True))
         ordered = sorted(keys, key=lambda key: (-len(set(key[1].labels) - {None}), None not in key[1].labels))
@@ -59,8 +59,8 @@ class RowRegion:
         read = {var for eqn in live_equations(program.eqns, step.outvars) for var in variables(eqn.invars)}
         return frozenset(name for name, var in zip(self.inputs, program.invars, strict=True) if var in read)
 
-    def unfolded(self, var: Var) -> Unfolded:
-        return Unfolded.of(var, self.axes)
+    def unfolded(self, var: Var) -> RowShape:
+        return RowShape.of(var, self.axes)
 
     def end_of(self, result: Var) -> End | None:
         return next(filter(None, (rows.end_of(self.own[result]) for rows in self.axes)), None)
@@ -110,19 +110,19 @@ def _flat(graph: Graph, span: Span) -> tuple[Flat, list[Var], dict[Var, Var]]:
     return flattening.finished(list(sources), [own[var] for var in span.results]), list(sources.values()), own
 
 
-def _axes(flat: Flat, firsts: Sequence[Var]) -> list[Rows]:
+def _axes(flat: Flat, firsts: Sequence[Var]) -> list[RowAxis]:
     """Any dimension of a large value may be one. If none is, it raises the first one's reason."""
     whole, shapes = element_count(firsts[0]), dict[tuple[int, ...], Var]()
     for var in (*firsts, *(var for eqn in flat.program.eqns for var in eqn.outvars)):
         if THINNEST_SLICE * element_count(var) > whole:
             shapes.setdefault(var.aval.shape, var)
-    axes: list[Rows] = []
+    axes: list[RowAxis] = []
     refusals = []
 
     def try_along(var: Var, dim: int, may_pad: bool) -> None:
         if not any((cut := rows.cut_of(var)) and cut.dim == dim for rows in axes):
             try:
-                rows = Rows(flat, var, dim, may_pad)
+                rows = RowAxis(flat, var, dim, may_pad)
             except UnlikeError as error:
                 refusals.append(error)
             else:
