@@ -15,6 +15,8 @@ import transformer
 from jax import Array
 from options import BATCH, WINDOW
 
+from bench.zoo import experts
+
 Loss = Callable[[Any, Any], Any]
 
 # The widths of SmolLM2-135M.
@@ -132,6 +134,18 @@ def resnet_model(batch: int, side: int) -> Model:
     )
 
 
+def experts_model(tokens: int, count: int, width: int, hidden: int) -> Model:
+    """Its inputs are exact in bfloat16, so that a router's choices differ only by its own rounding."""
+    inputs = (
+        experts.init(jax.random.key(0), 1, count, width, hidden),
+        jax.random.normal(jax.random.key(1), (tokens, width)),
+    )
+    params, x = jax.tree.map(lambda each: each.astype(jnp.bfloat16).astype(jnp.float32), inputs)
+    return Model(
+        f"{count} experts, {tokens} tokens", experts.loss, params, x, torch_loss=_in_torch("experts")
+    )
+
+
 MODELS: dict[str, Callable[[], Model]] = {
     "demo": demo_model,
     "mlps": mlp_stack,
@@ -141,4 +155,5 @@ MODELS: dict[str, Callable[[], Model]] = {
     "gpt2": functools.partial(gpt2_model, 12, 1, 1024),
     "vit": functools.partial(vit_model, 12, 16, 224),
     "resnet": functools.partial(resnet_model, 64, 32),
+    "experts": functools.partial(experts_model, 2048, 32, 576, 384),
 }

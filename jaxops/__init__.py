@@ -18,6 +18,7 @@ from jaxops.ops.dropout import dropout, dropout_mask
 from jaxops.ops.gated import gated, gated_mlp, geglu, glu, swiglu
 from jaxops.ops.linear import LinearGrads, linear, linear_grad
 from jaxops.ops.norm import layer_norm, rms_norm
+from jaxops.ops.ragged import ragged_dot
 from jaxops.policy import Policy, get_policy, half_dtype
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "linear_grad",
     "multiply",
     "optim",
+    "ragged_dot",
     "rms_norm",
     "select_tree",
     "stochastic_round",

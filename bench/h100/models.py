@@ -11,7 +11,7 @@ import llama
 from jax import Array, P, lax
 
 import jaxops
-from bench.zoo import post_training
+from bench.zoo import experts, post_training
 from bench.zoo.llama_variants import Llama, fully_sharded
 
 Loss = Callable[[Any, Any], Array]
@@ -116,6 +116,12 @@ def linen_model(batch: int, length: int, **options: Any) -> Model:
     return Model(functools.partial(loss, module), params, tokens, expert)
 
 
+def mixture() -> Model:
+    """Each token takes two experts, so they get 32,768 rows."""
+    params = jax.eval_shape(lambda: experts.init(jax.random.key(0), 1, 64, 2048, 768))
+    return Model(experts.loss, params, _floats(16384, 2048))
+
+
 def tiled_region(name: str, length: int = 2048, width: int = 512, classes: int = 32000) -> Model:
     return Model(*post_training.region(name, 1, length, width, classes, as_shapes=True))
 
@@ -138,6 +144,7 @@ MODELS: dict[str, Callable[[], Model]] = {
     "mlps": functools.partial(gated_mlps, False),
     "residual-mlps": functools.partial(gated_mlps, True),
     "convolutions": residual_blocks,
+    "experts": mixture,
     **{name: functools.partial(tiled_region, name) for name in post_training.REGIONS},
     **{
         f"{name}-large": functools.partial(tiled_region, name, 8192, 2048, 128256)

@@ -72,6 +72,7 @@ int main(int argc, char** argv) {
     test::TestTiles(*kernels);
     test::TestAttention(*kernels);
     test::TestCrossEntropy(*kernels);
+    test::TestGroups(*kernels);
     if (kernels->pairs) test::TestPairs(*kernels);
     if (kernels == &paired) continue;  // The rest of it is `wide`.
     test::TestVectorCode(*kernels);

@@ -24,6 +24,7 @@ void WithThreads(const Kernels& kernels, Index threads, const std::function<void
 void TestAttention(const Kernels& kernels);
 void TestCrossEntropy(const Kernels& kernels);
 void TestElementwise(const Kernels& kernels);
+void TestGroups(const Kernels& kernels);
 void TestLinear(const Kernels& kernels);
 void TestPairs(const Kernels& kernels);
 void TestNorms(const Kernels& kernels);

@@ -141,10 +141,10 @@ class _MatchAutocast:
         request = plan_of(product).request
         if not self.casts or (request and request.keeps_operands):
             return common_dtype(*(var.aval.dtype for var in product.invars))
-        return self.dtype("dot_general")
+        return self.dtype(product.primitive.name)
 
     def product_result(self, product: Equation) -> np.dtype:
-        return product_out_dtype(self.rules, product, self.dtype("dot_general"))
+        return product_out_dtype(self.rules, product, self.dtype(product.primitive.name))
 
     def caster(self, inputs: Sequence[str], steps: Sequence[Equation]) -> BlockCaster:
         sources = {name: (self.match.operands[name], self.operands[name].role) for name in inputs}

@@ -30,10 +30,18 @@ def line_of(graph: Graph, eqn: Equation) -> str:
     return user_line([each.source_info.traceback for each in (eqn, *calls)])
 
 
+def is_of_experts(product: Equation) -> bool:
+    """Whether it is ragged, or has one batch axis, along which one operand is a stack of matrices."""
+    if product.primitive.name != "dot_general":
+        return product.primitive.name == "ragged_dot_general"
+    (summed, _), (batch, _) = product.params["dimension_numbers"]
+    return (len(summed), len(batch), min(var.aval.ndim for var in product.invars)) == (1, 1, 3)
+
+
 def site_at(graph: Graph, eqn: Equation) -> Occurrence | None:
     name = eqn.primitive.name
     if name in PRODUCTS or (name == "reduce_sum" and graph.written(eqn).primitive.name in PRODUCTS):
-        return Occurrence("matmuls", "linear", (eqn,))
+        return Occurrence("matmuls", "ragged_dot" if is_of_experts(eqn) else "linear", (eqn,))
     if name == "reduce_sum" and (softmax := graph.analysis(softmax_at, eqn)):
         return Occurrence(*_OF_PURPOSES[softmax.purpose], (eqn, softmax.exp))
     if name in ROOTS and (root := graph.analysis(root_at, eqn)):

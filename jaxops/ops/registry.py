@@ -7,6 +7,7 @@ from jaxops.ops.dropout import spec as dropout
 from jaxops.ops.gated import spec as gated
 from jaxops.ops.linear import spec as linear
 from jaxops.ops.norm import spec as norm
+from jaxops.ops.ragged import spec as ragged
 
-_FAMILIES = linear, cross_entropy, attention, gated, norm, arithmetic, dropout
+_FAMILIES = linear, ragged, cross_entropy, attention, gated, norm, arithmetic, dropout
 SPECS = {spec.name: spec for family in _FAMILIES for spec in family.SPECS}

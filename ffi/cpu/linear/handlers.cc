@@ -1,5 +1,6 @@
 #include "cpu/handlers/invoke.h"
 #include "cpu/linear/epilogue.h"
+#include "cpu/linear/grouped.h"
 #include "cpu/linear/linear.h"
 #include "cpu/linear/read_call.h"
 
@@ -49,6 +50,40 @@ void BackwardEpilogue(const Context& context, const Call& call) {
   Epilogue(context, m, n, gradient, dz, dbias);
 }
 
+Shape WeightsShape(const Groups& groups) {
+  const Shape matrix = WShape(groups.linear);
+  return {groups.count, matrix[0], matrix[1]};
+}
+
+Groups ReadGroups(const Call& call, bool needs_x, bool needs_w) {
+  Groups groups;
+  Linear& linear = groups.linear;
+  linear.m = call.SizeAttribute("m");
+  linear.k = call.SizeAttribute("k");
+  linear.n = call.SizeAttribute("n");
+  linear.transpose_w = call.Attribute<bool>("transpose_w");
+  linear.compute = call.DTypeAttribute("compute_dtype");
+  groups.count = call.SizeAttribute("groups");
+  linear.x = call.Operand("x", XShape(linear), needs_x);
+  linear.w = call.Operand("w", WeightsShape(groups), needs_w);
+  groups.starts = call.Words("starts", {groups.count});
+  groups.ends = call.Words("ends", {groups.count});
+  return groups;
+}
+
+void ForwardOfGroups(const Context& context, const Call& call) {
+  const Groups groups = ReadGroups(call, true, true);
+  GroupedForward(context, groups, call.Result("out", {groups.linear.m, groups.linear.n}));
+}
+
+void BackwardOfGroups(const Context& context, const Call& call) {
+  const Groups groups = ReadGroups(call, call.HasResult("dw"), call.HasResult("dx"));
+  const Linear& linear = groups.linear;
+  GroupedBackward(context, groups, call.Operand("dout", {linear.m, linear.n}),
+                  call.Result("dx", XShape(linear), kOptional),
+                  call.Result("dw", WeightsShape(groups), kOptional));
+}
+
 }  // namespace
 }  // namespace jaxops
 
@@ -56,3 +91,5 @@ JAXOPS_HANDLER(jaxops_linear_forward, jaxops::Forward);
 JAXOPS_HANDLER(jaxops_linear_backward, jaxops::Backward);
 JAXOPS_HANDLER(jaxops_linear_forward_epilogue, jaxops::ForwardEpilogue);
 JAXOPS_HANDLER(jaxops_linear_backward_epilogue, jaxops::BackwardEpilogue);
+JAXOPS_HANDLER(jaxops_grouped_forward, jaxops::ForwardOfGroups);
+JAXOPS_HANDLER(jaxops_grouped_backward, jaxops::BackwardOfGroups);

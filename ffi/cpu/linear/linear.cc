@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "cpu/product/product.h"
-
 namespace jaxops {
 namespace {
 
@@ -39,25 +37,21 @@ Product Stored(Product product, bool transposed) {
   return product;
 }
 
-void Run(const Context& context, const Linear& linear, std::vector<Product> products) {
-  for (Product& product : products)
-    product.in_pairs = linear.compute == DType::kBF16 && context.kernels.pairs;
+}  // namespace
+
+void MultiplyIn(const Context& context, DType compute, std::vector<Product> products) {
+  for (Product& product : products) product.in_pairs = compute == DType::kBF16 && context.kernels.pairs;
   Multiply(context, products);
 }
 
-}  // namespace
-
-void LinearForward(const Context& context, const Linear& linear, Input bias, Output out, Output preactivation,
-                   bool saves_slope) {
+Product ForwardProduct(const Linear& linear, const Sink& sink) {
   const Operand x{X(linear), linear.transpose_x, {}}, w{W(linear), !linear.transpose_w, {}};
-  const Sink sink{out, linear.n, bias, {}, linear.activation, preactivation, saves_slope};
-  Run(context, linear, {{linear.m, linear.n, linear.k, x, w, sink}});
+  return {linear.m, linear.n, linear.k, x, w, sink};
 }
 
-void LinearBackward(const Context& context, const Linear& linear, Input dout, Input preactivation,
-                    const LinearGradients& gradients) {
+void AddBackwardProducts(const Linear& linear, Input dout, Input preactivation,
+                         const LinearGradients& gradients, std::vector<Product>& products) {
   const Source dz{dout, linear.n, DType::kF32, linear.activation, preactivation};
-  std::vector<Product> products;
   if (gradients.x.data) {
     const Operand left{dz, false, {}}, right{W(linear), linear.transpose_w, {}};
     products.push_back(
@@ -71,7 +65,19 @@ void LinearBackward(const Context& context, const Linear& linear, Input dout, In
     products.push_back(Stored({rows, linear.n, linear.m, left, right, Into(gradients.w, gradients.w_sum)},
                               gradients.w.data && linear.transpose_w));
   }
-  Run(context, linear, std::move(products));
+}
+
+void LinearForward(const Context& context, const Linear& linear, Input bias, Output out, Output preactivation,
+                   bool saves_slope) {
+  const Sink sink{out, linear.n, bias, {}, linear.activation, preactivation, saves_slope};
+  MultiplyIn(context, linear.compute, {ForwardProduct(linear, sink)});
+}
+
+void LinearBackward(const Context& context, const Linear& linear, Input dout, Input preactivation,
+                    const LinearGradients& gradients) {
+  std::vector<Product> products;
+  AddBackwardProducts(linear, dout, preactivation, gradients, products);
+  MultiplyIn(context, linear.compute, std::move(products));
 }
 
 }  // namespace jaxops

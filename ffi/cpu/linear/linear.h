@@ -1,7 +1,7 @@
 // activation(x @ w + bias) and its gradients, as fused products.
 #pragma once
 
-#include "cpu/parallel.h"
+#include "cpu/product/product.h"
 
 namespace jaxops {
 
@@ -27,5 +27,11 @@ struct LinearGradients {
 // dz = dout * activation'(preactivation) exists only as float32 blocks in the packing buffers.
 void LinearBackward(const Context& context, const Linear& linear, Input dout, Input preactivation,
                     const LinearGradients& gradients);
+
+// The parts of those two, for a caller that runs several layers at once.
+Product ForwardProduct(const Linear& linear, const Sink& sink);
+void AddBackwardProducts(const Linear& linear, Input dout, Input preactivation,
+                         const LinearGradients& gradients, std::vector<Product>& products);
+void MultiplyIn(const Context& context, DType compute, std::vector<Product> products);
 
 }  // namespace jaxops

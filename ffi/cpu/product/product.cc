@@ -1,6 +1,7 @@
 #include "cpu/product/product.h"
 
 #include <algorithm>
+#include <cmath>
 #include <memory>
 
 #include "cpu/product/tile.h"
@@ -13,6 +14,8 @@ namespace {
 // A tile is either as wide as can be, or keeps running sums.
 static_assert(TileScratchBytes(kMaxRowsPerTask, kMaxColsPerTask, false) + kMaxSumsPerTask * sizeof(float) <=
               kScratchBytes);
+
+constexpr double kCutsForEachShare = 3;
 
 // One product, with what its tasks share.
 class Job {
@@ -97,21 +100,23 @@ void Multiply(const Context& context, const std::vector<Product>& products) {
   const Index threads = UsefulThreads(context, work);
 
   std::vector<std::unique_ptr<Job>> jobs;
-  Index tasks = 0;
   for (const Product& product : products) {
     const bool has_sums = product.left.sums.result.data || product.right.sums.result.data;
     if ((product.rows == 0 || product.cols == 0) && !has_sums) continue;
-    jobs.push_back(std::make_unique<Job>(product, context.kernels, threads));
-    tasks += jobs.back()->tasks();
+    // Each cut makes it pack an operand again, so one product among many is cut only as its share needs.
+    const double share = TileCost(product, product.rows, product.cols, product.depth) / std::max(work, 1.0);
+    const auto own = static_cast<Index>(std::ceil(kCutsForEachShare * share * static_cast<double>(threads)));
+    jobs.push_back(std::make_unique<Job>(product, context.kernels, std::clamp<Index>(own, 1, threads)));
   }
   // Short tasks go last, where they fill the gaps.
-  std::sort(jobs.begin(), jobs.end(),
-            [](const auto& a, const auto& b) { return a->task_cost() > b->task_cost(); });
+  std::stable_sort(jobs.begin(), jobs.end(),
+                   [](const auto& a, const auto& b) { return a->task_cost() > b->task_cost(); });
+  std::vector<Index> firsts{0};
+  for (const auto& job : jobs) firsts.push_back(firsts.back() + job->tasks());
 
-  ParallelFor(context, threads, tasks, [&](Index task) {
-    auto job = jobs.begin();
-    for (; task >= (*job)->tasks(); ++job) task -= (*job)->tasks();
-    (*job)->RunTask(task);
+  ParallelFor(context, threads, firsts.back(), [&](Index task) {
+    const auto job = std::upper_bound(firsts.begin(), firsts.end(), task) - firsts.begin() - 1;
+    jobs[job]->RunTask(task - firsts[job]);
   });
   for (const auto& job : jobs) job->Finish(context);
 }

@@ -6,10 +6,11 @@ from jaxops.fusion.patterns.gated.mlp import PATTERN as GATED_MLP
 from jaxops.fusion.patterns.gated.pattern import PATTERN as GATED
 from jaxops.fusion.patterns.linear.pattern import PATTERN as LINEAR
 from jaxops.fusion.patterns.norm.pattern import PATTERNS as NORMS
+from jaxops.fusion.patterns.ragged.pattern import PATTERN as RAGGED
 from jaxops.fusion.patterns.tiling.pattern import TILING as TILING
 from jaxops.ir.custom_rules import Unary
 
-PATTERNS = [ATTENTION, CROSS_ENTROPY, *NORMS, GATED_MLP, GATED, LINEAR]
+PATTERNS = [ATTENTION, CROSS_ENTROPY, *NORMS, GATED_MLP, GATED, LINEAR, RAGGED]
 
 
 def looked_into() -> list[Unary]:

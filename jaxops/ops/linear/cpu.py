@@ -1,7 +1,6 @@
 """`linear` on the CPU: one custom call each way, or our epilogues around XLA's products."""
 
-import math
-
+import numpy as np
 from jax import lax
 
 from jaxops.backends.native import cpu
@@ -58,10 +57,9 @@ def _why_unsupported(stage: LinearForward | LinearBackward, operands: Avals) -> 
     return why_not_precision(stage.layer) or why_not_dtypes(stage, operands)
 
 
-def _why_shape_is_slower(layer: Layer, operands: Avals) -> str | None:
+def why_shape_is_slower(dtype: np.dtype, m: int, k: int, n: int) -> str | None:
     """The limits are where `python -m bench --sweep` shows XLA catching up."""
-    rows, k, n = matrix_sizes(layer, operands)
-    m, is_float32 = math.prod(rows), layer.compute_dtype == FLOAT32
+    is_float32 = dtype == FLOAT32
     if max(m * k, m * n, k * n) < 16384:
         return None  # One call costs less than XLA's several, whatever the shape.
     # A deep product repays a narrow result's partly empty vectors, if it saves XLA's conversions too.
@@ -74,7 +72,7 @@ def _why_shape_is_slower(layer: Layer, operands: Avals) -> str | None:
 
 
 def _why_fused_is_slower(stage: LinearForward | LinearBackward, operands: Avals) -> str | None:
-    if why := _why_shape_is_slower(stage.layer, operands):
+    if why := why_shape_is_slower(stage.compute_dtype, *stage.sizes(operands)):
         return why
     if stage.layer.compute_dtype == BFLOAT16 and cpu.xla_multiplies_bfloat16_faster():
         return "the matmuls go to XLA, which has this CPU's bfloat16 matrix instructions"
@@ -82,7 +80,9 @@ def _why_fused_is_slower(stage: LinearForward | LinearBackward, operands: Avals)
 
 
 def _why_epilogue_is_slower(stage: LinearForward | LinearBackward, operands: Avals) -> str | None:
-    return _why_shape_is_slower(stage.layer, operands) or why_no_epilogue(stage, operands)
+    return why_shape_is_slower(stage.compute_dtype, *stage.sizes(operands)) or why_no_epilogue(
+        stage, operands
+    )
 
 
 _FUSED = Kernel(_fused, _why_unsupported, _why_fused_is_slower)

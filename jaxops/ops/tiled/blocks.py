@@ -34,7 +34,7 @@ def of_blocks(axis: int) -> Hashable:
 
 
 @dataclasses.dataclass(frozen=True)
-class Blocks:
+class BlockPlan:
     sizes: tuple[int, ...]  # Along each axis of rows.
     lengths: tuple[int, ...]  # Of a block. At most one doesn't divide its size.
 
@@ -51,7 +51,7 @@ def _dividing(size: int, most: int) -> int:
     )
 
 
-def tiling_for(work: Rowwise, shapes: Shapes, platform: str, recomputes: bool) -> Blocks:
+def tiling_for(work: Rowwise, shapes: Shapes, platform: str, recomputes: bool) -> BlockPlan:
     """Cuts first the axes whose blocks share the least, as heads share no keys."""
     appetite = _OF_A_CPU if platform == "cpu" else _OF_AN_ACCELERATOR
     sizes = tuple(shapes[positions_of(axis)][0] for axis in range(work.axes))
@@ -77,9 +77,9 @@ def tiling_for(work: Rowwise, shapes: Shapes, platform: str, recomputes: bool) -
         lengths[axis] = _dividing(sizes[axis], max(most, 1))
         if most:
             break
-    tiling = Blocks(sizes, tuple(lengths))
+    tiling = BlockPlan(sizes, tuple(lengths))
     is_too_coarse = recomputes and math.prod(tiling.counts) < _FEWEST_RECOMPUTED_BLOCKS
-    return Blocks(sizes, sizes) if is_too_coarse else tiling
+    return BlockPlan(sizes, sizes) if is_too_coarse else tiling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +97,7 @@ class _Place:
         return array if shape == list(array.shape) else lax.dynamic_slice(array, self.corner(labels), shape)
 
 
-def _place(tiling: Blocks, indices: Mapping[int, Any], lengths: Mapping[int, int]) -> _Place:
+def _place(tiling: BlockPlan, indices: Mapping[int, Any], lengths: Mapping[int, int]) -> _Place:
     return _Place(
         {axis: index * tiling.lengths[axis] for axis, index in indices.items()}
         | {of_blocks(axis): index for axis, index in indices.items()},
@@ -105,7 +105,7 @@ def _place(tiling: Blocks, indices: Mapping[int, Any], lengths: Mapping[int, int
     )
 
 
-def _runs(tiling: Blocks) -> list[tuple[dict[int, range], dict[int, int]]]:
+def _runs(tiling: BlockPlan) -> list[tuple[dict[int, range], dict[int, int]]]:
     """The indices and the lengths of the whole blocks, and then those of the shorter ones, if any."""
     lengths = dict(enumerate(tiling.lengths))
     whole = {axis: range(size // lengths[axis]) for axis, size in enumerate(tiling.sizes)}
@@ -117,7 +117,7 @@ def _runs(tiling: Blocks) -> list[tuple[dict[int, range], dict[int, int]]]:
 
 
 def in_blocks(
-    function: Callable[[Arrays, Arrays], Arrays], tiling: Blocks, labels: AxisLabels, operands: Arrays
+    function: Callable[[Arrays, Arrays], Arrays], tiling: BlockPlan, labels: AxisLabels, operands: Arrays
 ) -> Arrays:
     """`function` takes a block, and the sums so far of the results that lack an axis, to add its parts to."""
     if tiling.lengths == tiling.sizes:

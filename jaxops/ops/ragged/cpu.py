@@ -1,0 +1,63 @@
+"""Groups of rows on the CPU: one custom call each way, whose threads share the tasks of all the groups."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.backends.native import cpu
+from jaxops.backends.native.call import call, why_not_dtypes
+from jaxops.backends.stage import Arrays, Avals, Kernel
+from jaxops.base.dtypes import BFLOAT16
+from jaxops.ops.linear.cpu import why_not_precision, why_shape_is_slower
+from jaxops.ops.ragged.groups import as_matrices
+from jaxops.ops.ragged.stages import (
+    BatchedBackward,
+    BatchedForward,
+    GroupedStage,
+    RaggedBackward,
+    RaggedForward,
+)
+
+
+def _grouped(stage: GroupedStage, operands: Arrays) -> Arrays:
+    (rows, k, n), layer = stage.matrix_sizes(operands), stage.layer
+    if "starts" not in operands:  # Each index of the first axis is a group.
+        edges = jnp.arange(rows[0] + 1, dtype=np.int32)
+        operands = operands | {"starts": edges[:-1], "ends": edges[1:]}
+    m, operands = math.prod(rows), as_matrices(operands)
+    w = len(operands["starts"]), *(k, n)[:: -1 if layer.transpose_w else 1]
+    shapes = {"dx": (m, k), "out": (m, n), "dw": w}
+    found = call(
+        f"jaxops_grouped_{'forward' if 'out' in stage.results else 'backward'}",
+        operands | {name: operands[name].astype(np.uint32) for name in ("starts", "ends")},
+        {name: (shapes[name], dtype) for name, dtype in stage.result_dtypes},
+        m=m,
+        k=k,
+        n=n,
+        groups=w[0],
+        transpose_w=layer.transpose_w,
+        compute_dtype=layer.compute_dtype.name,
+    )
+    return {name: x if name == "dw" else x.reshape(*rows, x.shape[-1]) for name, x in found.items()}
+
+
+def _why_unsupported(stage: GroupedStage, operands: Avals) -> str | None:
+    return why_not_precision(stage.layer) or why_not_dtypes(stage, operands)
+
+
+def _why_batch_is_slower(stage: GroupedStage, operands: Avals) -> str | None:
+    (count, *rows), k, n = stage.matrix_sizes(operands)
+    if count > 1 and math.prod(rows) * k * n < 2**15:
+        return "each matmul of the batch is too small to repay packing"
+    if stage.compute_dtype == BFLOAT16 and cpu.xla_multiplies_bfloat16_faster():
+        return "the matmuls go to XLA, which has this CPU's bfloat16 matrix instructions"
+    return why_shape_is_slower(stage.compute_dtype, math.prod(rows), k, n)
+
+
+KERNELS: dict[type[GroupedStage], tuple[Kernel, ...]] = {
+    **dict.fromkeys((RaggedForward, RaggedBackward), (Kernel(_grouped, _why_unsupported),)),
+    **dict.fromkeys(
+        (BatchedForward, BatchedBackward), (Kernel(_grouped, _why_unsupported, _why_batch_is_slower),)
+    ),
+}
