@@ -13,7 +13,7 @@ from jaxops.base.settings import IMPLEMENTATIONS
 
 _DTYPES = ["bfloat16", "float16", "float32"]
 _USUAL_PARTS = ["ops", "demo", "mlps", "optimizer"]
-_STEPS = ["long-context", "short-context", "gpt2", "vit", "resnet"]
+_STEPS = ["long-context", "short-context", "gpt2", "vit", "resnet", "experts"]
 _PARTS = [*_USUAL_PARTS, "smollm2", *_STEPS, "steps"]
 
 

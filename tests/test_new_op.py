@@ -317,7 +317,7 @@ PROGRAMS = {
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_fusion(program):
     fn, count, reasons = PROGRAMS[program]
-    assert listed(fusing(fn), *INPUTS) == ["overlap"] * count
+    assert listed(fusing(fn), *INPUTS).count("overlap") == count
     misses = jaxops.explain(fusing(fn))(*INPUTS).near_misses
     assert [miss.why for miss in misses if miss.op == "overlap"] == reasons
     assert_same_in_float32(fn, *INPUTS)

@@ -26,9 +26,11 @@ def _mixture(layer: dict[str, Tensor], x: Tensor) -> Tensor:
 
 
 def loss_of(compile_: Callable[[Any], Any]) -> Callable[[Any, Tensor], Tensor]:
-    mixture = compile_(_mixture)
+    compiled = compile_(_mixture)
 
     def loss(layers: Any, x: Tensor) -> Tensor:
+        # PyTorch compiles grouped_mm only for bfloat16.
+        mixture = compiled if torch.is_autocast_enabled(x.device.type) else _mixture
         for layer in layers:
             x = x + mixture(layer, x)
         return x.square().mean()

@@ -1,5 +1,7 @@
 """Counts an equation's arithmetic. XLA's `cost_analysis` can't see inside our kernels."""
 
+import math
+
 import jax.numpy as jnp
 
 from jaxops.amp import lists
@@ -27,7 +29,10 @@ def flops_of(eqn: Equation) -> int:
     if not all(isinstance(size, int) for var in eqn.invars for size in getattr(var.aval, "shape", ())):
         return 0  # A symbolic size counts for nothing.
     if name in lists.PRODUCTS:
-        return int(2 * contracted_size(eqn) * eqn.outvars[0].aval.size)
+        numbers, out = eqn.params.get("ragged_dot_dimension_numbers"), eqn.outvars[0].aval
+        # Where groups lie along the summed axis, each of their results sums only its own part.
+        is_shared = numbers and numbers.lhs_ragged_dimensions[0] in numbers.dot_dimension_numbers[0][0]
+        return int(2 * contracted_size(eqn) * (math.prod(out.shape[1:]) if is_shared else out.size))
     if name in _ARITHMETIC and any(jnp.issubdtype(var.aval.dtype, jnp.floating) for var in eqn.invars):
         sizes = [var.aval.size for var in (*eqn.invars, *eqn.outvars)]
         return max(size for size in sizes if isinstance(size, int))

@@ -41,7 +41,7 @@ def is_of_experts(product: Equation) -> bool:
 def site_at(graph: Graph, eqn: Equation) -> Occurrence | None:
     name = eqn.primitive.name
     if name in PRODUCTS or (name == "reduce_sum" and graph.written(eqn).primitive.name in PRODUCTS):
-        return Occurrence("matmuls", "ragged_dot" if is_of_experts(eqn) else "linear", (eqn,))
+        return Occurrence("matmuls", "ragged_dot" if name == "ragged_dot_general" else "linear", (eqn,))
     if name == "reduce_sum" and (softmax := graph.analysis(softmax_at, eqn)):
         return Occurrence(*_OF_PURPOSES[softmax.purpose], (eqn, softmax.exp))
     if name in ROOTS and (root := graph.analysis(root_at, eqn)):

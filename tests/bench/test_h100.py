@@ -139,6 +139,20 @@ def test_a_tiled_loss_of_a_real_size_takes_at_most_a_quarter_longer(name):
 
 
 @pytest.mark.accelerator
+def test_a_mixture_of_experts_costs_little_more_than_its_rows():
+    pytest.importorskip("jax_plugins.xla_cuda13")
+    model, mesh = MODELS["experts"](), jax.sharding.Mesh(np.array(card.devices(1)), ("data",))
+    step = jax.jit(
+        jax.value_and_grad(model.variants()[OURS], (0, 1)), in_shardings=jax.NamedSharding(mesh, jax.P())
+    )
+    program = step.trace(model.params, model.batch).lower(lowering_platforms=("cuda",)).compile(card.OPTIONS)
+    assert program.memory_analysis().temp_size_in_bytes < 3 * 2**30
+    tiles = re.findall(r"= \(\w+\[(\d+),(\d+),(\d+)\].*__cublas", text := program.as_text())
+    rows = {int(count) * int(length) for count, length, _ in tiles if int(length) < 768}
+    assert len(tiles) == 9 and max(rows) <= 1.6 * 32768 and roofline.Program(text).cost().waits == 0
+
+
+@pytest.mark.accelerator
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_weight_is_gathered_once_and_in_16_bits(kind):
     pytest.importorskip("jax_plugins.xla_cuda13")

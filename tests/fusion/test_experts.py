@@ -31,7 +31,7 @@ def mapped(x, w):
 def einsum(text):
     sizes = {"b": 2, "e": 3, "c": 7, "d": 4, "f": 5}
     shapes = ([sizes[letter] for letter in each] for each in text.partition("->")[0].split(","))
-    return functools.partial(jnp.einsum, text), *shapes, "batched_dot"
+    return functools.partial(jnp.einsum, text), *shapes, "linear"
 
 
 FORMS = {
@@ -111,3 +111,8 @@ def test_a_batch_of_experts_runs_our_kernel_on_each_devices_own(kind):
         assert custom_calls(step, *inputs) == ["grouped_forward", "grouped_backward"]
     for got, exact in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
         assert_normwise(np.asarray(got), f64(exact))
+
+
+def test_explain_counts_each_rows_work_once_in_jaxs_gradient():
+    gradient = jax.grad(lambda w, x: lax.ragged_dot(x, w, SIZES).sum())
+    assert jaxops.explain(gradient)(normal(0, (3, 4, 5), F32), normal(1, (7, 4), F32)).flops == 2 * 7 * 4 * 5

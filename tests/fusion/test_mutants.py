@@ -10,8 +10,9 @@ import pytest
 import jaxops
 from jaxops.fusion.patterns import PATTERNS
 from jaxops.ops.specs.float64 import f64
-from tests.fusion.mutants.programs import Program
+from tests.fusion.mutants.programs import Program, _scanned, _vmapped
 from tests.fusion.mutants.regions import REGIONS
+from tests.fusion.mutants.spellings import experts
 from tests.fusion.support import fusing
 
 # A float32 policy changes no dtype, so any difference is the fusion's.
@@ -26,6 +27,17 @@ def pytest_generate_tests(metafunc):
 @pytest.mark.long
 def test_results_and_gradients_are_kept(seed):
     assert_kept(Program(seed), seed)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("number", range(24))
+def test_experts_keep_results_and_gradients(number):
+    program = Program(number, [experts])
+    try:
+        jax.eval_shape(program.step(), *program.inputs)
+    except NotImplementedError:  # JAX's ragged_dot takes a vmap only over all its arguments.
+        program.layers = [(_scanned if kind is _vmapped else kind, *rest) for kind, *rest in program.layers]
+    assert_kept(program, number)
 
 
 @pytest.mark.long
@@ -62,7 +74,7 @@ def assert_kept(program, seed):
 @pytest.mark.long
 def test_many_programs_fuse_and_many_do_not():
     counts = collections.Counter()
-    for program in map(Program, range(80)):
+    for program in [*map(Program, range(80)), *(Program(seed, [experts]) for seed in range(3))]:
         report = jaxops.explain(program.function(in_float32))(*program.inputs)
         counts.update({fusion.op for fusion in report.fused})
     assert set(counts) == {pattern.op for pattern in PATTERNS}

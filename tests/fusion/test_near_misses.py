@@ -36,7 +36,9 @@ REASONS = {
     "a cast in between": ["linear: convert_element_type lies between the layer and its relu"],
     "a dot algorithm": ["linear: its precision names the algorithm F32_F32_F32"],
     "a bias in full precision": ["linear: add is inside full_precision()"],
-    "a batched product": ["linear: a matmul with batch axes is fused only as a part of attention"],
+    "two batch axes": [
+        "linear: a matmul with batch axes is fused only in attention, or as one batch of matrices"
+    ],
     "an outer product": [],
     "an integer product": ["linear: it computes in int32: cast its inputs to float32 or 16 bits"],
     "a bias after the activation": [],

@@ -170,7 +170,15 @@ def attention(rng):
     return step
 
 
+def experts(rng):
+    sizes, cube, between = rng.integers(0, 7, SIDE, np.int32), rng.integers(2), move(rng)
+    return lambda h, p: (
+        h + lax.ragged_dot(between(h).reshape(-1, SIDE), p["cube"][cube], sizes).reshape(h.shape)
+    )
+
+
 STEPS = {
+    "ragged_dot": experts,
     "dot_product_attention": attention,
     "linear": layer,
     "linear_cross_entropy": cross_entropy,

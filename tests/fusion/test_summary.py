@@ -14,7 +14,8 @@ X, W = normal(0, (4, 6, 6), F32), normal(1, (6, 6), F32)
 
 
 def attended(x, on_scores):
-    return jax.nn.softmax(on_scores(x @ x.mT)) @ x
+    heads = jnp.stack([x, 2 * x], 1)
+    return (jax.nn.softmax(on_scores(heads @ heads.mT)) @ heads).sum(1)
 
 
 def normalised(x, axis):

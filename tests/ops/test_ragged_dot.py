@@ -133,7 +133,7 @@ def test_the_form_for_a_tpu(is_transposed, offset):
 def test_a_tpu_gets_jaxs_own_and_a_gpu_one_product_each():
     traced = jitted().trace(X, W, np.array(SIZES["even"]))
     tpu, gpu = (traced.lower(lowering_platforms=(each,)).as_text() for each in ("tpu", "cuda"))
-    assert len(re.findall(r"= .?chlo.ragged_dot", tpu)) == 3 and "dot_general" not in tpu
+    assert len(re.findall(r"= .chlo.ragged_dot\b.\(", tpu)) == 3 and "dot_general" not in tpu
     assert gpu.count("stablehlo.dot_general") == 3 and "ragged_dot " not in gpu and "while" not in gpu
 
 

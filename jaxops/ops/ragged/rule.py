@@ -74,8 +74,7 @@ class RaggedDot(Op):
 
 
 class BatchedDot(RaggedDot):
-    """Every group has as many rows, and they are the first axis of x."""
+    """A batch of dense layers, along the first axis of x. To users it is `linear`."""
 
-    name = "batched_dot"
-    listed_as = "ragged_dot"
+    name = "linear"
     stages = BatchedForward, BatchedBackward

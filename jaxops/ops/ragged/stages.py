@@ -34,7 +34,7 @@ class GroupedStage(Stage):
     """x, w -> out, or dout, [x], [w] -> any of dx, dw. w has a matrix for each group."""
 
     family = __package__
-    listed_as = "ragged_dot"
+    listed_as = "linear"
     layer: Layer
     starts_at_0: bool = True  # Whether the first group has the first rows.
 
@@ -109,6 +109,7 @@ class BatchedBackward(GroupedStage):
 class _RaggedStage(GroupedStage):
     """x is [rows, ..., K]. They also take the "starts" and "ends" of the groups, which lie side by side."""
 
+    listed_as = "ragged_dot"
     runs_in_blocks = True
 
     def as_product(self, operands: Avals) -> None:

@@ -368,4 +368,22 @@ def loss(draw):
     return [total, *draw.leaked(logits, losses, jnp.argmax(logits, -1), jax.nn.logsumexp(logits, -1))]
 
 
+def experts(draw):
+    count, rows, width, hidden = draw.sizes(4)
+    is_ragged, sizes = draw.chance(0.6), np.array([draw.pick(0, 1, rows) for _ in range(count)], np.int32)
+
+    def each(x, features):
+        if draw.chance(0.3):
+            w = draw.array(count, features, x.shape[-1]).mT
+        else:
+            w = draw.array(count, x.shape[-1], features)
+        if not is_ragged:
+            return draw.pick(jnp.matmul, lambda x, w: jnp.einsum("edf,ecd->ecf", w, x))(x, w)
+        return lax.ragged_dot(x, w, sizes)
+
+    x = draw.array(count * rows, width) if is_ragged else draw.array(count, rows, width)
+    gate, up = draw.annotated(each(x, hidden)), each(draw.disturbed(x), hidden)
+    return [each(activated(draw, gate) * up, width), *draw.leaked(gate)]
+
+
 SPELLINGS = [attention, loss, norm, mlp]

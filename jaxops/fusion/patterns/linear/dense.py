@@ -112,7 +112,7 @@ def why_unsupported(product: Equation) -> str | None:
     if unfit := [var for var in (*product.invars, *product.outvars) if not fits_our_ops(var)]:
         return why_unfit(unfit[0])
     if product.params["dimension_numbers"][1][0]:
-        return "a matmul with batch axes is fused only as a part of attention, or as a batch of matrices"
+        return "a matmul with batch axes is fused only in attention, or as one batch of matrices"
     if isinstance(precision := product.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return f"its precision names the algorithm {precision}"
     return None

@@ -103,7 +103,7 @@ def _find(graph: Graph, product: Equation) -> Iterator[Match | Miss]:
             operands=operands,
             results=results,
             run=run,
-            absorbs=("ragged_dot",),
+            absorbs=("linear" if "sizes" not in operands else "ragged_dot",),
             follows_requests=True,
         )
 
