@@ -105,7 +105,8 @@ def test_a_batch_of_experts_runs_our_kernel_on_each_devices_own(kind):
 
     inputs = normal(0, (4, 64, 64), F32), normal(1, (4, 64, 128), F32, 0.1)
     expected, step = differentiated(fn)(*inputs), differentiated(fusing(fn, policy="c=f32"))
-    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "experts"), (kind,) * 2)):
+    mesh = jax.make_mesh((2, 2), ("data", "experts"), (kind,) * 2)
+    with jax.set_mesh(mesh), jaxops.config(implementation="ffi"):
         inputs = jax.device_put(inputs, (P("experts", "data"), P("experts")))
         results = step(*inputs)
         assert custom_calls(step, *inputs) == ["grouped_forward", "grouped_backward"]

@@ -8,7 +8,7 @@ import numpy as np
 from jaxops.backends.native import cpu
 from jaxops.backends.native.call import call, why_not_dtypes
 from jaxops.backends.stage import Arrays, Avals, Kernel
-from jaxops.base.dtypes import BFLOAT16
+from jaxops.base.dtypes import BFLOAT16, FLOAT32
 from jaxops.ops.linear.cpu import why_not_precision, why_shape_is_slower
 from jaxops.ops.ragged.groups import as_matrices
 from jaxops.ops.ragged.stages import (
@@ -18,6 +18,9 @@ from jaxops.ops.ragged.stages import (
     RaggedBackward,
     RaggedForward,
 )
+
+# Multiply-adds in each matmul of a batch. Below these, XLA was faster on a Zen 5.
+_LEAST_WORK, _LEAST_WORK_IN_FLOAT32 = 2**19, 2**23
 
 
 def _grouped(stage: GroupedStage, operands: Arrays) -> Arrays:
@@ -48,7 +51,9 @@ def _why_unsupported(stage: GroupedStage, operands: Avals) -> str | None:
 
 def _why_batch_is_slower(stage: GroupedStage, operands: Avals) -> str | None:
     (count, *rows), k, n = stage.matrix_sizes(operands)
-    if count > 1 and math.prod(rows) * k * n < 2**15:
+    if count > 1 and math.prod(rows) * k * n < (
+        _LEAST_WORK_IN_FLOAT32 if stage.compute_dtype == FLOAT32 else _LEAST_WORK
+    ):
         return "each matmul of the batch is too small to repay packing"
     if stage.compute_dtype == BFLOAT16 and cpu.xla_multiplies_bfloat16_faster():
         return "the matmuls go to XLA, which has this CPU's bfloat16 matrix instructions"
