@@ -64,6 +64,9 @@ class Stage(Batchable, abc.ABC):
         """The same for whole arrays on a GPU or TPU, whose libraries sum in float32 whatever they store."""
         return self.xla(operands)
 
+    def xla_on_tpu(self, operands: Arrays) -> Arrays:
+        return self.xla_on_accelerator(operands)
+
     def xla_in_shards(self, operands: Arrays, shards: int, platform: str) -> Arrays:
         """The same where XLA may split the arrays into this many shards, in a way that we can't see."""
         return self.xla(operands)

@@ -16,6 +16,7 @@ from jaxops.dispatch.site import Site
 
 _XLA = Kernel(lambda stage, operands: stage.xla(operands))
 _XLA_ON_ACCELERATOR = Kernel(lambda stage, operands: stage.xla_on_accelerator(operands))
+_XLA_ON_TPU = Kernel(lambda stage, operands: stage.xla_on_tpu(operands))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,5 +152,7 @@ def choose(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Cho
         kernel = Kernel(lambda stage, operands: stage.xla_in_shards(operands, site.shards, site.platform))
         return dataclasses.replace(choice, kernel=kernel)
     if choice.kernel is _XLA and site.platform != "cpu":
-        return dataclasses.replace(choice, kernel=_XLA_ON_ACCELERATOR)
+        return dataclasses.replace(
+            choice, kernel=_XLA_ON_TPU if site.platform == "tpu" else _XLA_ON_ACCELERATOR
+        )
     return choice

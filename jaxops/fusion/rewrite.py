@@ -189,7 +189,7 @@ def rewritten(
         return var in shut.outvars
 
     def is_fused_inside(eqn: Equation) -> bool:
-        if not is_call(eqn, Call.EXTENSIBLE) or why_shut(graph, eqn):
+        if not is_call(eqn, Call.EXTENSIBLE) or why_shut(graph, eqn) or is_opaque(opened(body_of(eqn))):
             return False
         call = graph.nesting.calls.get(eqn)
         if call or _has_product(eqn):

@@ -117,3 +117,21 @@ def test_a_batch_of_experts_runs_our_kernel_on_each_devices_own(kind):
 def test_explain_counts_each_rows_work_once_in_jaxs_gradient():
     gradient = jax.grad(lambda w, x: lax.ragged_dot(x, w, SIZES).sum())
     assert jaxops.explain(gradient)(normal(0, (3, 4, 5), F32), normal(1, (7, 4), F32)).flops == 2 * 7 * 4 * 5
+
+
+def test_transposed_weights_are_read_where_they_lie():
+    def fn(x, w):
+        """As in Gemma 4, gate and up are one array of [experts, 2, hidden, width]."""
+        return lax.ragged_dot(x, w.transpose(0, 3, 1, 2).reshape(3, 4, 10), SIZES)
+
+    inputs = normal(0, (7, 4), F32), normal(1, (3, 2, 5, 4), F32)
+    assert "transpose[" not in str(jax.make_jaxpr(jax.grad(lambda *xs: fusing(fn)(*xs).sum(), 1))(*inputs))
+    assert_same_in_float32(fn, *inputs)
+
+
+def test_a_result_that_a_softmax_reads_is_not_rounded():
+    def fn(x, w):
+        return jax.nn.softmax(0.1 * (x @ w))
+
+    inputs = [normal(seed, shape, BF16).astype(F32) for seed, shape in enumerate([(2, 7, 16), (2, 16, 20)])]
+    assert_normwise(jax.jit(fusing(fn))(*inputs), f64(fn(*inputs)))

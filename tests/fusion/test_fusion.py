@@ -252,3 +252,9 @@ def test_results_keep_their_explicit_shardings():
         inputs = jax.device_put(inputs_of(fn), [*TENSOR_PARALLEL, P("model")])
         assert listed(fusing(fn), *inputs) == ["gated_mlp bias silu", "linear relu"]
         assert_same_in_float32(fn, *inputs)
+
+
+@pytest.mark.parametrize("solver", [jnp.linalg.inv, lambda a: jnp.linalg.solve(a, a.T)], ids=["inv", "solve"])
+def test_a_solver_is_left_as_it_is(solver):
+    a = jnp.array([[2.0, 1, 0], [0, 3, 1], [1, 0, 4]])
+    assert (fusing(solver)(a) == solver(a)).all()

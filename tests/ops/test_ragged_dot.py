@@ -203,3 +203,14 @@ def test_sharded_experts(implementation, kind, layout):
 def test_bad_arguments(changes, message):
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         jaxops.ragged_dot(**{"lhs": X, "rhs": W, "group_sizes": [1, 2, 3, 4]} | changes)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("axes", [(0, None, None), (0, None, 0), (None, 0, None), (None, None, 0)], ids=str)
+def test_a_vmap_lowers_for_accelerators(platform, axes):
+    inputs = X, W, np.array(SIZES["even"])
+    stacked = (
+        each if axis is None else jnp.stack([each] * 2) for each, axis in zip(inputs, axes, strict=True)
+    )
+    text = jax.jit(jax.vmap(jitted(), axes)).trace(*stacked).lower(lowering_platforms=(platform,)).as_text()
+    assert ("chlo.ragged_dot" in text) == (platform == "tpu")

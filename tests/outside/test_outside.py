@@ -46,7 +46,7 @@ def live_products(jaxpr):
     def count(eqn):
         inner = sum(map(live_products, core.jaxprs_in_params(eqn.params))) * eqn.params.get("length", 1)
         sums = eqn.primitive.name == "dot_general" and bool(eqn.params["dimension_numbers"][0][0])
-        return inner + (sums or eqn.primitive.name == "conv_general_dilated")
+        return inner + (sums or eqn.primitive.name in ("conv_general_dilated", "ragged_dot_general"))
 
     return sum(map(count, jaxpr.eqns))
 

@@ -94,6 +94,15 @@ MODELS = {
         name: functools.partial(build, name)
         for name in ("Gemma", "Gemma3", "Gemma4", "Llama3", "Qwen2", "Qwen3")
     },
+    "Gemma4 with experts": functools.partial(
+        build,
+        "Gemma4",
+        enable_moe=True,
+        num_experts=4,
+        num_experts_per_tok=2,
+        expert_dim=16,
+        moe_dense_hidden_dim=24,
+    ),
     "Qwen3 with remat": functools.partial(build, "Qwen3", "BLOCK"),
     "Qwen3 in bfloat16": functools.partial(build, "Qwen3", dtype=jnp.bfloat16),
 }

@@ -1,9 +1,10 @@
 """`ragged_dot`: each group of rows times its own matrix."""
 
-import numbers
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -41,7 +42,8 @@ def _checked_offset(group_offset: Any, count: int, total: int) -> Array | None:
         raise ValueError(f"group_offset must be one integer; got the shape {offset.shape}")
     if total < count:
         raise ValueError(f"group_sizes must have at least the {count} groups in rhs; got {total}")
-    if isinstance(group_offset, numbers.Integral) and not 0 <= int(group_offset) <= total - count:
+    (given,) = jax.tree.leaves(group_offset)
+    if not isinstance(given, jax.core.Tracer) and not 0 <= np.ravel(given)[0] <= total - count:
         raise ValueError(f"group_offset must be from 0 to {total - count}; got {group_offset}")
     return offset.reshape(())
 
@@ -96,6 +98,8 @@ def ragged_dot(
     )
     if x.ndim != 2 or w.ndim != 3 or x.shape[1] != w.shape[1]:
         raise ValueError(f"lhs must have shape [M, K] and rhs [G, K, N]; got lhs {x.shape} and rhs {w.shape}")
+    if not isinstance(w.shape[0], int):
+        raise ValueError(f"the number of groups must be static; got rhs {w.shape}")
     if sizes.ndim != 1:
         raise ValueError(f"group_sizes must have one axis; got the shape {sizes.shape}")
     if isinstance(rows := x.shape[0], int) and rows > MOST_ROWS:
@@ -108,11 +112,12 @@ def ragged_dot(
         _checked_offset(group_offset, len(w), len(sizes)),
         preferred_element_type if out_dtype is None else out_dtype,
     )
+    name = "preferred_element_type" if out_dtype is None else "out_dtype"
     dtype = result_dtype(x, w) if policy is None else compute_dtype(policy)
     op = RaggedDot(
         layer=make_layer(dtype, precision),
         starts_at_0=offset is None,
-        out_dtype=dtype if chosen is None else validate.float_dtype("out_dtype", chosen),
+        out_dtype=dtype if chosen is None else validate.float_dtype(name, chosen),
         out_dtype_is_explicit=chosen is not None,
     )
     out = apply(

@@ -69,7 +69,10 @@ class RaggedDot(Op):
         summed = ("k", "group") if "starts" in operands else ("k",)
         if not (axes := tuple(axis for label in summed for axis in mesh_axes.get(label, ()))):
             return call(self, operands)
-        part = dataclasses.replace(self, out_dtype=working_dtype(self.out_dtype), starts_at_0=False)
+        layer = dataclasses.replace(self.layer, may_round=False)
+        part = dataclasses.replace(
+            self, layer=layer, out_dtype=working_dtype(self.out_dtype), starts_at_0=False
+        )
         return {"out": lax.psum(call(part, operands)["out"], axes).astype(self.out_dtype)}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax.custom_batching import sequential_vmap
 
 from jaxops.backends.shards import AxisLabels, Shapes, Shards, with_gradients
 from jaxops.backends.stage import Arrays, Avals, Run, Stage
@@ -92,6 +92,9 @@ class GroupedStage(Stage):
     def xla_on_accelerator(self, operands: Arrays) -> Arrays:
         return self._on("cuda", operands)
 
+    def xla_on_tpu(self, operands: Arrays) -> Arrays:
+        return self._on("tpu", operands)
+
     def xla_in_shards(self, operands: Arrays, shards: int, platform: str) -> Arrays:
         return self._on(platform, operands)
 
@@ -123,13 +126,11 @@ class _RaggedStage(GroupedStage):
         if 0 in (*rows, *w):
             return {name: varying_along(jnp.zeros(shapes[name], x), axes) for name, x in self.result_dtypes}
         operands = {name: varying_along(array, axes) for name, array in as_matrices(operands).items()}
-        in_tiles = functools.partial(xla.in_tiles, xla.Multiplier(self.layer, platform), dtypes=self.dtypes)
-        by_jax = functools.partial(xla.by_jax, self.layer, self.starts_at_0, dtypes=self.dtypes)
-        found = (
-            in_tiles(operands)
-            if platform in (None, "cpu")
-            else lax.platform_dependent(operands, tpu=by_jax, default=in_tiles)
-        )
+        if platform == "tpu":  # JAX's takes a vmap only over all its operands.
+            by_jax = functools.partial(xla.by_jax, self.layer, self.starts_at_0, dtypes=self.dtypes)
+            found = sequential_vmap(lambda operands: by_jax(operands))(operands)
+        else:
+            found = xla.in_tiles(xla.Multiplier(self.layer, platform), operands, self.dtypes)
         return {name: array.reshape(shapes[name]) for name, array in found.items()}
 
     def on_shards(self, run: Run, operands: Arrays, shards: Shards) -> Arrays:

@@ -43,11 +43,12 @@ class Multiplier:
 
 def _batched(multiplier: Multiplier, operands: Arrays, dtypes: Mapping[str, Any]) -> Arrays:
     """x is [batch, ..., k]. The operands are rounded already, and the results perhaps not yet."""
-    is_transposed, found = multiplier.layer.transpose_w, {}
+    is_transposed, found = (layer := multiplier.layer).transpose_w, {}
     for name, rows, summed in (("out", "x", 1 + is_transposed), ("dx", "dout", 2 - is_transposed)):
         if name in dtypes:
             axes = (operands[rows].ndim - 1,), (summed,)
-            found[name] = multiplier.multiply(operands[rows], operands["w"], axes, dtypes[name])
+            dtype = layer.compute_dtype if name == "out" and layer.may_round else dtypes[name]
+            found[name] = multiplier.multiply(operands[rows], operands["w"], axes, dtype)
     if "dw" in dtypes:
         first, second = (operands["x"], operands["dout"])[:: -1 if is_transposed else 1]
         found["dw"] = multiplier.multiply(first, second, (tuple(range(1, first.ndim - 1)),) * 2, dtypes["dw"])

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.interpreters import partial_eval
 
+from jaxops.backends.stage import Stage
 from jaxops.base.dtypes import FLOAT32
 from jaxops.dispatch.kernel_call import KernelCall, kernel_p
 from jaxops.dispatch.op_call import op_p
@@ -15,11 +16,12 @@ from jaxops.ir import jaxprs
 from jaxops.ir.calls import Call, body_of, is_call
 from jaxops.ir.jaxprs import Equation, Program, Var, is_castable, live_equations, variables
 from jaxops.ops.linear.stages import LinearBackward, LinearForward
+from jaxops.ops.ragged.stages import BatchedBackward, BatchedForward
 
 
-def _linear_call(eqn: Equation | None) -> KernelCall | None:
-    call = eqn.params["call"] if eqn and eqn.primitive is kernel_p else None
-    return call if call and isinstance(call.stage, LinearForward | LinearBackward) and not call.maps else None
+def _call_of(eqn: Equation, *stages: type[Stage]) -> KernelCall | None:
+    call = eqn.params["call"] if eqn.primitive is kernel_p else None
+    return call if call and isinstance(call.stage, stages) and not call.maps else None
 
 
 def _inlined(is_accelerated: bool, jaxpr: Any, *inputs: Any) -> list[Any]:
@@ -28,7 +30,7 @@ def _inlined(is_accelerated: bool, jaxpr: Any, *inputs: Any) -> list[Any]:
             return _inlined(
                 is_accelerated, eqn.params["jaxpr"] if eqn.primitive is op_p else body_of(eqn), *inputs
             )
-        call = _linear_call(eqn)
+        call = _call_of(eqn, LinearForward, LinearBackward, BatchedForward, BatchedBackward)
         # There XLA multiplies by default. Laid open, its casts join the steps around it.
         if (
             is_accelerated
@@ -74,7 +76,7 @@ def laid_open(jaxpr: Any, is_accelerated: bool) -> Program:
         return cast.invars[0] if cast and is_widening and is_castable(cast.invars[0].aval) else var
 
     def adjusted(eqn: Equation) -> Equation:
-        if not (call := _linear_call(eqn)):
+        if not (call := _call_of(eqn, LinearForward, LinearBackward)):
             return eqn
         operands = {
             name: unwidened(var) if name == "w" else var
