@@ -44,7 +44,7 @@ step attention attention 90 env JAX_PLATFORMS=cuda,cpu "$python" -m bench.attent
 wait
 
 # Timings have the card to themselves. A model that fails doesn't stop the next.
-for model in llama-padded gpt encoder gpt-dropout llama-scanned; do
+for model in llama-padded gpt fp8 encoder gpt-dropout llama-scanned; do
   step steps "$model" 340 "$python" -m bench.h100 --timed --models $model
 done
 

@@ -75,6 +75,8 @@ def _cpu_peaks(dtypes: Sequence[str]) -> dict[str, float]:
     peaks = dict.fromkeys(dtypes, _loop_rate(loops.multiply_add))  # Any dtype can be widened to float32.
     if "bfloat16" in peaks and hasattr(loops, "multiply_add_pairs"):
         peaks["bfloat16"] = max(peaks["bfloat16"], _loop_rate(loops.multiply_add_pairs))
+    if peaks.pop("int8", None) and hasattr(loops, "multiply_add_quads"):
+        peaks["int8"] = _loop_rate(loops.multiply_add_quads)
     return peaks
 
 

@@ -40,3 +40,14 @@ static Vector on_pairs(Vector chain, Vector x) { return _mm512_dpbf16_ps(chain, 
 // The same on pairs of bfloat16.
 double multiply_add_pairs(long steps) { return 4 * run_chains(on_pairs, steps); }
 #endif
+
+#if defined(__AVX512VNNI__)
+#include <immintrin.h>
+
+static Vector on_quads(Vector chain, Vector x) {
+  return (Vector)_mm512_dpbusd_epi32((__m512i)chain, (__m512i)x, (__m512i)x);
+}
+
+// The same on four int8.
+double multiply_add_quads(long steps) { return 8 * run_chains(on_quads, steps); }
+#endif

@@ -44,7 +44,7 @@ def _label_ratios(axis: Any) -> None:
     axis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{ratio:g}\N{MULTIPLICATION SIGN}"))
 
 
-def _save(figure: Figure, handles: dict[str, Any], path: Path) -> None:
+def save(figure: Figure, handles: dict[str, Any], path: Path) -> None:
     figure.legend(handles.values(), handles, loc="outside lower center", ncols=4, frameon=False)
     # Text stays text, and nothing changes between runs but the figures.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jaxops"}):
@@ -74,7 +74,7 @@ def table(record: dict[str, Any], path: Path) -> None:
         _label_ratios(axes.xaxis)
         axes.set_yticks(range(len(labels)), labels)
         axes.set_ylim(len(labels) - 0.5, -0.5)
-    _save(figure, handles, path)
+    save(figure, handles, path)
 
 
 def sweep(record: dict[str, Any], path: Path) -> None:
@@ -92,7 +92,7 @@ def sweep(record: dict[str, Any], path: Path) -> None:
         axes.set_xlabel("product of the sizes")
         axes.xaxis.set_minor_locator(NullLocator())
         _label_ratios(axes.yaxis)
-    _save(figure, handles, path)
+    save(figure, handles, path)
 
 
 def steps(record: dict[str, Any], path: Path) -> None:
@@ -121,4 +121,4 @@ def steps(record: dict[str, Any], path: Path) -> None:
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].set_yticks(range(len(record["models"])), [model["name"] for model in record["models"].values()])
     panels[0].invert_yaxis()
-    _save(figure, handles, path)
+    save(figure, handles, path)

@@ -34,7 +34,7 @@ def train(
 ) -> llama.Params:
     loss: Callable[..., jax.Array] = functools.partial(llama.loss, config)
     if not options.no_autocast:
-        loss = jaxops.autocast(loss, "c=bf16", fuse=True)
+        loss = jaxops.autocast(loss, "c=bf16", fuse=True, quantize=options.quantize)
 
     schedule = optax.cosine_decay_schedule(options.learning_rate, options.steps, alpha=0.1)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))

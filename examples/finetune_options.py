@@ -22,6 +22,10 @@ def _text(path: str) -> str:
     return text
 
 
+def _name(text: str) -> str:
+    return text.strip().lower()
+
+
 def _rate(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
@@ -59,7 +63,12 @@ def parse(description: str | None) -> argparse.Namespace:
     )
     add("--learning-rate", type=_rate, default=1e-4, metavar="RATE", help="at first (default: %(default)s)")
     add("--no-autocast", action="store_true", help="leave autocast out, and train in float32")
+    add("--quantize", type=_name, choices=["int8", "fp8"], help="run the large layers' matmuls in 8 bits")
     options = parser.parse_args()
+    if options.no_autocast and options.quantize:
+        parser.error(
+            f"--quantize {options.quantize} works through autocast, so it can't go with --no-autocast"
+        )
     if options.text is None:
         options.text = corpus.PYTHON_REFERENCE
     return options

@@ -20,13 +20,16 @@ from jaxops.ops.linear import LinearGrads, linear, linear_grad
 from jaxops.ops.norm import layer_norm, rms_norm
 from jaxops.ops.ragged import ragged_dot
 from jaxops.policy import Policy, get_policy, half_dtype
+from jaxops.recipe import Format, Recipe
 
 __all__ = [
     "DynamicLossScale",
+    "Format",
     "LinearGrads",
     "LossScale",
     "NoOpLossScale",
     "Policy",
+    "Recipe",
     "StaticLossScale",
     "add",
     "all_finite",

@@ -17,6 +17,7 @@ from jaxops.ops.linear import linear
 from jaxops.ops.norm import rule
 from jaxops.ops.norm.arguments import checked_epsilon, normalise
 from jaxops.policy import Policy
+from jaxops.recipe import Recipe, checked_recipe
 
 layers.require("equinox", extra="eqx")
 
@@ -34,7 +35,8 @@ class Linear(eqx.nn.Linear):
 
     Args:
         in_features: As in `eqx.nn.Linear`. So are `out_features`, `use_bias`, `dtype` and `key`.
-        activation: Fused with the matmul and the bias, as in `jaxops.linear`. So is `implementation`.
+        activation: Fused with the matmul and the bias, as in `jaxops.linear`. So are `quantize` and
+            `implementation`.
         policy: Gives the dtypes of the parameters and of the computation.
 
     Example:
@@ -46,6 +48,7 @@ class Linear(eqx.nn.Linear):
 
     activation: str | None = eqx.field(static=True)
     policy: Policy | None = eqx.field(static=True)
+    quantize: Recipe | None = eqx.field(static=True)
     implementation: str | None = eqx.field(static=True)
 
     def __init__(
@@ -57,11 +60,13 @@ class Linear(eqx.nn.Linear):
         *,
         activation: str | None = None,
         policy: Any = None,
+        quantize: str | Recipe | None = None,
         implementation: str | None = None,
         key: Array,
     ) -> None:
         self.activation = layers.checked_activation(activation, optional=True)
         self.policy = layers.optional_policy(policy)
+        self.quantize = checked_recipe(quantize)
         self.implementation = layers.checked_implementation(implementation)
         dtype = layers.policy_dtype(self.policy, "param_dtype", "dtype", dtype)
         super().__init__(in_features, out_features, use_bias, dtype, key=key)
@@ -78,6 +83,7 @@ class Linear(eqx.nn.Linear):
             activation=self.activation,
             transpose_w=True,
             policy=self.policy,
+            quantize=self.quantize,
             implementation=self.implementation,
         )
         return out.squeeze(-1) if self.out_features == "scalar" else out
@@ -92,7 +98,7 @@ class GatedMLP(eqx.Module):
         in_features: The size of the input.
         hidden_features: The size of the gate.
         out_features: The size of the output. By default, `in_features`.
-        activation: As in `jaxops.gated_mlp`. So is `implementation`.
+        activation: As in `jaxops.gated_mlp`. So are `quantize` and `implementation`.
         dtype: As in `Linear`. So are `policy` and `key`.
 
     Example:
@@ -107,6 +113,7 @@ class GatedMLP(eqx.Module):
     down_proj: eqx.nn.Linear
     activation: str = eqx.field(static=True)
     policy: Policy | None = eqx.field(static=True)
+    quantize: Recipe | None = eqx.field(static=True)
     implementation: str | None = eqx.field(static=True)
 
     def __init__(
@@ -118,11 +125,13 @@ class GatedMLP(eqx.Module):
         activation: str = "silu",
         dtype: Any = None,
         policy: Any = None,
+        quantize: str | Recipe | None = None,
         implementation: str | None = None,
         key: Array,
     ) -> None:
         self.activation = layers.checked_activation(activation, optional=False)
         self.policy = layers.optional_policy(policy)
+        self.quantize = checked_recipe(quantize)
         self.implementation = layers.checked_implementation(implementation)
         dtype = layers.policy_dtype(self.policy, "param_dtype", "dtype", dtype)
         out_features = in_features if out_features is None else out_features
@@ -139,6 +148,7 @@ class GatedMLP(eqx.Module):
             activation=self.activation,
             transpose_w=True,
             policy=self.policy,
+            quantize=self.quantize,
             implementation=self.implementation,
         )
 

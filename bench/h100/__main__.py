@@ -9,13 +9,13 @@ import math
 import jax
 
 from bench.h100 import card, measure
-from bench.h100.models import EXPERT, MODELS, OURS, PLAIN
+from bench.h100.models import EXPERT, IN_16_BITS, MODELS, OURS, PLAIN
 
 _ROW = "{:<18} {:<7} {:>8} {:>7} {:>9} {:>14} {:>8} {:>6}"
 
 
 def _print(name: str, figures: dict[str, measure.Figures]) -> None:
-    for variant in (each for each in (PLAIN, EXPERT, OURS) if each in figures):
+    for variant in (each for each in (PLAIN, EXPERT, IN_16_BITS, OURS) if each in figures):
         cost, temporary = figures[variant].cost, figures[variant].temporary
         cells = (
             f"{cost.seconds * 1e3:.2f}",

@@ -15,7 +15,7 @@ from bench.zoo import experts, post_training
 from bench.zoo.llama_variants import Llama, fully_sharded
 
 Loss = Callable[[Any, Any], Array]
-OURS, PLAIN, EXPERT = "jaxops", "plain", "expert"
+OURS, PLAIN, EXPERT, IN_16_BITS = "jaxops", "plain", "expert", "16 bits"
 # The sizes of Llama 3.2 1B, with three of its sixteen layers.
 _LLAMA = llama.Config(
     vocab_size=128256,
@@ -37,6 +37,7 @@ class Model:
     loss_with_cudnn: Loss | None = None
     cards: tuple[int, int] = (1, 1)  # Along "data" and "model".
     spec_of: Callable[[Any, Any], P] = lambda path, parameter: P()
+    quantize: str | None = None  # Then its one rival is the same call without it.
 
     def variants(self) -> dict[str, Loss]:
         """All take float32 parameters, as training does."""
@@ -45,7 +46,10 @@ class Model:
         def cast(loss: Loss) -> Loss:
             return lambda *inputs: loss(*to_bfloat16(inputs))
 
-        found = {OURS: jaxops.autocast(self.loss, "c=bf16", fuse=True), PLAIN: cast(self.loss)}
+        ours = functools.partial(jaxops.autocast, self.loss, "c=bf16", fuse=True)
+        if self.quantize:
+            return {OURS: ours(quantize=self.quantize), IN_16_BITS: ours()}
+        found = {OURS: ours(), PLAIN: cast(self.loss)}
         return found | ({EXPERT: cast(self.loss_with_cudnn)} if self.loss_with_cudnn else {})
 
 
@@ -103,6 +107,14 @@ def sharded_llama(data: int, model: int, shards_weights: bool = True, **options:
     return dataclasses.replace(whole, spec_of=fully_sharded) if shards_weights else whole
 
 
+def wide_llama(quantize: str, data: int = 1) -> Model:
+    """The layers of Llama 3 8B, with 32,000 classes."""
+    sizes = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336, "head_dim": 128}
+    model = Llama(dataclasses.replace(_LLAMA, **sizes))  # type: ignore[arg-type]
+    params = jax.eval_shape(model.init, jax.random.key(0))
+    return Model(model.loss, params, _tokens(4 * data, 2048), None, (data, 1), fully_sharded, quantize)
+
+
 def linen_model(batch: int, length: int, **options: Any) -> Model:
     from bench.zoo.linen_transformer import Transformer
 
@@ -141,6 +153,9 @@ MODELS: dict[str, Callable[[], Model]] = {
     "fsdp-tensor": functools.partial(sharded_llama, 2, 4),
     "fsdp-tensor-32k": functools.partial(sharded_llama, 2, 4, vocab_size=32000),
     "fsdp-scanned": functools.partial(sharded_llama, 8, 1, masks="packed", is_scanned=True),
+    "fp8": functools.partial(wide_llama, "fp8"),
+    "fp8-fsdp": functools.partial(wide_llama, "fp8", 8),
+    "int8": functools.partial(wide_llama, "int8"),
     "mlps": functools.partial(gated_mlps, False),
     "residual-mlps": functools.partial(gated_mlps, True),
     "convolutions": residual_blocks,

@@ -19,7 +19,13 @@ JAXOPS_DECLARE_KERNELS(avx2)
 JAXOPS_DECLARE_KERNELS(avx512)
 JAXOPS_DECLARE_KERNELS(neon)
 namespace avx512_bf16 {
-extern const PairKernels kPairs;
+extern const Microkernel kPairs;
+}
+namespace avx512_vnni {
+extern const Microkernel kQuads;
+}
+namespace neon_dotprod {
+extern const Microkernel kQuads;
 }
 
 namespace {
@@ -35,6 +41,17 @@ bool HasFastPairs() {
   constexpr unsigned kAvx512Bf16 = 1u << 5;
   return __builtin_cpu_is("amd") && (Cpuid(7, 1).eax & kAvx512Bf16);
 }
+#elif defined(JAXOPS_QUADS)
+bool HasDotProducts() {
+#if defined(__linux__)
+  constexpr unsigned long kAsimdDp = 1ul << 20;
+  return getauxval(AT_HWCAP) & kAsimdDp;
+#elif defined(__APPLE__)
+  return true;
+#else
+  return false;
+#endif
+}
 #endif
 
 std::vector<const Kernels*> Detect() {
@@ -47,13 +64,20 @@ std::vector<const Kernels*> Detect() {
 #if defined(JAXOPS_AVX512_BF16)
     if (HasFastPairs()) widest.pairs = &avx512_bf16::kPairs;
 #endif
+#if defined(JAXOPS_QUADS)
+    if (__builtin_cpu_supports("avx512vnni")) widest.levels = &avx512_vnni::kQuads;
+#endif
     found.push_back(&widest);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (Cpuid(1, 0).ecx & bit_F16C)) {
     found.push_back(&avx2::kKernels);
   }
 #elif defined(JAXOPS_ARM)
-  found.push_back(&neon::kKernels);
+  static Kernels widest = neon::kKernels;
+#if defined(JAXOPS_QUADS)
+  if (HasDotProducts()) widest.levels = &neon_dotprod::kQuads;
+#endif
+  found.push_back(&widest);
 #endif
   found.push_back(&baseline::kKernels);
   return found;
@@ -81,6 +105,14 @@ bool SelectKernels(std::string_view name) {
     }
   }
   return false;
+}
+
+bool MultipliesInt8Faster() {
+  const Kernels& kernels = ActiveKernels();
+#if defined(JAXOPS_ARM)
+  if (kernels.levels == neon::kKernels.levels) return false;
+#endif
+  return &kernels != &baseline::kKernels;
 }
 
 bool HasBFloat16MatrixUnits() {

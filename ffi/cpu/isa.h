@@ -17,6 +17,9 @@ const Kernels& ActiveKernels();
 // Returns false, and changes nothing, if `name` is not available.
 bool SelectKernels(std::string_view name);
 
+// Whether the active kernels take fewer instructions for int8 than for floats.
+bool MultipliesInt8Faster();
+
 // Whether the CPU has instructions that multiply bfloat16 matrices faster than our kernels do.
 bool HasBFloat16MatrixUnits();
 

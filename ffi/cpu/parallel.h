@@ -24,7 +24,7 @@ Index UsefulThreads(const Context& context, double work);
 // deadlock it.
 void ParallelFor(const Context& context, Index threads, Index count, const std::function<void(Index)>& task);
 
-inline constexpr std::size_t kScratchBytes = 4 << 20;
+inline constexpr std::size_t kScratchBytes = 8 << 20;
 
 // This thread's kScratchBytes. It is kept for the thread's life, since faulting the pages in anew
 // would cost more than a small product. Throws std::bad_alloc.

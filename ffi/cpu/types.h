@@ -10,7 +10,8 @@ namespace jaxops {
 
 using Index = std::int64_t;
 
-enum class DType { kF16, kBF16, kF32 };
+// Only the microkernel for int8 reads kI8.
+enum class DType { kF16, kBF16, kF32, kI8 };
 
 // kSaved is for a backward that has the slopes which a Sink saved, in place of the pre-activation.
 enum class Activation { kIdentity, kRelu, kSquaredRelu, kSigmoid, kSilu, kGelu, kGeluTanh, kSaved };

@@ -91,9 +91,9 @@ struct Problem {
 void TestProblem(const Kernels& kernels, unsigned seed, Sizes sizes, bool only_bfloat16 = false) {
   Problem problem{std::mt19937(seed), sizes};
   if (only_bfloat16) problem.linear.compute = DType::kBF16;
-  const bool in_pairs = kernels.pairs && problem.linear.compute == DType::kBF16;
-  if (in_pairs) problem.AvoidNearTies();
-  auto exact = problem.Oracle(in_pairs);
+  const bool rounds = SelectMicrokernel(kernels, problem.linear.compute).operands != DType::kF32;
+  if (rounds) problem.AvoidNearTies();
+  auto exact = problem.Oracle(rounds);
   for (int i = 2; i < 5; ++i) {
     if (!(problem.wanted >> (i - 2) & 1)) exact[i].clear();
   }
@@ -164,7 +164,7 @@ void TestScheduling(const Kernels& kernels) {
     for (Sizes p : {s, Sizes{s.m, s.n, s.k}, {s.k, s.m, s.n}}) {
       Product product;
       product.rows = p.m, product.depth = p.k, product.cols = p.n;
-      const Index tasks = PlanTiling(product, kernels, 64).tasks();
+      const Index tasks = PlanTiling(product, *kernels.floats, 64).tasks();
       Check(tasks >= 0.85 * static_cast<double>(RoundUp(tasks, 64)),
             "64 cores get " + std::to_string(tasks) + " tasks");
     }

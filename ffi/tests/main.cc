@@ -10,7 +10,11 @@ namespace jaxops::wide {
 extern const Kernels kKernels;
 }
 namespace jaxops::wide_pairs {
-extern const PairKernels kPairs;
+extern const Microkernel kPairs;
+}
+
+namespace jaxops::wide_quads {
+extern const Microkernel kQuads;
 }
 
 namespace jaxops::test {
@@ -61,7 +65,7 @@ int main(int argc, char** argv) {
   using namespace jaxops;
   std::vector<const Kernels*> all = AvailableKernels();
   Kernels paired = wide::kKernels;
-  paired.name = "wide_pairs", paired.pairs = &wide_pairs::kPairs;
+  paired.name = "wide_pairs", paired.pairs = &wide_pairs::kPairs, paired.levels = &wide_quads::kQuads;
   all.insert(all.end(), {&wide::kKernels, &paired});
   const std::vector<std::string> names(argv + 1, argv + argc);
   std::size_t tested = 0;
@@ -73,6 +77,7 @@ int main(int argc, char** argv) {
     test::TestAttention(*kernels);
     test::TestCrossEntropy(*kernels);
     test::TestGroups(*kernels);
+    test::TestLevels(*kernels);
     if (kernels->pairs) test::TestPairs(*kernels);
     if (kernels == &paired) continue;  // The rest of it is `wide`.
     test::TestVectorCode(*kernels);

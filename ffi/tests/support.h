@@ -25,6 +25,7 @@ void TestAttention(const Kernels& kernels);
 void TestCrossEntropy(const Kernels& kernels);
 void TestElementwise(const Kernels& kernels);
 void TestGroups(const Kernels& kernels);
+void TestLevels(const Kernels& kernels);
 void TestLinear(const Kernels& kernels);
 void TestPairs(const Kernels& kernels);
 void TestNorms(const Kernels& kernels);

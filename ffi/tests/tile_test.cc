@@ -48,9 +48,9 @@ void TestPartOfABatch(const Kernels& kernels, unsigned seed, Index rows, Index c
   Tile tile;
   tile.block = {margin(), margin(), rows, cols};
   tile.begin = margin(), tile.end = tile.begin + depth;
-  tile.batch = 1 + margin(), tile.in_pairs = kernels.pairs && coin();
+  tile.batch = 1 + margin(), tile.compute = kernels.pairs && coin() ? DType::kBF16 : DType::kF32;
   const auto stored = [&](Index side, bool depth_major) {
-    const DType dtype = tile.in_pairs ? DType::kBF16 : kDTypes[random() % 3];
+    const DType dtype = tile.compute == DType::kBF16 ? DType::kBF16 : kDTypes[random() % 3];
     return Heads(depth_major ? tile.end : side, coin() ? tile.batch : 1, depth_major ? side : tile.end, dtype,
                  random);
   };

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 import numpy as np
 
+from jaxops.amp.eight_bits import with_last_matmul_marked
 from jaxops.amp.interpreter import interpret
 from jaxops.amp.nnx_state import run_keeping_state
 from jaxops.amp.plan import ARGUMENT, planned
@@ -22,6 +23,7 @@ from jaxops.base.settings import FULL_PRECISION_SCOPE, current_settings
 from jaxops.base.sources import warn_user
 from jaxops.ir.tracing import trace
 from jaxops.policy import compute_dtype, is_policy
+from jaxops.recipe import Recipe, checked_recipe, warn_if_no_faster
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -76,6 +78,8 @@ def autocast(  # type: ignore[misc]
     full: Iterable[str] = (),
     fuse: bool = False,
     full_scopes: Iterable[str] = (),
+    quantize: str | Recipe | None = None,
+    half_scopes: Iterable[str] = (),
 ) -> Any:
     """Returns `fn` with its matmuls and convolutions, forward and backward, in the policy's compute dtype.
 
@@ -145,6 +149,10 @@ def autocast(  # type: ignore[misc]
         full_scopes: Regions to leave in float32. Each is a regular expression, searched for in an op's name
             stack (`jax.named_scope`, Flax module names) and in its "file.py:line". One that matches nothing
             raises.
+        quantize: "int8", "fp8" or a `Recipe`, to run the three matmuls of large dense layers in 8 bits, with
+            or without `fuse`. The policy still gives the dtype between them. `explain` says why each other
+            matmul was left.
+        half_scopes: Regions whose matmuls stay out of 8 bits, named as in `full_scopes`.
 
     Example:
         >>> import jax, jax.numpy as jnp, jaxops
@@ -163,8 +171,10 @@ def autocast(  # type: ignore[misc]
     if fn is not _LEFT_OUT:  # First, in case the two arguments were swapped.
         _check_function(fn)
     dtype, fuse = compute_dtype(policy), validate.flag("fuse", fuse)
-    unfused = checked_rules(dtype, level, promote, low, full)
-    patterns = checked_patterns(full_scopes)
+    recipe = checked_recipe(quantize)
+    unfused = dataclasses.replace(checked_rules(dtype, level, promote, low, full), recipe=recipe)
+    given = {"full_scopes": full_scopes, "half_scopes": half_scopes}
+    patterns = {name: found for name, each in given.items() if (found := checked_patterns(each, name))}
 
     def decorate(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         _check_function(fn)
@@ -172,14 +182,19 @@ def autocast(  # type: ignore[misc]
         # A callable module's attributes stay where they are, or its parameters would be copied here.
         @functools.wraps(fn, updated=())
         def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            fusion = current_settings(None) if fuse else None
-            rules = dataclasses.replace(unfused, fusion=fusion, is_in_loop=compat.is_inside_scan())
+            rules = dataclasses.replace(
+                unfused,
+                fusion=current_settings(None) if fuse else None,
+                recipe_settings=current_settings(None) if recipe else None,
+                is_in_loop=compat.is_inside_scan(),
+            )
             if rules.casts and not _runs(device := _default_device(), dtype):
                 warn_user(f"{device.device_kind} can't compute in {dtype}, so autocast falls back to float32")
                 return fn(*args, **kwargs)
+            warn_if_no_faster(recipe)
             # A policy that casts nothing asks an outer autocast not to either.
             with contextlib.nullcontext() if rules.casts else jax.named_scope(INNER_AUTOCAST_SCOPE):
-                if not (rules.casts or fuse or patterns):
+                if not (rules.rounds_products or fuse or patterns):
                     return fn(*args, **kwargs)
                 return run_keeping_state(functools.partial(_run, rules, dtype, patterns), fn, args, kwargs)
 
@@ -198,11 +213,15 @@ def _run(
 ) -> Any:
     with compat.inspectable_calls():
         traced = trace(fn, args, kwargs)
-        jaxpr = with_named_regions(traced.jaxpr, patterns)
-        if rules.casts:
+        jaxpr = traced.jaxpr
+        for argument, each in patterns.items():
+            jaxpr = with_named_regions(jaxpr, each, argument)
+        if rules.recipe:
+            jaxpr = with_last_matmul_marked(jaxpr)
+        if rules.rounds_products:
             jaxpr = planned(rules, jaxpr, [ARGUMENT] * len(traced.inputs))
-            if warning := warning_for(rules, jaxpr):
-                warn_user(warning)
+        if rules.casts and (warning := warning_for(rules, jaxpr)):
+            warn_user(warning)
         results = interpret(rules, jaxpr, [rules.argument(array) for array in traced.inputs])
     return traced.rebuild(
         [result.like(aval) for result, aval in zip(results, traced.jaxpr.out_avals, strict=True)]

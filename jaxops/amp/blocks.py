@@ -50,7 +50,12 @@ class BlockCaster:
         return cls(
             interpret,
             dataclasses.replace(
-                rules, is_inside_block=True, recomputes=False, is_in_loop=False, checkpoint_policy=None
+                rules,
+                recipe=None,
+                is_inside_block=True,
+                recomputes=False,
+                is_in_loop=False,
+                checkpoint_policy=None,
             ),
             tuple(operands[name][1] for name in inputs),
             tuple(origins[operands[name][0]] for name in inputs),

@@ -11,14 +11,16 @@ import numpy as np
 from jax import lax
 
 from jaxops.amp import lists
+from jaxops.amp.eight_bits import weight_side
 from jaxops.amp.plan import plan_of
 from jaxops.amp.product import half_product
 from jaxops.amp.requests import REQUEST_SCOPE, Origin, Request
 from jaxops.amp.rules import Rules
 from jaxops.amp.values import Role, Value
-from jaxops.base.dtypes import FLOAT32
+from jaxops.base.dtypes import FLOAT32, common_dtype
 from jaxops.dispatch.op import Op
-from jaxops.dispatch.op_call import apply
+from jaxops.dispatch.op_call import OpCall, apply, op_p
+from jaxops.fusion.patterns.linear.alone import as_linear
 from jaxops.ir import jaxprs
 from jaxops.ir.jaxprs import Equation, is_castable
 
@@ -91,6 +93,23 @@ def _product(rules: Rules, eqn: Equation, values: Sequence[Value], dtype: np.dty
         return [Value(half_product(eqn, operands, dtype, product_out_dtype(rules, eqn, dtype)))]
 
 
+def in_8_bits(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
+    """For an equation that the recipe takes."""
+    assert rules.recipe and rules.recipe_settings
+    if eqn.primitive is op_p:
+        call = eqn.params["call"]
+        call = dataclasses.replace(call, op=call.op.with_recipe(rules.recipe))
+        if rules.casts:
+            return our_op(rules, eqn, values, call)
+        arrays = {name: value.array for name, value in zip(call.names, values, strict=True)}
+        return list(map(Value, apply(call.settings, call.op, arrays, call.maps).values()))
+    operands = [as_operand(rules, *each) for each in zip(values, plan_of(eqn).origins, strict=True)]
+    out_dtype = product_out_dtype(rules, eqn, rules.half) if rules.casts else eqn.outvars[0].aval.dtype
+    compute = rules.half if rules.casts else common_dtype(*(var.aval.dtype for var in eqn.invars))
+    side = weight_side(eqn)
+    return [Value(as_linear(rules.recipe_settings, eqn, operands, side, rules.recipe, compute, out_dtype))]
+
+
 def primitive(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
     if eqn.primitive.name == "convert_element_type":
         return _convert(eqn, *values)
@@ -133,9 +152,9 @@ def _scatter(eqn: Equation, values: Sequence[Value], dtype: np.dtype) -> list[Va
     return [Value(scatter(*(value.to(dtype) for value in values), **params))]
 
 
-def our_op(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
+def our_op(rules: Rules, eqn: Equation, values: Sequence[Value], call: OpCall | None = None) -> list[Value]:
     """Our ops cast inside, so they are traced again with another dtype, on the operands as they are."""
-    call = eqn.params["call"]
+    call = call or eqn.params["call"]
     if request := plan_of(eqn).request:
         with request_scope(request):
             return unchanged(eqn, values)

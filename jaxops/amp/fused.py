@@ -13,6 +13,7 @@ from jaxops import dispatch
 from jaxops.amp import lists
 from jaxops.amp.blocks import BlockCaster
 from jaxops.amp.calls import Interpret, is_left_alone
+from jaxops.amp.eight_bits import reasons_among, recipe_for, spared_scope, why_op_is_spared
 from jaxops.amp.equations import as_operand, product_out_dtype, request_scope
 from jaxops.amp.plan import plan_of
 from jaxops.amp.regions import region_of
@@ -27,6 +28,7 @@ from jaxops.fusion.pattern import Match, Miss
 from jaxops.fusion.rewrite import rewritten
 from jaxops.fusion.scopes import Fusion, TiledFusion, fused_scope
 from jaxops.ir.jaxprs import Equation, Program
+from jaxops.recipe import Recipe
 
 
 def _epilogue(match: Match) -> Equation | None:
@@ -143,6 +145,9 @@ class _MatchAutocast:
             return common_dtype(*(var.aval.dtype for var in product.invars))
         return self.dtype(product.primitive.name)
 
+    def recipe(self, product: Equation) -> Recipe | None:
+        return recipe_for(self.rules, product)
+
     def product_result(self, product: Equation) -> np.dtype:
         return product_out_dtype(self.rules, product, self.dtype(product.primitive.name))
 
@@ -164,8 +169,14 @@ class _MatchAutocast:
         fields = op.name, match.activation, match.bias, 1
         fusion = Fusion(*fields) if match.source is None else TiledFusion(*fields, match.source, saved_bytes)
         replaced = {"matmuls": len(_products(match))} if self.kinds is None else self.kinds
+        own_reason = self.rules.recipe and why_op_is_spared(op.name)
+        reasons = [own_reason] if own_reason else reasons_among(self.rules, match.steps)
         # A block's steps have their own requests.
-        with request_scope(request if self.kinds is None else None), fused_scope(fusion, replaced):
+        with (
+            request_scope(request if self.kinds is None else None),
+            spared_scope(reasons),
+            fused_scope(fusion, replaced),
+        ):
             return dispatch.apply(self.rules.fusion, op, operands)
 
     def _result_dtype(self) -> np.dtype:

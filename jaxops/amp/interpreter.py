@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxops.amp import calls, custom_rules, equations, lists
 from jaxops.amp.chains import chain_p, chained
+from jaxops.amp.eight_bits import Spared, reasons_among, recipe_for, spared_scope
 from jaxops.amp.fused import fused, run_fused
 from jaxops.amp.recompute import run_chain
 from jaxops.amp.regions import region_of
@@ -45,11 +46,19 @@ def _step(rules: Rules, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         return run_fused(interpret, rules, eqn, values)
     if eqn.primitive is chain_p:
         return run_chain(interpret, rules, eqn, values)
+    if recipe_for(rules, eqn):
+        return equations.in_8_bits(rules, eqn, values)
+    is_backward_of_ours = rules.recipe and eqn.primitive is kernel_p
+    with spared_scope([Spared.GRAD_INSIDE] if is_backward_of_ours else reasons_among(rules, [eqn])):
+        return _cast(rules, eqn, values)
+
+
+def _cast(rules: Rules, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
     if not rules.casts:
         return equations.unchanged(eqn, values)
-    if kind in _CUSTOM_RULES:
+    if (kind := call_kind(eqn)) in _CUSTOM_RULES:
         # JAX transposes the products in a rule, and neither our ops nor the rules of chains have a transpose.
-        plain = dataclasses.replace(rules, fusion=None, recomputes=False)
+        plain = dataclasses.replace(rules, fusion=None, recomputes=False, is_inside_rule=True)
         return _CUSTOM_RULES[kind](interpret, plain, eqn, values)
     if compat.hides_a_function(eqn):
         warnings.warn(_OPAQUE_CALL, RuntimeWarning, stacklevel=1)
@@ -64,7 +73,7 @@ def _step(rules: Rules, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
 
 
 def interpret(rules: Rules, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
-    """Takes a jaxpr that `plan.planned` has been over, if the rules cast."""
+    """Takes a jaxpr that `plan.planned` has been over, if the rules round products."""
 
     def step(eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         try:

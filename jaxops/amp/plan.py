@@ -101,11 +101,11 @@ def _made(rules: Rules, eqn: Equation, inputs: tuple[Origin, ...]) -> Sequence[O
         is_users = not rules.backward and CAST_SCOPE not in compat.scope_names(eqn)
         widens = is_users and is_castable(old) and new == FLOAT32
         return [inputs[0]._replace(widened_from=np.dtype(old.dtype) if widens else None)]
-    follows = _multiplies(eqn) or any(origin.follows_product for origin in inputs)
+    follows = multiplies(eqn) or any(origin.follows_product for origin in inputs)
     return [Origin(follows_product=follows)] * len(eqn.outvars)
 
 
-def _multiplies(eqn: Equation) -> bool:
+def multiplies(eqn: Equation) -> bool:
     return eqn.primitive.name in lists.PRODUCTS or (
         eqn.primitive is op_p and eqn.params["call"].op.multiplies
     )
@@ -195,7 +195,7 @@ def _planned_equation(
             reads = [read.exactly for read in reads]
         else:
             changes = with_body(eqn, body)
-    elif region_of(eqn) and (_multiplies(eqn) or is_call(eqn, Call.CONTROL_FLOW)):
+    elif region_of(eqn) and (multiplies(eqn) or is_call(eqn, Call.CONTROL_FLOW)):
         reads = [EXACT] * len(inputs)
     elif is_call(eqn, Call.CONTROL_FLOW):
         changes, reads = _control_flow(rules, eqn, inputs, uses)

@@ -13,6 +13,8 @@ from jaxops.ir.jaxprs import Equation
 from jaxops.ir.walk import Visit, rewrite, walk
 
 NAMED_REGION_SCOPE, INNER_AUTOCAST_SCOPE = "jaxops_full_scopes", "jaxops_wide_policy"
+HALF_SCOPE = "jaxops_half_scopes"
+_SCOPES = {"full_scopes": NAMED_REGION_SCOPE, "half_scopes": HALF_SCOPE}
 # What a pattern is searched for in: an op's "file.py:line", and its name stack.
 CallSite = tuple[str, tuple[str, ...]]
 
@@ -27,18 +29,17 @@ def region_of(eqn: Equation) -> str | None:
     return "full_scopes" if NAMED_REGION_SCOPE in scopes else None
 
 
-def checked_patterns(full_scopes: Any) -> tuple[re.Pattern[str], ...]:
+def checked_patterns(given: Any, argument: str = "full_scopes") -> tuple[re.Pattern[str], ...]:
     patterns = []
-    is_one = isinstance(full_scopes, str) or not isinstance(full_scopes, Iterable)
-    for pattern in [full_scopes] if is_one else full_scopes:
+    for pattern in [given] if isinstance(given, str) or not isinstance(given, Iterable) else given:
         if not isinstance(pattern, str | re.Pattern):
-            raise TypeError(f"full_scopes must be a sequence of regular expressions; got {pattern!r}")
+            raise TypeError(f"{argument} must be a sequence of regular expressions; got {pattern!r}")
         if isinstance(pattern, str) and not pattern.strip():
-            raise ValueError(f"an empty pattern in full_scopes would match everything; got {pattern!r}")
+            raise ValueError(f"an empty pattern in {argument} would match everything; got {pattern!r}")
         try:
             patterns.append(re.compile(pattern.strip()) if isinstance(pattern, str) else pattern)
         except re.error as error:
-            raise ValueError(f"full_scopes has a bad regular expression, {pattern!r}: {error}") from None
+            raise ValueError(f"{argument} has a bad regular expression, {pattern!r}: {error}") from None
     return tuple(patterns)
 
 
@@ -57,7 +58,7 @@ def call_sites_in(jaxpr: Any) -> list[CallSite]:
     return list(dict.fromkeys(map(_call_site, walk(jaxpr))))
 
 
-def with_named_regions(jaxpr: Any, patterns: Sequence[re.Pattern[str]]) -> Any:
+def with_named_regions(jaxpr: Any, patterns: Sequence[re.Pattern[str]], argument: str = "full_scopes") -> Any:
     """Marks each equation whose name stack or line has one of the patterns. Raises if one matches nothing."""
     if not patterns:
         return jaxpr
@@ -69,13 +70,13 @@ def with_named_regions(jaxpr: Any, patterns: Sequence[re.Pattern[str]]) -> Any:
         matched.update(found)
         # A custom rule is traced later, and our own primitives don't run their jaxprs, so those go whole.
         is_whole = eqn.primitive.name.startswith(("custom_", "jaxops_")) and marked_inside is not eqn
-        return jaxprs.in_scope(eqn, NAMED_REGION_SCOPE) if found or is_whole else marked_inside
+        return jaxprs.in_scope(eqn, _SCOPES[argument]) if found or is_whole else marked_inside
 
     marked = rewrite(jaxpr, mark)
     if unmatched := [pattern.pattern for pattern in patterns if pattern not in matched]:
         names = list(dict.fromkeys("/".join(scopes) for _, scopes in call_sites_in(jaxpr) if scopes))[:8]
         raise ValueError(
-            f"full_scopes={unmatched[0]!r} matches no op's name stack or file.py:line; "
+            f"{argument}={unmatched[0]!r} matches no op's name stack or file.py:line; "
             + (f"the name stacks start with {names}" if names else "the function has no named scopes")
         )
     return marked

@@ -9,10 +9,11 @@ import numpy as np
 from jaxops.amp import lists
 from jaxops.amp.values import Role, Value
 from jaxops.base import compat, validate
-from jaxops.base.dtypes import FLOAT32, common_dtype
+from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, common_dtype
 from jaxops.base.settings import Settings
 from jaxops.dispatch.op import listed_ops
 from jaxops.ir.jaxprs import Equation
+from jaxops.recipe import Recipe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +31,12 @@ class Rules:
     kept_apart: frozenset[str] = frozenset()
     # The settings of the ops that fusion makes, if it is on.
     fusion: Settings | None = None
+    recipe: Recipe | None = None
+    # The settings of the ops that the recipe makes.
+    recipe_settings: Settings | None = None
     # In a backward pass, products keep their float32 sums, which may be a float32 weight's gradient.
     backward: bool = False
-    # Whether a `grad` inside autocast made the call around, if fusion is on.
+    # Whether a `grad` inside autocast made the call around, if fusion or a recipe is on.
     is_differentiated: bool = False
     # That of the `jax.checkpoint` around, if fusion is on.
     checkpoint_policy: Callable[..., Any] | None = None
@@ -41,6 +45,8 @@ class Rules:
     # Whether chains have a derivative rule that recomputes them.
     recomputes: bool = True
     is_inside_chain: bool = False
+    # Whether a function with a derivative rule of its own is around.
+    is_inside_rule: bool = False
     # Whether these are the steps of one block of a tiled region.
     is_inside_block: bool = False
 
@@ -52,7 +58,9 @@ class Rules:
         )
 
     def inside(self, call: Equation) -> "Rules":
-        is_new = self.fusion and not self.is_differentiated and compat.is_differentiated(call)
+        is_new = (
+            (self.fusion or self.recipe) and not self.is_differentiated and compat.is_differentiated(call)
+        )
         return dataclasses.replace(self, is_differentiated=True) if is_new else self
 
     def inside_chain(self) -> "Rules":
@@ -60,8 +68,13 @@ class Rules:
 
     @property
     def casts(self) -> bool:
-        """A policy that computes in full precision changes no dtype, but can still fuse."""
-        return self.half.itemsize == 2
+        """A policy that computes in full precision changes no dtype, but can still fuse and quantise."""
+        return self.half in (BFLOAT16, FLOAT16)
+
+    @property
+    def rounds_products(self) -> bool:
+        """Whether some may lose digits, to the compute dtype or to the recipe. Then it needs a plan."""
+        return self.casts or self.recipe is not None
 
     def dtype(self, name: str, values: Sequence[Value]) -> np.dtype:
         """For an op that the lists can name, given its float operands."""

@@ -71,6 +71,26 @@ def generation(platform: str) -> int | None:
     return int(version[1]) if version else None
 
 
+def intended_platform() -> str:
+    """While tracing: that of the devices which the mesh in use describes, or else the default."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    if device is None:
+        return default_platform()
+    if device.device_kind == "cpu" or device.device_kind.startswith("TPU"):
+        return device.device_kind[:3].lower()
+    return "cuda"
+
+
+def lacks_unit_for(eight_bits: str) -> bool:
+    """Whether "int8" or "fp8" matmuls are known to be no faster than 16-bit ones."""
+    platform, is_int8 = intended_platform(), eight_bits == "int8"
+    if platform == "cpu":
+        return not is_int8 or not (cpu.why_unavailable() or cpu.multiplies_int8_faster())
+    if platform == "tpu":
+        return (generation(platform) or 7) < (5 if is_int8 else 7)
+    return (compute_capability() or (9, 0)) < ((7, 5) if is_int8 else (8, 9))
+
+
 def description(platform: str) -> str:
     """Devices with the same one can share a tuning file."""
     if platform != "cpu":

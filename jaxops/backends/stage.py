@@ -46,8 +46,8 @@ class Stage(Batchable, abc.ABC):
     left_to_xla: ClassVar[tuple[str, ...]] = ()
     # If it computes in a dtype that autocast chooses, the name in autocast's lists that decides which.
     listed_as: ClassVar[str | None] = None
-    # Whether its XLA kernels loop over blocks, which must then be cut from each device's shard.
-    runs_in_blocks: ClassVar[bool] = False
+    # Whether even its XLA kernels need each device's shard: to cut blocks from, or to take scales from.
+    needs_shards: ClassVar[bool] = False
     # Whether its reference runs other stages, which `explain` then lists too.
     calls_ops: ClassVar[bool] = False
     result_dtypes: tuple[tuple[str, np.dtype], ...]
@@ -97,6 +97,11 @@ class Stage(Batchable, abc.ABC):
     def compute_dtype(self) -> np.dtype:
         """The dtype that `explain` counts the stage under."""
         return self.result_dtypes[0][1]
+
+    @property
+    def eight_bits(self) -> str:
+        """The 8-bit formats that it multiplies in, if any, for `explain`."""
+        return ""
 
     def all_dtypes(self, operands: Avals) -> set[np.dtype]:
         return {self.compute_dtype, *self.dtypes.values(), *(operand.dtype for operand in operands.values())}

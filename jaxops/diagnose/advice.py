@@ -3,9 +3,11 @@
 import math
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from jaxops.base.dtypes import BFLOAT16, FLOAT16
+from jaxops.diagnose.eight_bits import EightBitOutcome
 from jaxops.diagnose.examination import DiagnoseOptions, Outcome
 from jaxops.diagnose.roundings import ALLOWANCE_FOR_TIES
 from jaxops.diagnose.text import percent
@@ -18,7 +20,9 @@ def _literal(pattern: Any) -> str:
     return f'r"{pattern}"' if is_raw else repr(pattern)
 
 
-def call_to_paste(fn: Any, settings: DiagnoseOptions, full_scopes: list[Any], scale: float) -> str:
+def call_to_paste(
+    fn: Any, settings: DiagnoseOptions, full_scopes: list[Any], scale: float, half_scopes: Sequence[Any] = ()
+) -> str:
     dtype, name = compute_dtype(settings.policy), getattr(fn, "__name__", "")
     arguments = [
         name if name.isidentifier() else "fn",
@@ -26,6 +30,12 @@ def call_to_paste(fn: Any, settings: DiagnoseOptions, full_scopes: list[Any], sc
     ]
     arguments += (f"{key}={value!r}" for key, value in settings.options.items())
     arguments += [f"full_scopes=[{', '.join(map(_literal, full_scopes))}]"] * bool(full_scopes)
+    arguments += [
+        f"quantize={settings.quantize!r}".replace("Recipe(", "jaxops.Recipe(").replace(
+            "Format(", "jaxops.Format("
+        )
+    ] * bool(settings.quantize)
+    arguments += [f"half_scopes=[{', '.join(map(_literal, half_scopes))}]"] * bool(half_scopes)
     lines = [f"mixed = jaxops.autocast({', '.join(arguments)})"]
     if dtype == FLOAT16 or scale != 1:
         exponent = math.log2(scale)
@@ -79,3 +89,14 @@ def verdict_on(trials: Trials, outcome: Outcome, dtype: str, tolerance: float) -
     if error > ALLOWANCE_FOR_TIES * tolerance:
         return f"In {dtype} {harm}, but no rounding that diagnose can switch off explains it.", False
     return f"Healthy in {dtype}: {harm}.", True
+
+
+def verdict_on_8_bits(outcome: EightBitOutcome) -> str:
+    if not outcome.count:
+        return "No layer runs in 8 bits, and explain says why."
+    harm = f"the gradients differ from float32's by {percent(outcome.before.total)}"
+    opening = f"Healthy in 8 bits: {harm}." if outcome.is_healthy else f"In 8 bits {harm}."
+    if not outcome.harms:
+        return opening
+    rest = "" if outcome.is_fixed else " The rest is spread over the model."
+    return f"{opening} With the fix below, the gradients' error is {percent(outcome.after.total)}.{rest}"

@@ -27,12 +27,20 @@ from jaxops.ir.jaxprs import Program
 @dataclasses.dataclass(frozen=True)
 class DiagnoseOptions:
     policy: Any
-    options: Mapping[str, Any]  # Autocast's, but for `full_scopes`.
+    options: Mapping[str, Any]  # Autocast's, but for the two kinds of scopes and `quantize`.
     full_scopes: tuple[Any, ...]
     loss_scale: float
     tolerance: float
+    quantize: Any
+    half_scopes: tuple[Any, ...]
+    tolerance_in_8_bits: float
 
-    def autocast(self, patterns: Sequence[str] = (), **changes: Any) -> Transform:
+    def autocast(
+        self, patterns: Sequence[str] = (), half: Sequence[str] | None = None, **changes: Any
+    ) -> Transform:
+        """It quantises only if it is given `half`, which are more `half_scopes`."""
+        if half is not None:
+            changes |= {"quantize": self.quantize, "half_scopes": [*self.half_scopes, *half]}
         return autocast(
             self.policy, **{**self.options, **changes}, full_scopes=[*self.full_scopes, *patterns]
         )
@@ -70,24 +78,31 @@ class Examination:
         self.settings = settings
         # A fused op spans several lines, and is never less accurate than they are. So the search is without.
         self.trials = Trials(subject, settings.autocast(fuse=False), progress)
-        self._programs: dict[tuple[str, ...], Pieces] = {}
-        self._errors: dict[tuple[tuple[str, ...], float], Errors] = {}
+        self._programs: dict[Any, Pieces] = {}
+        self._errors: dict[Any, Errors] = {}
 
-    def _program(self, patterns: tuple[str, ...]) -> Program:
-        if not (patterns or self.settings.options.get("fuse")):
+    def _program(self, patterns: tuple[str, ...], half: tuple[str, ...] | None) -> Program:
+        if not (patterns or self.settings.options.get("fuse") or half is not None):
             return self.trials.jaxpr
         with warnings.catch_warnings():  # The report says so itself.
             warnings.filterwarnings("ignore", "autocast runs none of", RuntimeWarning)
-            return self.trials.subject.gradient(self.settings.autocast(patterns))
+            return self.trials.subject.gradient(self.settings.autocast(patterns, half))
 
-    def real(self, patterns: tuple[str, ...], scale: float, purpose: str = "with the fix") -> Errors:
+    def real(
+        self,
+        patterns: tuple[str, ...],
+        scale: float,
+        purpose: str = "with the fix",
+        half: tuple[str, ...] | None = None,
+    ) -> Errors:
         """Under autocast itself, in its own dtypes."""
-        if (patterns, scale) not in self._errors:
+        key = patterns, None if half is None else frozenset(half)
+        if (key, scale) not in self._errors:
             self.trials.progress(purpose)
-            if patterns not in self._programs:
-                self._programs[patterns] = Pieces(Unfolded(self._program(patterns)))
-            self._errors[patterns, scale] = self.trials.errors_of(self._programs[patterns], scale)[0]
-        return self._errors[patterns, scale]
+            if key not in self._programs:
+                self._programs[key] = Pieces(Unfolded(self._program(patterns, half)))
+            self._errors[key, scale] = self.trials.errors_of(self._programs[key], scale)[0]
+        return self._errors[key, scale]
 
     def _patterns(self, kept: Sequence[SourceSite]) -> tuple[str, ...]:
         return tuple(self.trials.sites.patterns(dict.fromkeys(kept), self.trials.every_site))

@@ -2,6 +2,7 @@
 
 import operator
 import re
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,15 +13,17 @@ from jaxops.amp.regions import checked_patterns
 from jaxops.base import validate
 from jaxops.base.dtypes import FLOAT16
 from jaxops.base.nnx_objects import without_variables
+from jaxops.diagnose.eight_bits import examine_8_bits
 from jaxops.diagnose.examination import DiagnoseOptions, Examination
 from jaxops.diagnose.own_fault import own_fault
 from jaxops.diagnose.progress import Progress
 from jaxops.diagnose.report import Report
 from jaxops.diagnose.subject import PureFunction
-from jaxops.diagnose.summary import summary
+from jaxops.diagnose.summary import summary, with_8_bits
 from jaxops.policy import compute_dtype
+from jaxops.recipe import NO_UNIT, checked_recipe
 
-_OPTIONS = ("level", "promote", "low", "full", "fuse", "full_scopes")
+_OPTIONS = ("level", "promote", "low", "full", "fuse", "full_scopes", "quantize", "half_scopes")
 
 
 def _checked_argnums(argnums: Any) -> tuple[int, ...]:
@@ -61,6 +64,9 @@ def diagnose(
     helps. If near ties go the other way, as at a ReLU or in `top_k`, the model counts as healthy up to five
     times the tolerance. If a line casts to 16 bits itself, the verdict says to remove that cast.
 
+    With `quantize`, it then runs the batch with only some layers in 8 bits, up to about forty times. Its
+    findings include the layers that do the most harm, up to eight, and its `half_scopes` leave those out.
+
     XLA's excess precision is off, and jaxops' ops run in their XLA forms. So it sees roundings that your
     device may skip and another would make.
 
@@ -71,7 +77,7 @@ def diagnose(
         has_aux: Whether `fn` returns the pair of the loss and something else, which is ignored.
         loss_scale: The scale that you train with, as a number or one of jaxops' loss scales.
         tolerance: The relative error in the gradients up to which a model is healthy. By default 0.03 for
-            float16, and 0.06 for bfloat16.
+            float16, 0.06 for bfloat16, and 0.15 for 8 bits.
         progress: Whether to print a line on stderr for each run. By default it does after five seconds.
         **autocast_options: Those of `autocast`, such as `fuse` and `full_scopes`.
 
@@ -93,23 +99,33 @@ def diagnose(
     }
     autocast(fn, policy, **options)  # It checks them.
     full_scopes = tuple(map(_as_text, checked_patterns(options.pop("full_scopes", ()))))
+    half_scopes = tuple(map(_as_text, checked_patterns(options.pop("half_scopes", ()), "half_scopes")))
+    quantize = options.pop("quantize", None)
     places, has_aux = _checked_argnums(argnums), validate.flag("has_aux", has_aux)
     progress = None if progress is None else validate.flag("progress", progress)
     scale = without_variables(getattr(loss_scale, "loss_scale", loss_scale))
     scale = validate.number("loss_scale", scale, "from 2**-126 to 2**127", 2.0**-126, 2.0**127)
-    if tolerance is None:
-        tolerance = 0.03 if compute_dtype(policy) == FLOAT16 else 0.06
-    tolerance = validate.number("tolerance", tolerance, "from 1e-4 to 0.9", 1e-4, 0.9)
-    settings = DiagnoseOptions(policy, options, full_scopes, scale, tolerance)
+    tolerances = 0.03 if compute_dtype(policy) == FLOAT16 else 0.06, 0.15
+    if tolerance is not None:
+        tolerances = (validate.number("tolerance", tolerance, "from 1e-4 to 0.9", 1e-4, 0.9),) * 2
+    settings = DiagnoseOptions(
+        policy, options, full_scopes, scale, tolerances[0], quantize, half_scopes, tolerances[1]
+    )
 
     def report(*args: Any, **kwargs: Any) -> Report:
         subject, says = PureFunction.of(fn, args, kwargs, places, has_aux), Progress(progress)
         with jax.debug_nans(False), jax.debug_infs(False):  # Meeting them is the job.
             examination = Examination(subject, settings, says)
             trials = examination.trials
-            if trials.is_finite_in_float32:
-                return summary(fn, trials, settings, examination.outcome())
-            says("looking for the first inf or NaN")
-            return summary(fn, trials, settings, own_fault(subject, trials.sites))
+            if not trials.is_finite_in_float32:
+                says("looking for the first inf or NaN")
+                return summary(fn, trials, settings, own_fault(subject, trials.sites))
+            outcome = examination.outcome()
+            found = summary(fn, trials, settings, outcome)
+            if not checked_recipe(quantize):
+                return found
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", NO_UNIT, RuntimeWarning)
+                return with_8_bits(fn, trials, settings, found, examine_8_bits(examination, outcome))
 
     return report

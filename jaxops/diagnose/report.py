@@ -13,7 +13,7 @@ class Finding:
     """A place where half precision starts to harm the gradients.
 
     Attributes:
-        kind: "overflow", "underflow" or "rounding".
+        kind: "overflow", "underflow", "rounding", or "quantization" for a layer that 8 bits harm.
         direction: "forward" or "backward".
         source: Your own line, as "path/file.py:line".
         scope: The op's name stack, which holds `jax.named_scope` and Flax module names.
@@ -105,9 +105,10 @@ class Report:
         own_fault: An `OwnFault` if the loss or a gradient isn't finite even in float32, and otherwise None.
         loss_scale: A power of two that keeps the backward in range, with room to spare. It is 1 for bfloat16.
         full_scopes: Patterns for `autocast` that fix the rest, after any that you passed.
-        call: The code that applies the two.
+        half_scopes: Likewise, those that leave the harmed layers out of 8 bits.
+        call: The code that applies them.
         error: That of all the gradients together, as examined.
-        error_after: The same, from another run with `loss_scale` and `full_scopes`.
+        error_after: The same, from another run with `loss_scale` and those patterns.
         loss: The loss as examined.
         float32_loss: The loss in float32.
         parameters: A `Parameter` for each array that is differentiated.
@@ -122,6 +123,7 @@ class Report:
     own_fault: OwnFault | None
     loss_scale: float
     full_scopes: list[str]
+    half_scopes: list[str]
     call: str
     error: float
     error_after: float

@@ -1,16 +1,19 @@
 """Makes the report from what an examination found."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from jaxops.diagnose.advice import call_to_paste, verdict_on
+from jaxops.diagnose.advice import call_to_paste, verdict_on, verdict_on_8_bits
 from jaxops.diagnose.causes import Cause
+from jaxops.diagnose.eight_bits import EightBitOutcome, Harm
 from jaxops.diagnose.examination import DiagnoseOptions, Outcome
 from jaxops.diagnose.layers import ModelOp
 from jaxops.diagnose.report import Finding, OwnFault, Parameter, Range, Report
 from jaxops.diagnose.sites import SourceSite
+from jaxops.diagnose.text import percent
 from jaxops.diagnose.trials import Trials
 from jaxops.policy import compute_dtype
 
@@ -69,6 +72,7 @@ def _ranges(trials: Trials, scale: float, causes: Sequence[Cause]) -> list[Range
 def summary(fn: Any, trials: Trials, settings: DiagnoseOptions, outcome: Outcome | OwnFault) -> Report:
     dtype, subject, exact = compute_dtype(settings.policy).name, trials.subject, float(trials.exact[0])
     common: dict[str, Any] = {"float32_loss": exact, "dtype": dtype, "examined_scale": settings.loss_scale}
+    common["half_scopes"] = list(settings.half_scopes)
     if isinstance(outcome, OwnFault):
         what = "gradients are" if math.isfinite(exact) else "loss is"
         return Report(
@@ -102,7 +106,7 @@ def summary(fn: Any, trials: Trials, settings: DiagnoseOptions, outcome: Outcome
         own_fault=None,
         loss_scale=outcome.loss_scale,
         full_scopes=full_scopes,
-        call=call_to_paste(fn, settings, full_scopes, outcome.loss_scale),
+        call=call_to_paste(fn, settings, full_scopes, outcome.loss_scale, settings.half_scopes),
         error=outcome.before.total,
         error_after=outcome.after.total,
         loss=outcome.before.loss,
@@ -112,4 +116,51 @@ def summary(fn: Any, trials: Trials, settings: DiagnoseOptions, outcome: Outcome
         ],
         ranges=_ranges(trials, settings.loss_scale, outcome.causes),
         **common,
+    )
+
+
+def _harmed_layer(trials: Trials, harm: Harm) -> Finding:
+    weights = {_parameter(trials, each.layer) for each in trials.roundings if each.site == harm.site} - {""}
+    detail = f"with this alone in 8 bits, the gradients' error is {percent(harm.error)}"
+    parameter = weights.pop() if len(weights) == 1 else ""
+    return Finding(
+        "quantization",
+        "forward",
+        harm.site.source,
+        harm.site.scope,
+        "linear",
+        detail,
+        harm.error,
+        (),
+        parameter,
+    )
+
+
+def with_8_bits(
+    fn: Any, trials: Trials, settings: DiagnoseOptions, report: Report, outcome: EightBitOutcome
+) -> Report:
+    """`report` is of the model without them."""
+    half_scopes = [*settings.half_scopes, *(harm.pattern for harm in outcome.harms)]
+    errors = zip(
+        report.parameters,
+        outcome.before.parameters,
+        outcome.after.parameters,
+        trials.is_sound_parameter,
+        strict=True,
+    )
+    verdict = verdict_on_8_bits(outcome)
+    return dataclasses.replace(
+        report,
+        verdict=verdict if report.is_healthy else f"{report.verdict} {verdict}",
+        is_healthy=report.is_healthy and outcome.is_healthy,
+        findings=[*report.findings, *(_harmed_layer(trials, harm) for harm in outcome.harms)],
+        half_scopes=half_scopes,
+        call=call_to_paste(fn, settings, report.full_scopes, report.loss_scale, half_scopes),
+        error=outcome.before.total,
+        error_after=outcome.after.total,
+        loss=outcome.before.loss,
+        parameters=[
+            Parameter(each.name, each.shape, float(before), float(after), not is_sound)
+            for each, before, after, is_sound in errors
+        ],
     )

@@ -60,9 +60,8 @@ def _place(title: str, where: Any, *notes: str) -> Iterator[str]:
 def _finding(number: int, finding: Any) -> Iterator[str]:
     weight = f"with {shortened(finding.parameter, _LONGEST_NAME)}" * bool(finding.parameter)
     caller = "".join(f"called from {os.path.basename(line)}" for line in finding.callers[:1])
-    yield from _place(
-        f"{number}. {finding.kind.capitalize()} in the {finding.direction}", finding, weight, caller
-    )
+    direction = f" in the {finding.direction}" * (finding.kind != "quantization")
+    yield from _place(f"{number}. {finding.kind.capitalize()}{direction}", finding, weight, caller)
     count = len(finding.related)
     related = f" {count} more {'line goes' if count == 1 else 'lines go'} wrong for the same reason." * bool(
         count

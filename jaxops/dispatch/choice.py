@@ -144,7 +144,7 @@ def choose(stage: Stage, operands: Avals, settings: Settings, site: Site) -> Cho
         raise ValueError(f"implementation={settings.implementation!r} can't run {stage.name}: {choice}")
     if choice.kernel.is_callback:
         return choice
-    needs_shards = site.shards > 1 and (choice.kernel is not _XLA or stage.runs_in_blocks)
+    needs_shards = site.shards > 1 and (choice.kernel is not _XLA or stage.needs_shards)
     if needs_shards and not site.why_not_partitioned(stage, operands):
         choice = dataclasses.replace(choice, is_partitioned=True)
     # This comes first: an accelerator's kernel would have XLA add up parts that are already rounded.

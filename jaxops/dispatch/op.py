@@ -9,7 +9,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxops.backends.shards import AxisLabels, Shapes
-from jaxops.backends.stage import Arrays, Batchable, Run
+from jaxops.backends.stage import Arrays, Avals, Batchable, Run
 
 # The gradients to compute, by operand. The dtype is float32 where a sum across devices follows.
 Wanted = Mapping[str, jax.ShapeDtypeStruct]
@@ -48,6 +48,14 @@ class Op(Batchable, abc.ABC):
     def in_dtype(self, dtype: Any) -> "Op":
         """The op as autocast runs it."""
         return self if self.out_dtype_is_explicit else dataclasses.replace(self, out_dtype=dtype)
+
+    def dense_sizes(self, operands: Avals) -> tuple[Any, ...]:
+        """If it is made of dense layers, their rows and then their widths, from the input to the output."""
+        return ()
+
+    def with_recipe(self, recipe: Any) -> "Op":
+        """If it has `dense_sizes`, the op as autocast runs it in 8 bits."""
+        return self
 
     def in_loop(self) -> "Op":
         """The op as autocast runs it inside a scan, which keeps what it saves for each of its steps."""

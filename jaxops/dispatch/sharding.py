@@ -62,13 +62,18 @@ def explicit_mesh(arrays: Iterable[Array]) -> AbstractMesh | None:
     return mesh if mesh is not None and mesh.explicit_axes else None
 
 
+def is_on_auto_mesh(array: Array) -> bool:
+    """Whether XLA may split it, as far as tracing can tell."""
+    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(array).sharding.mesh
+    return any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes)
+
+
 def shares_rounded_copy(array: Array, dtype: Any) -> bool:
     """Whether the forward and backward should read one cast of the array, so that XLA gathers it only once.
 
     A second derivative then passes through that cast, where float16 would lose small numbers.
     """
-    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(array).sharding.mesh
-    return dtype == BFLOAT16 and any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes)
+    return dtype == BFLOAT16 and is_on_auto_mesh(array)
 
 
 def resharded(array: Array, sharding: NamedSharding | PartitionSpec) -> Array:

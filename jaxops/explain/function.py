@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import partial_eval
 
 from jaxops.amp import lists
+from jaxops.amp.eight_bits import spared_in
 from jaxops.amp.verdicts import reason_in
 from jaxops.backends import devices
 from jaxops.base import validate
@@ -47,7 +48,8 @@ def _devices(eqn: JaxprEqn) -> int:
 
 def _dtype(eqn: JaxprEqn) -> str:
     if eqn.primitive is kernel_p:
-        return eqn.params["call"].stage.compute_dtype.name
+        stage = eqn.params["call"].stage
+        return stage.eight_bits or stage.compute_dtype.name
     dtypes = [var.aval.dtype for var in (*eqn.invars, *eqn.outvars) if hasattr(var.aval, "dtype")]
     return next((dtype.name for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)), "other")
 
@@ -63,6 +65,11 @@ def _with_inner_kernels(visits: Iterable[Visit]) -> Iterator[Visit]:
             yield from walk(live, callers=visit.path)
 
 
+def _reasons(visit: Visit) -> str:
+    """Why autocast keeps more of a matmul's digits than it might."""
+    return "; ".join(filter(None, [reason_in(visit.scopes), spared_in(visit.scopes)]))
+
+
 def _rows(visits: Sequence[Visit], platform: str) -> tuple[Row, ...]:
     device_count = max((_devices(visit.eqn) for visit in visits), default=1)
     counts: dict[tuple[str, str, str], collections.Counter[str]] = collections.defaultdict(
@@ -74,14 +81,15 @@ def _rows(visits: Sequence[Visit], platform: str) -> tuple[Row, ...]:
         key = (
             eqn.primitive.name,
             "",
-            reason_in(visit.scopes) if eqn.primitive.name in lists.PRODUCTS else "",
+            _reasons(visit) if eqn.primitive.name in lists.PRODUCTS else "",
         )
         if eqn.primitive is kernel_p:
             call, avals = eqn.params["call"], [var.aval for var in eqn.invars]
             site = _site(visit, platform, device_count)
             with devices.on_mesh_of(avals):
                 choice = call.choose(avals, site)
-            request = reason_in(visit.scopes) if call.stage.listed_as else ""
+            request = _reasons(visit) if call.stage.listed_as else ""
+            request = f"in {call.stage.eight_bits}" if call.stage.eight_bits else request
             whys = filter(
                 None, [request, choice.why, call.stage.remark(1 if choice.is_partitioned else site.shards)]
             )

@@ -13,6 +13,7 @@ from jaxops.ir.custom_rules import Unary
 from jaxops.ir.graph import Graph
 from jaxops.ir.jaxprs import Equation, Var, variables
 from jaxops.ir.terms import Bindings, Term
+from jaxops.recipe import Recipe
 
 
 class Caster(Protocol):
@@ -62,6 +63,9 @@ class Autocast(Protocol):
 
     def product_result(self, product: Equation) -> np.dtype:
         """The dtype that this `dot_general` would give without fusion."""
+
+    def recipe(self, product: Equation) -> Recipe | None:
+        """If this `dot_general` is to run in 8 bits, how."""
 
     def caster(self, inputs: Sequence[str], steps: Sequence[Equation]) -> Caster:
         """For jaxprs that take these operands, and do what these steps do."""

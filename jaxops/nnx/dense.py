@@ -12,6 +12,7 @@ from jaxops.ops import layers
 from jaxops.ops.gated import gated_mlp
 from jaxops.ops.linear import linear
 from jaxops.policy import Policy
+from jaxops.recipe import Recipe, checked_recipe
 
 _NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 
@@ -40,7 +41,8 @@ class Linear(nnx.Linear):
     Args:
         in_features: The size of the input's last axis.
         out_features: The size of the output's.
-        activation: Fused with the matmul and the bias, as in `jaxops.linear`. So is `implementation`.
+        activation: Fused with the matmul and the bias, as in `jaxops.linear`. So are `quantize` and
+            `implementation`.
         policy: Another way to give `param_dtype` and `dtype`.
         **options: Those of `nnx.Linear`, such as `rngs`, except `dot_general` and `promote_dtype`.
 
@@ -59,10 +61,12 @@ class Linear(nnx.Linear):
         *,
         activation: str | None = None,
         policy: Any = None,
+        quantize: str | Recipe | None = None,
         implementation: str | None = None,
         **options: Any,
     ) -> None:
         self.activation = layers.checked_activation(activation, optional=True)
+        self.quantize = checked_recipe(quantize)
         self.implementation = layers.checked_implementation(implementation)
         super().__init__(in_features, out_features, **host_options(policy, options))
 
@@ -75,6 +79,7 @@ class Linear(nnx.Linear):
             activation=self.activation,
             out_dtype=self.preferred_element_type,
             out_sharding=out_sharding,
+            quantize=self.quantize,
             implementation=self.implementation,
             **_call_options(self),
         )
@@ -92,7 +97,7 @@ class GatedMLP(nnx.Module):
         in_features: The size of the input's last axis.
         hidden_features: The size of the gate's.
         out_features: The size of the output's. By default, `in_features`.
-        activation: As in `jaxops.gated_mlp`. So is `implementation`.
+        activation: As in `jaxops.gated_mlp`. So are `quantize` and `implementation`.
         policy: Another way to give `param_dtype` and `dtype`.
         out_kernel_init: For `down_proj`, if it differs from `kernel_init`.
         out_kernel_metadata: For `down_proj`, whose hidden axis comes first. `kernel_metadata` is the others'.
@@ -114,6 +119,7 @@ class GatedMLP(nnx.Module):
         *,
         activation: str = "silu",
         policy: Any = None,
+        quantize: str | Recipe | None = None,
         implementation: str | None = None,
         dtype: Any = None,
         param_dtype: Any = None,
@@ -125,6 +131,7 @@ class GatedMLP(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.activation = layers.checked_activation(activation, optional=False)
+        self.quantize = checked_recipe(quantize)
         self.implementation = layers.checked_implementation(implementation)
         dtypes = host_options(policy, {"dtype": dtype, "param_dtype": param_dtype})
 
@@ -146,6 +153,7 @@ class GatedMLP(nnx.Module):
             *kernels,
             activation=self.activation,
             out_sharding=out_sharding,
+            quantize=self.quantize,
             implementation=self.implementation,
             **_call_options(self.gate_proj),
         )

@@ -36,7 +36,7 @@ class BackwardTask {
         block_(block),
         col_(block * shared.block_cols),
         cols_(std::min(shared.block_cols, job_.keys - col_)),
-        panels_(shared.kernels, InPairs(shared.kernels, job_)),
+        panels_(shared.kernels, job_.compute),
         queries_(panels_.NewLeft(arena, kMaxTileRows, job_.size)),
         douts_(panels_.NewLeft(arena, kMaxTileRows, job_.value_size)),
         spare_(panels_.NewLeft(arena, kMaxTileRows, kBlockCols)),

@@ -22,7 +22,7 @@ class ForwardTask {
         first_(first),
         rows_(rows),
         live_rows_(std::clamp<Index>(head.live_queries() - first, 0, rows)),
-        panels_(kernels, InPairs(kernels, job)),
+        panels_(kernels, job.compute),
         queries_(panels_.NewLeft(arena, rows, job.size)),
         weights_(panels_.NewLeft(arena, kMaxTileRows, kBlockCols)),
         keys_(panels_.NewRight(arena, job.size, kBlockCols)),

@@ -43,13 +43,9 @@ class QueryHead {
 
 inline bool IsEmpty(Span span) { return span.begin >= span.end; }
 
-inline bool InPairs(const Kernels& kernels, const Attention& job) {
-  return job.compute == DType::kBF16 && kernels.pairs;
-}
-
 // Only pairs must round dout, the weights and their gradients.
 inline DType FactorDType(const Kernels& kernels, const Attention& job) {
-  return InPairs(kernels, job) ? DType::kBF16 : DType::kF32;
+  return SelectMicrokernel(kernels, job.compute).operands;
 }
 
 // Rows of one head lie far apart, and the hardware doesn't fetch them ahead. `row` may be out of bounds.

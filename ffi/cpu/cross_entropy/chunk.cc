@@ -54,7 +54,6 @@ Chunk::Chunk(const Context& context, const CrossEntropy& job, const Index* token
       job_(job),
       tokens_(tokens),
       rows_(rows),
-      in_pairs_(job.compute == DType::kBF16 && context.kernels.pairs),
       width_(BlockWidth(job.n)),
       blocks_(CeilDiv(job.n, width_)),
       threads_(UsefulThreads(context, static_cast<double>(rows) * job.n * (job.k + 32))),
@@ -80,7 +79,7 @@ Factor Chunk::W(bool depth_major) const {
 }
 
 Tile Chunk::Product(Factor left, Factor right, Block block, Index depth) const {
-  return {left, right, block, 0, depth, 1, in_pairs_};
+  return {left, right, block, 0, depth, 1, job_.compute};
 }
 
 std::vector<Tally> Chunk::Forward(bool keeps_logits) const {
@@ -112,7 +111,7 @@ std::vector<Tally> Chunk::Forward(bool keeps_logits) const {
 void Chunk::BackwardBlock(const Slopes* slopes, Index block, Index from, Index to, float* dx, bool starts_dx,
                           bool starts_dw) const {
   const Block at = BlockAt(block);
-  const Output dz{ThreadScratch(), in_pairs_ ? DType::kBF16 : DType::kF32};
+  const Output dz{ThreadScratch(), SelectMicrokernel(context_.kernels, job_.compute).operands};
   void* scratch = static_cast<char*>(dz.data) + kGradientBytes;
   alignas(64) float dbias[kMaxBlockWidth];
   const bool sums_columns = job_.dbias && from == 0;

@@ -32,7 +32,6 @@ class Chunk {
   const CrossEntropy& job_;
   const Index* const tokens_;
   const Index rows_;
-  const bool in_pairs_;
   const Index width_, blocks_, threads_;
   std::vector<char> x_;
   std::vector<std::uint32_t> labels_;

@@ -77,10 +77,11 @@ float* Float32(const ffi::AnyBuffer* buffer, std::string_view name, const Shape&
   return static_cast<float*>(found.data);
 }
 
-std::uint32_t* Unsigned(const ffi::AnyBuffer* buffer, std::string_view name, const Shape& shape) {
+template <typename T>
+T* Exactly(ffi::DataType type, const char* spelled, const ffi::AnyBuffer* buffer, std::string_view name, const Shape& shape) {
   void* data = Data(buffer, name, shape);
-  if (buffer->element_type() != ffi::U32) throw WrongType(*buffer, name, "uint32");
-  return static_cast<std::uint32_t*>(data);
+  if (buffer->element_type() != type) throw WrongType(*buffer, name, spelled);
+  return static_cast<T*>(data);
 }
 
 }  // namespace
@@ -133,11 +134,11 @@ bool Call::HasOperand(std::string_view name) const { return Find(operands_, name
 bool Call::HasResult(std::string_view name) const { return Find(results_, name); }
 
 const std::uint32_t* Call::Words(std::string_view name, const Shape& shape) const {
-  return Unsigned(Find(operands_, name), name, shape);
+  return Exactly<std::uint32_t>(ffi::U32, "uint32", Find(operands_, name), name, shape);
 }
 
 std::uint32_t* Call::ResultWords(std::string_view name, const Shape& shape) const {
-  return Unsigned(Find(results_, name), name, shape);
+  return Exactly<std::uint32_t>(ffi::U32, "uint32", Find(results_, name), name, shape);
 }
 
 Input Call::Operand(std::string_view name, const Shape& shape, bool required) const {
@@ -158,10 +159,15 @@ float* Call::Float32Result(std::string_view name, const Shape& shape, bool requi
 }
 
 const std::uint8_t* Call::Booleans(std::string_view name, const Shape& shape) const {
-  const ffi::AnyBuffer* buffer = Find(operands_, name);
-  const void* data = Data(buffer, name, shape);
-  if (buffer->element_type() != ffi::PRED) throw WrongType(*buffer, name, "boolean");
-  return static_cast<const std::uint8_t*>(data);
+  return Exactly<std::uint8_t>(ffi::PRED, "boolean", Find(operands_, name), name, shape);
+}
+
+const std::int8_t* Call::Levels(std::string_view name, const Shape& shape) const {
+  return Exactly<std::int8_t>(ffi::S8, "int8", Find(operands_, name), name, shape);
+}
+
+std::int8_t* Call::ResultLevels(std::string_view name, const Shape& shape) const {
+  return Exactly<std::int8_t>(ffi::S8, "int8", Find(results_, name), name, shape);
 }
 
 const ffi::AnyBuffer* Call::Find(const std::vector<Named>& buffers, std::string_view name) {
@@ -173,7 +179,7 @@ const ffi::AnyBuffer* Call::Find(const std::vector<Named>& buffers, std::string_
 }  // namespace jaxops
 
 // Raise this, and its twin in loader.py, whenever a handler's buffers or attributes change.
-JAXOPS_EXPORT int jaxops_interface_version() { return 3; }
+JAXOPS_EXPORT int jaxops_interface_version() { return 4; }
 
 // The handlers' names, then null.
 JAXOPS_EXPORT const char* jaxops_handler_name(unsigned index) {

@@ -54,6 +54,8 @@ class Call {
   bool HasOperand(std::string_view name) const;
   const std::uint32_t* Words(std::string_view name, const Shape& shape) const;
   std::uint32_t* ResultWords(std::string_view name, const Shape& shape) const;
+  const std::int8_t* Levels(std::string_view name, const Shape& shape) const;
+  std::int8_t* ResultLevels(std::string_view name, const Shape& shape) const;
   const std::uint8_t* Booleans(std::string_view name, const Shape& shape) const;
   bool HasResult(std::string_view name) const;
   Input Operand(std::string_view name, const Shape& shape, bool required = true) const;

@@ -15,3 +15,5 @@ JAXOPS_EXPORT int jaxops_select_isa(const char* name) { return jaxops::SelectKer
 JAXOPS_EXPORT int jaxops_multiplies_pairs() { return jaxops::ActiveKernels().pairs != nullptr; }
 
 JAXOPS_EXPORT int jaxops_has_bfloat16_matrix_units() { return jaxops::HasBFloat16MatrixUnits(); }
+
+JAXOPS_EXPORT int jaxops_multiplies_int8_faster() { return jaxops::MultipliesInt8Faster(); }

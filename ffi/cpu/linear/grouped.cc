@@ -37,7 +37,7 @@ void GroupedForward(const Context& context, const Groups& groups, Output out) {
   ForEachGroup(groups, out, groups.linear.n, [&](const Linear& own, Index start, Index) {
     products.push_back(ForwardProduct(own, {From(out, start * own.n), own.n, {}, {}, own.activation, {}}));
   });
-  MultiplyIn(context, groups.linear.compute, std::move(products));
+  Multiply(context, products);
 }
 
 void GroupedBackward(const Context& context, const Groups& groups, Input dout, Output dx, Output dw) {
@@ -46,7 +46,7 @@ void GroupedBackward(const Context& context, const Groups& groups, Input dout, O
     const LinearGradients gradients{From(dx, start * own.k), From(dw, matrix), {}, {}, {}};
     AddBackwardProducts(own, From(dout, start * own.n), {}, gradients, products);
   });
-  MultiplyIn(context, groups.linear.compute, std::move(products));
+  Multiply(context, products);
 }
 
 }  // namespace jaxops

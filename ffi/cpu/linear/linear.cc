@@ -39,14 +39,9 @@ Product Stored(Product product, bool transposed) {
 
 }  // namespace
 
-void MultiplyIn(const Context& context, DType compute, std::vector<Product> products) {
-  for (Product& product : products) product.in_pairs = compute == DType::kBF16 && context.kernels.pairs;
-  Multiply(context, products);
-}
-
 Product ForwardProduct(const Linear& linear, const Sink& sink) {
   const Operand x{X(linear), linear.transpose_x, {}}, w{W(linear), !linear.transpose_w, {}};
-  return {linear.m, linear.n, linear.k, x, w, sink};
+  return {linear.m, linear.n, linear.k, x, w, sink, linear.compute};
 }
 
 void AddBackwardProducts(const Linear& linear, Input dout, Input preactivation,
@@ -55,14 +50,14 @@ void AddBackwardProducts(const Linear& linear, Input dout, Input preactivation,
   if (gradients.x.data) {
     const Operand left{dz, false, {}}, right{W(linear), linear.transpose_w, {}};
     products.push_back(
-        Stored({linear.m, linear.k, linear.n, left, right, Into(gradients.x)}, linear.transpose_x));
+        Stored({linear.m, linear.k, linear.n, left, right, Into(gradients.x), linear.compute}, linear.transpose_x));
   }
   if (gradients.w.data || gradients.bias.data) {
     // The bias gradient is summed while dz is packed. Alone, it is a product with no rows.
     const Operand left{X(linear), !linear.transpose_x, {}};
     const Operand right{dz, true, Into(gradients.bias, gradients.bias_sum)};
     const Index rows = gradients.w.data ? linear.k : 0;
-    products.push_back(Stored({rows, linear.n, linear.m, left, right, Into(gradients.w, gradients.w_sum)},
+    products.push_back(Stored({rows, linear.n, linear.m, left, right, Into(gradients.w, gradients.w_sum), linear.compute},
                               gradients.w.data && linear.transpose_w));
   }
 }
@@ -70,14 +65,14 @@ void AddBackwardProducts(const Linear& linear, Input dout, Input preactivation,
 void LinearForward(const Context& context, const Linear& linear, Input bias, Output out, Output preactivation,
                    bool saves_slope) {
   const Sink sink{out, linear.n, bias, {}, linear.activation, preactivation, saves_slope};
-  MultiplyIn(context, linear.compute, {ForwardProduct(linear, sink)});
+  Multiply(context, {ForwardProduct(linear, sink)});
 }
 
 void LinearBackward(const Context& context, const Linear& linear, Input dout, Input preactivation,
                     const LinearGradients& gradients) {
   std::vector<Product> products;
   AddBackwardProducts(linear, dout, preactivation, gradients, products);
-  MultiplyIn(context, linear.compute, std::move(products));
+  Multiply(context, products);
 }
 
 }  // namespace jaxops

@@ -32,6 +32,5 @@ void LinearBackward(const Context& context, const Linear& linear, Input dout, In
 Product ForwardProduct(const Linear& linear, const Sink& sink);
 void AddBackwardProducts(const Linear& linear, Input dout, Input preactivation,
                          const LinearGradients& gradients, std::vector<Product>& products);
-void MultiplyIn(const Context& context, DType compute, std::vector<Product> products);
 
 }  // namespace jaxops

@@ -6,12 +6,12 @@ namespace jaxops {
 
 LeftPanel Panels::NewLeft(Arena& arena, Index rows, Index depth) const {
   const Index step = RoundUp(rows, 4) * kLeftStride;
-  return {arena.Take(step * CeilDiv(depth, DepthOfBlock())), step};
+  return {arena.Take(step * CeilDiv(depth, DeepestBlock(micro_))), step};
 }
 
 RightPanel Panels::NewRight(Arena& arena, Index depth, Index cols) const {
-  const Index step = RoundUp(Packed(depth), 4) * kernels_.tile_cols;
-  return {arena.Take(step * RoundUp(cols, kMaxWidth) / kernels_.tile_cols), step};
+  const Index step = RoundUp(Words(micro_, depth), 4) * micro_.tile_cols;
+  return {arena.Take(step * RoundUp(cols, kMaxWidth) / micro_.tile_cols), step};
 }
 
 Sums Panels::NewSums(Arena& arena, Index rows, Index cols) {
@@ -21,43 +21,42 @@ Sums Panels::NewSums(Arena& arena, Index rows, Index cols) {
 }
 
 void Panels::Pack(const Source& from, Block block, bool is_depth_major, LeftPanel to) const {
-  const Packers& packers = PackersFor(kernels_, in_pairs_, is_depth_major);
+  const Packers& packers = PackersFor(micro_, is_depth_major);
   Index &start = is_depth_major ? block.row : block.col, &depth = is_depth_major ? block.rows : block.cols;
   for (Index rest = depth; rest > 0; rest -= depth, start += depth, to.data += to.block_step) {
-    depth = std::min(rest, DepthOfBlock());
+    depth = std::min(rest, DeepestBlock(micro_));
     (is_depth_major ? packers.transposed : packers.plain)(
-        from, block, {to.data, kLeftStride, kernels_.tile_cols}, nullptr);
+        from, block, {to.data, kLeftStride, micro_.tile_cols}, nullptr);
   }
 }
 
 void Panels::Pack(const Source& from, Block block, bool is_depth_major, RightPanel to) const {
-  const Packers& packers = PackersFor(kernels_, in_pairs_, is_depth_major);
+  const Packers& packers = PackersFor(micro_, is_depth_major);
   (is_depth_major ? packers.plain : packers.transposed)(
-      from, block, {to.data, kernels_.tile_cols, to.group_step}, nullptr);
+      from, block, {to.data, micro_.tile_cols, to.group_step}, nullptr);
 }
 
 LeftPanel Panels::AsLeft(Sums sums, Index rows, Index depth, LeftPanel spare) const {
-  if (!in_pairs_) return {sums.data, 0};
+  if (micro_.operands == DType::kF32) return {sums.data, 0};
   Pack(sums.AsSource(), {0, 0, rows, RoundUp(depth, kMaxWidth)}, false, spare);
   return spare;
 }
 
 RightPanel Panels::From(RightPanel panel, Index depth, Index col) const {
-  return {panel.data + Packed(depth) * kernels_.tile_cols + col / kernels_.tile_cols * panel.group_step,
+  return {panel.data + Words(micro_, depth) * micro_.tile_cols + col / micro_.tile_cols * panel.group_step,
           panel.group_step};
 }
 
 void Panels::Multiply(LeftPanel left, RightPanel right, Index rows, Index cols, Index depth, Sums to,
                       bool adds) const {
-  const MultiplyFunction multiply = in_pairs_ ? kernels_.pairs->multiply : kernels_.multiply;
-  const Index strips = CeilDiv(rows, kernels_.tile_rows), width = RoundUp(cols, kernels_.tile_cols);
-  for (Index at = 0; at < depth; at += DepthOfBlock(), left.data += left.block_step, adds = true) {
-    const Index packed = Packed(std::min(DepthOfBlock(), depth - at));
+  const Index strips = CeilDiv(rows, micro_.tile_rows), width = RoundUp(cols, micro_.tile_cols);
+  for (Index at = 0; at < depth; at += DeepestBlock(micro_), left.data += left.block_step, adds = true) {
+    const Index packed = Words(micro_, std::min(DeepestBlock(micro_), depth - at));
     // The strips are equally tall, since a short one can't keep the multipliers busy.
     for (Index strip = 0; strip < strips; ++strip) {
       const Index row = rows * strip / strips, height = rows * (strip + 1) / strips - row;
       float* out = to.From(row).data;
-      multiply({height, width, packed, left.From(row).data, From(right, at, 0).data, right.group_step,
+      micro_.multiply({height, width, packed, left.From(row).data, From(right, at, 0).data, right.group_step,
                 adds ? out : nullptr, out, to.stride, false});
     }
   }

@@ -47,7 +47,7 @@ struct Sums {
 
 class Panels {
  public:
-  Panels(const Kernels& kernels, bool in_pairs) : kernels_(kernels), in_pairs_(in_pairs) {}
+  Panels(const Kernels& kernels, DType compute) : micro_(SelectMicrokernel(kernels, compute)) {}
 
   LeftPanel NewLeft(Arena& arena, Index rows, Index depth) const;
   RightPanel NewRight(Arena& arena, Index depth, Index cols) const;
@@ -56,7 +56,7 @@ class Panels {
   // `block` is of the matrix as it is stored. If that `is_depth_major`, its rows run along the contraction.
   void Pack(const Source& from, Block block, bool is_depth_major, LeftPanel to) const;
   void Pack(const Source& from, Block block, bool is_depth_major, RightPanel to) const;
-  // Sums whose stride is kLeftStride are a left factor as they are, except in pairs, which go to `spare`.
+  // Sums whose stride is kLeftStride are a left factor as they are. If they must be rounded, they go to `spare`.
   LeftPanel AsLeft(Sums sums, Index rows, Index depth, LeftPanel spare) const;
 
   // `depth` is even, and `col` a multiple of kMaxWidth.
@@ -67,11 +67,7 @@ class Panels {
                 bool adds) const;
 
  private:
-  Index Packed(Index depth) const { return in_pairs_ ? CeilDiv(depth, 2) : depth; }
-  Index DepthOfBlock() const { return in_pairs_ ? 2 * kBlockDepth : kBlockDepth; }
-
-  const Kernels& kernels_;
-  const bool in_pairs_;
+  const Microkernel& micro_;
 };
 
 }  // namespace jaxops

@@ -21,7 +21,7 @@ constexpr double kCutsForEachShare = 3;
 class Job {
  public:
   Job(const Product& product, const Kernels& kernels, Index threads)
-      : product_(product), kernels_(kernels), tiling_(PlanTiling(product, kernels, threads)) {
+      : product_(product), kernels_(kernels), micro_(SelectMicrokernel(kernels, product.compute)), tiling_(PlanTiling(product, micro_, threads)) {
     if (tiling_.slices > 1) partials_.reset(new float[tiling_.slices * product.rows * product.cols]);
     if (product.left.sums.result.data) summed_ = product.rows;
     if (product.right.sums.result.data) summed_ = product.cols;
@@ -46,11 +46,12 @@ class Job {
                   std::min(tiling_.cols, product_.cols - col)};
     tile.begin = slice * tiling_.slice_depth;
     tile.end = std::min(tile.begin + tiling_.slice_depth, product_.depth);
-    tile.in_pairs = product_.in_pairs;
+    tile.compute = product_.compute;
     tile.block_depth = tiling_.block_depth;
     const Sink sink = partials_ ? PartialSink(slice) : product_.sink;
     MultiplyTile(kernels_, tile, ThreadScratch(),
                  [this, &sink](Index, Block strip, float* totals, Index stride) {
+                   if (micro_.scale) micro_.scale(totals, stride, strip, product_.left.scales, product_.right.scales);
                    kernels_.write_back(totals, stride, strip, sink);
                  });
   }
@@ -85,6 +86,7 @@ class Job {
 
   const Product& product_;
   const Kernels& kernels_;
+  const Microkernel& micro_;
   const Tiling tiling_;
   std::unique_ptr<float[]> partials_;
   Index summed_ = 0;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/parallel.h"
+#include "cpu/product/microkernel.h"
 
 namespace jaxops {
 
@@ -14,6 +15,7 @@ struct Operand {
   // If present, receives the operand's sums along the contraction. Needs depth_major, and only one
   // operand of a product may have it. The sums are taken even if the other operand is empty.
   Sink sums;
+  const float* scales = nullptr;  // For int8: one for each of the result's rows, or columns.
 };
 
 // sink <- left[rows, depth] @ right[depth, cols]
@@ -21,7 +23,7 @@ struct Product {
   Index rows = 0, cols = 0, depth = 0;
   Operand left, right;
   Sink sink;
-  bool in_pairs = false;  // Whether it runs on Kernels::pairs, which round both operands to bfloat16.
+  DType compute = DType::kF32;  // Its microkernel may round both operands to this.
 };
 
 // Computes the products, from one queue of tasks. Throws std::bad_alloc.

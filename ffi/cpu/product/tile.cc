@@ -41,20 +41,19 @@ class Multiplier {
  public:
   // The buffers are those that TileScratchBytes counts.
   Multiplier(const Kernels& kernels, const Tile& tile, float* scratch)
-      : kernels_(kernels),
+      : micro_(SelectMicrokernel(kernels, tile.compute)),
         tile_(tile),
         right_(scratch),
         strip_(right_ + kBlockDepth * kBlockCols),
         block_sums_(strip_ + kMaxTileRows * kBlockCols),
         left_(block_sums_ + kBlockCols + RoundUp(tile.block.rows, kMaxWidth)),
         running_(left_ + RoundUp(tile.block.rows, kMaxWidth) * kLeftStride),
-        block_depth_(tile.block_depth ? tile.block_depth : BlockDepth(tile.end - tile.begin, tile.in_pairs)),
+        block_depth_(tile.block_depth ? tile.block_depth : BlockDepth(micro_, tile.end - tile.begin)),
         block_cols_(EvenBlock(tile.block.cols, kBlockCols)) {}
 
   void Run(Index item, const TileEpilogue& epilogue, Totals totals = {}) const {
     const Factor a = Item(tile_.left, item), b = Item(tile_.right, item);
     const Block block = tile_.block;
-    const MultiplyFunction multiply = tile_.in_pairs ? kernels_.pairs->multiply : kernels_.multiply;
     // Unless it has to be transposed, each strip of the left factor is packed just before its first use,
     // so that it is read from L1. It is kept only if a later block of columns needs it.
     const bool by_strips = !a.depth_major;
@@ -67,16 +66,16 @@ class Multiplier {
       if (!by_strips) PackLeft(a, {block.row, at, block.rows, depth}, left_, a.sums);
       for (Index offset = 0; offset < block.cols; offset += block_cols_) {
         const Index cols = std::min(block_cols_, block.cols - offset);
-        const Index width = RoundUp(cols, kernels_.tile_cols);
+        const Index width = RoundUp(cols, micro_.tile_cols);
         PackRight(b, {at, block.col + offset, depth, cols}, b.sums ? b.sums + offset : nullptr);
-        for (Index r = 0; r < block.rows; r += kernels_.tile_rows) {
-          const Index rows = std::min(kernels_.tile_rows, block.rows - r);
+        for (Index r = 0; r < block.rows; r += micro_.tile_rows) {
+          const Index rows = std::min(micro_.tile_rows, block.rows - r);
           float* left = left_ + r * left_stride;
           if (by_strips && offset == 0) PackLeft(a, {block.row + r, at, rows, depth}, left, nullptr);
           float* running = first && last ? nullptr : running_ + offset * block.rows + r * width;
           Strip strip{rows,
                       width,
-                      PackedDepth(depth),
+                      Words(micro_, depth),
                       left,
                       right_,
                       GroupStep(depth),
@@ -92,7 +91,7 @@ class Multiplier {
           Ahead ahead;
           LookAhead(a, b, {at, offset, depth, cols}, r, ahead);
           ahead.GiveTo(strip);
-          multiply(strip);
+          micro_.multiply(strip);
           if (last && !totals.data)
             epilogue(item, {block.row + r, block.col + offset, rows, cols}, strip_, width);
         }
@@ -105,7 +104,7 @@ class Multiplier {
   // What is packed next, while the strip at row `r` of the tile multiplies this block of the right factor.
   void LookAhead(const Factor& a, const Factor& b, Block now, Index r, Ahead& ahead) const {
     const Block block = tile_.block;
-    const Index height = kernels_.tile_rows, later = (block.rows - r - 1) / height;
+    const Index height = micro_.tile_rows, later = (block.rows - r - 1) / height;
     if (!a.depth_major && now.col == 0) {
       ahead.Add(a.source, {block.row + r + height + kPrefetchRows, now.row, height, now.rows});
     }
@@ -118,27 +117,26 @@ class Multiplier {
     if (a.depth_major && is_last) ahead.Add(a.source, ShareOf({at, block.row, depth, block.rows}, later));
   }
 
-  Index PackedDepth(Index depth) const { return tile_.in_pairs ? CeilDiv(depth, 2) : depth; }
   // Groups are spaced for the depth rounded up, which transposing writes.
-  Index GroupStep(Index depth) const { return RoundUp(PackedDepth(depth), 4) * kernels_.tile_cols; }
+  Index GroupStep(Index depth) const { return RoundUp(Words(micro_, depth), 4) * micro_.tile_cols; }
 
   void PackLeft(const Factor& factor, Block block, float* left, double* sums) const {
-    Pack(factor, factor.depth_major, block, {left, kLeftStride, kernels_.tile_cols}, sums);
+    Pack(factor, factor.depth_major, block, {left, kLeftStride, micro_.tile_cols}, sums);
   }
 
   void PackRight(const Factor& factor, Block block, double* sums) const {
-    Pack(factor, !factor.depth_major, block, {right_, kernels_.tile_cols, GroupStep(block.rows)}, sums);
+    Pack(factor, !factor.depth_major, block, {right_, micro_.tile_cols, GroupStep(block.rows)}, sums);
   }
 
   void Pack(const Factor& factor, bool transposed, Block block, Packed to, double* sums) const {
     if (transposed) block = Transposed(block);
     if (sums) std::fill_n(block_sums_, RoundUp(block.cols, kMaxWidth), 0.0f);
-    const Packers& pack = PackersFor(kernels_, tile_.in_pairs, factor.depth_major);
+    const Packers& pack = PackersFor(micro_, factor.depth_major);
     (transposed ? pack.transposed : pack.plain)(factor.source, block, to, sums ? block_sums_ : nullptr);
     for (Index i = 0; sums && i < block.cols; ++i) sums[i] += block_sums_[i];
   }
 
-  const Kernels& kernels_;
+  const Microkernel& micro_;
   const Tile& tile_;
   float *const right_, *const strip_, *const block_sums_, *const left_, *const running_;
   const Index block_depth_, block_cols_;
@@ -146,9 +144,7 @@ class Multiplier {
 
 }  // namespace
 
-Index BlockDepth(Index depth, bool in_pairs) {
-  return EvenBlock(depth, in_pairs ? 2 * kBlockDepth : kBlockDepth);
-}
+Index BlockDepth(const Microkernel& micro, Index depth) { return EvenBlock(depth, DeepestBlock(micro)); }
 
 void MultiplyTile(const Kernels& kernels, const Tile& tile, void* scratch, const TileEpilogue& epilogue) {
   const Multiplier multiplier(kernels, tile, static_cast<float*>(scratch));
@@ -157,7 +153,7 @@ void MultiplyTile(const Kernels& kernels, const Tile& tile, void* scratch, const
 
 void MultiplyTileInto(const Kernels& kernels, const Tile& tile, void* scratch, float* to, Index stride,
                       bool adds) {
-  if (tile.block.cols % kernels.tile_cols == 0) {
+  if (tile.block.cols % SelectMicrokernel(kernels, tile.compute).tile_cols == 0) {
     return Multiplier(kernels, tile, static_cast<float*>(scratch)).Run(0, {}, {to, stride, adds});
   }
   const Sink sink{{to}, stride, {}, {adds ? to : nullptr}, Activation::kIdentity, {}};

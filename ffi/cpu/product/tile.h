@@ -5,8 +5,7 @@
 #include <cstddef>
 #include <functional>
 
-#include "cpu/arrays.h"
-#include "cpu/kernels.h"
+#include "cpu/product/microkernel.h"
 
 namespace jaxops {
 
@@ -26,17 +25,13 @@ struct Tile {
   Block block{};
   Index begin = 0, end = 0;
   Index batch = 1;
-  bool in_pairs = false;  // Whether it runs on Kernels::pairs, which round both factors to bfloat16.
-  // With `begin`, this alone fixes the order of each sum. 0 stands for BlockDepth(end - begin, in_pairs).
+  DType compute = DType::kF32;  // Its microkernel may round both factors to this.
+  // With `begin`, this alone fixes the order of each sum. 0 stands for the BlockDepth of end - begin.
   Index block_depth = 0;
 };
 
-inline const Packers& PackersFor(const Kernels& kernels, bool in_pairs, bool depth_major) {
-  return !in_pairs ? kernels.pack : depth_major ? kernels.pairs->of_rows : kernels.pairs->of_columns;
-}
-
 // Cuts a contraction into the fewest blocks that can be packed, all about as deep.
-Index BlockDepth(Index depth, bool in_pairs);
+Index BlockDepth(const Microkernel& micro, Index depth);
 
 // Gets each finished strip while it is in L1: at most tile_rows x kBlockCols float32 sums, whose rows are
 // `stride` apart. It may change them, and read each row up to a multiple of kMaxWidth. Within an item of the

@@ -33,17 +33,20 @@ double TileCost(const Product& product, Index rows, Index cols, Index depth) {
          height * width * (kWriteCost + Fused(product.sink.activation));
 }
 
-Tiling PlanTiling(const Product& product, const Kernels& kernels, Index threads) {
+Tiling PlanTiling(const Product& product, const Microkernel& micro, Index threads) {
   // An empty side still gets a tile, to take the other operand's sums.
   const Index rows = std::max<Index>(product.rows, 1), cols = std::max<Index>(product.cols, 1);
   const Index depth = std::max<Index>(product.depth, 1);
 
   Tiling tiling{};
-  const Index blocks = CeilDiv(depth, product.in_pairs ? 2 * kBlockDepth : kBlockDepth);
+  const Index blocks = CeilDiv(depth, DeepestBlock(micro));
   const Index slices = std::clamp<Index>(
       std::min(kMaxPartialSums / (rows * cols), blocks / kMinBlocksPerSlice), 1, kMaxSlices);
-  tiling.block_depth = BlockDepth(depth, product.in_pairs);
+  tiling.block_depth = BlockDepth(micro, depth);
   tiling.slice_depth = CeilDiv(blocks, slices) * tiling.block_depth;
+  if (micro.scale) {
+    tiling.slice_depth = std::min(tiling.slice_depth, kMaxIntegerDepth / tiling.block_depth * tiling.block_depth);
+  }
   tiling.slices = CeilDiv(depth, tiling.slice_depth);
 
   // Each task packs its own operands, which needs no barriers. Large tiles pack less; small ones
@@ -52,7 +55,7 @@ Tiling PlanTiling(const Product& product, const Kernels& kernels, Index threads)
   double best_time = std::numeric_limits<double>::infinity();
   const Index fewest_row_tiles = CeilDiv(rows, kMaxRowsPerTask);
   for (Index down = fewest_row_tiles; down <= fewest_row_tiles + 2 * threads; down = NextCount(down)) {
-    tiling.rows = RoundUp(CeilDiv(rows, down), kernels.tile_rows);
+    tiling.rows = RoundUp(CeilDiv(rows, down), micro.tile_rows);
     tiling.row_tiles = CeilDiv(rows, tiling.rows);
     const Index widest =
         blocks == 1 ? kMaxColsPerTask : std::min(kMaxColsPerTask, kMaxSumsPerTask / tiling.rows);

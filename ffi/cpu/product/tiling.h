@@ -8,7 +8,7 @@ namespace jaxops {
 // A tile's packed left operand and its running sums must fit in a thread's scratch.
 inline constexpr Index kMaxRowsPerTask = 1152;
 inline constexpr Index kMaxColsPerTask = 4096;
-inline constexpr Index kMaxSumsPerTask = 600 * 1024;
+inline constexpr Index kMaxSumsPerTask = 1600 * 1024;
 
 struct Tiling {
   // These fix the order of every sum, so they depend on the shape alone.
@@ -22,6 +22,6 @@ struct Tiling {
 // The estimated time of a rows x cols tile over `depth`, in multiply-adds.
 double TileCost(const Product& product, Index rows, Index cols, Index depth);
 
-Tiling PlanTiling(const Product& product, const Kernels& kernels, Index threads);
+Tiling PlanTiling(const Product& product, const Microkernel& micro, Index threads);
 
 }  // namespace jaxops

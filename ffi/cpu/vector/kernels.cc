@@ -5,6 +5,8 @@
 #include "cpu/dropout/vector.h"
 #include "cpu/gated/vector.h"
 #include "cpu/norm/vector.h"
+#include "cpu/quantize/vector.h"
+#include "cpu/vector/levels.h"
 #include "cpu/vector/multiply.h"
 #include "cpu/vector/pack.h"
 #include "cpu/vector/write_back.h"
@@ -17,18 +19,20 @@ namespace jaxops::JAXOPS_ISA {
 // On an Ice Lake, 6 x 4 registers reach 98% of the peak, and 12 x 2 reach 86%.
 constexpr bool kWidensTiles = kTileRows == 12;
 
+constexpr Packers kPackers = {Pack, PackTransposed<Pack>};
+constexpr Microkernel kFloats = {kTileRows, kTileCols, 1, DType::kF32, kPackers, kPackers, Multiply<FloatArithmetic, kWidensTiles>};
+constexpr Microkernel kLevels = MicrokernelFor<Levels>();
+
 extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA),
                                  kTileRows,
                                  kTileCols,
-                                 {Pack, PackTransposed<Pack>},
-                                 Multiply<AddProducts, kWidensTiles>,
-                                 nullptr,
-                                 WriteBack,
+                                 kPackers, &kFloats, nullptr, &kLevels,
+WriteBack,
                                  &kArithmetic,
                                  &kAttention,
                                  &kCrossEntropy,
                                  &kDropout,
                                  &kGated,
-                                 &kNorm};
+                                 &kNorm, &kQuantize};
 
 }  // namespace jaxops::JAXOPS_ISA

@@ -5,12 +5,18 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-JAXOPS_INLINE F32 AddProducts(const float* factor, F32 column, F32 sum) {
-  return Fma(Splat(*factor), column, sum);
-}
+// A microkernel's arithmetic. Sums of any type are held in the bits of an F32.
+struct FloatArithmetic {
+  // What the sums of a packed row of the left operand start from.
+  static JAXOPS_INLINE F32 Start(const float*) { return F32{}; }
+  static JAXOPS_INLINE F32 AddProducts(const float* word, F32 column, F32 sum) {
+    return Fma(Splat(*word), column, sum);
+  }
+  static JAXOPS_INLINE F32 Add(F32 a, F32 b) { return a + b; }
+};
 
 // One register tile: `rows` from `row` on, by `groups` of columns from `col` on.
-template <auto add_products, int rows, int groups>
+template <typename Arithmetic, int rows, int groups>
 void MultiplyRegisters(const Strip& strip, Index row, Index col) {
   constexpr int kVectors = groups * kTileParts;
   const Index depth = strip.depth, group_step = strip.group_step, stride = strip.stride;
@@ -21,7 +27,7 @@ void MultiplyRegisters(const Strip& strip, Index row, Index col) {
 
   F32 sums[rows][kVectors];
   JAXOPS_UNROLL for (int r = 0; r < rows; ++r) {
-    JAXOPS_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = F32{};
+    JAXOPS_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Arithmetic::Start(left + r * kLeftStride);
     for (Index line = 0; line < groups * kTileCols; line += 16)
       PrefetchLine(carry ? carry : out, 4, r * stride + line);
   }
@@ -38,7 +44,7 @@ void MultiplyRegisters(const Strip& strip, Index row, Index col) {
     }
     JAXOPS_UNROLL for (int r = 0; r < rows; ++r) {
       JAXOPS_UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = add_products(left + r * kLeftStride + k, column[v], sums[r][v]);
+        sums[r][v] = Arithmetic::AddProducts(left + r * kLeftStride + k, column[v], sums[r][v]);
       }
     }
   }
@@ -46,7 +52,7 @@ void MultiplyRegisters(const Strip& strip, Index row, Index col) {
   JAXOPS_UNROLL for (int r = 0; r < rows; ++r) {
     JAXOPS_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Index at = r * stride + v * kLanes;
-      StoreRegister(out + at, carry ? sums[r][v] + LoadRegister(carry + at) : sums[r][v]);
+      StoreRegister(out + at, carry ? Arithmetic::Add(sums[r][v], LoadRegister(carry + at)) : sums[r][v]);
     }
   }
 }
@@ -74,10 +80,10 @@ class Fetcher {
 };
 
 // If it `widens`, tiles are half as tall and twice as wide, which takes fewer loads. No bit depends on that.
-template <auto add_products, bool widens, int rows = kTileRows>
+template <typename Arithmetic, bool widens, int rows = kTileRows>
 void Multiply(const Strip& strip) {
   if constexpr (rows > 1) {
-    if (strip.rows < rows) return Multiply<add_products, widens, rows - 1>(strip);
+    if (strip.rows < rows) return Multiply<Arithmetic, widens, rows - 1>(strip);
   }
   Fetcher fetcher(strip);
   Index col = 0;
@@ -85,14 +91,14 @@ void Multiply(const Strip& strip) {
     constexpr int kFirst = 2 * rows > kTileRows ? (rows + 1) / 2 : rows;
     for (; col + 2 * kTileCols <= strip.cols; col += 2 * kTileCols) {
       fetcher.Fetch();
-      MultiplyRegisters<add_products, kFirst, 2>(strip, 0, col);
+      MultiplyRegisters<Arithmetic, kFirst, 2>(strip, 0, col);
       fetcher.Fetch();
-      if constexpr (kFirst < rows) MultiplyRegisters<add_products, rows - kFirst, 2>(strip, kFirst, col);
+      if constexpr (kFirst < rows) MultiplyRegisters<Arithmetic, rows - kFirst, 2>(strip, kFirst, col);
     }
   }
   for (; col < strip.cols; col += kTileCols) {
     fetcher.Fetch();
-    MultiplyRegisters<add_products, rows, 1>(strip, 0, col);
+    MultiplyRegisters<Arithmetic, rows, 1>(strip, 0, col);
   }
 }
 

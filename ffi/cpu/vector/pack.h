@@ -44,18 +44,22 @@ inline void Pack(const Source& from, Block block, Packed to, float* column_sums)
 
 inline constexpr Index kStageCols = 256;
 
+// The first four columns of kLanes rows, each as a register.
+JAXOPS_INLINE void TransposeQuads(const float* from, Index stride, F32* columns) {
+  F32 rows[4];
+  JAXOPS_UNROLL for (int r = 0; r < 4; ++r) rows[r] = LoadQuads(from + r * stride, 4 * stride);
+  const F32 even_low = ZipLow(rows[0], rows[2]), even_high = ZipHigh(rows[0], rows[2]);
+  const F32 odd_low = ZipLow(rows[1], rows[3]), odd_high = ZipHigh(rows[1], rows[3]);
+  columns[0] = ZipLow(even_low, odd_low), columns[1] = ZipHigh(even_low, odd_low);
+  columns[2] = ZipLow(even_high, odd_high), columns[3] = ZipHigh(even_high, odd_high);
+}
+
 // Moves four columns of the kTileCols staged rows to four rows of `to`.
 JAXOPS_INLINE void TransposeFourColumns(const float* stage, float* to, Index row_step) {
   JAXOPS_UNROLL for (int i = 0; i < kTileParts; ++i) {
-    F32 rows[4];
-    JAXOPS_UNROLL for (int r = 0; r < 4; ++r) rows[r] =
-        LoadQuads(stage + (i * kLanes + r) * kTileCols, 4 * kTileCols);
-    const F32 even_low = ZipLow(rows[0], rows[2]), even_high = ZipHigh(rows[0], rows[2]);
-    const F32 odd_low = ZipLow(rows[1], rows[3]), odd_high = ZipHigh(rows[1], rows[3]);
-    StoreRegister(to + i * kLanes, ZipLow(even_low, odd_low));
-    StoreRegister(to + i * kLanes + row_step, ZipHigh(even_low, odd_low));
-    StoreRegister(to + i * kLanes + 2 * row_step, ZipLow(even_high, odd_high));
-    StoreRegister(to + i * kLanes + 3 * row_step, ZipHigh(even_high, odd_high));
+    F32 columns[4];
+    TransposeQuads(stage + i * kLanes * kTileCols, kTileCols, columns);
+    JAXOPS_UNROLL for (int c = 0; c < 4; ++c) StoreRegister(to + i * kLanes + c * row_step, columns[c]);
   }
 }
 

@@ -53,10 +53,17 @@ void PairColumns(const Source& from, Block block, Packed to, float*) {
                  [&](auto kind) { PairColumnsWith<decltype(kind)::value>(from, block, to); });
 }
 
+struct PairArithmetic : FloatArithmetic {
+  static JAXOPS_INLINE F32 AddProducts(const float* pair, F32 pairs, F32 sum) {
+    return AddPairProducts(pair, pairs, sum);
+  }
+};
+
 }  // namespace
 
-extern const PairKernels kPairs = {{PairRows, PackTransposed<PairRows, 2, 1>},
+extern const Microkernel kPairs = {kTileRows, kTileCols, 2, DType::kBF16,
+                                   {PairRows, PackTransposed<PairRows, 2, 1>},
                                    {PairColumns, PackTransposed<PairColumns, 1, 2>},
-                                   Multiply<AddPairProducts, false>};
+                                   Multiply<PairArithmetic, false>};
 
 }  // namespace jaxops::JAXOPS_ISA

@@ -72,6 +72,10 @@ def multiplies_pairs() -> bool:
     return bool(_library().jaxops_multiplies_pairs())
 
 
+def multiplies_int8_faster() -> bool:
+    return bool(_library().jaxops_multiplies_int8_faster())
+
+
 def xla_multiplies_bfloat16_faster() -> bool:
     """Our products are float32 multiply-adds, while XLA's can use bfloat16 matrix instructions."""
     if forced := os.environ.get("JAXOPS_CPU_BF16_PRODUCTS", "").strip():

@@ -14,7 +14,7 @@ from pathlib import Path
 import jax
 import jaxlib.version
 
-_INTERFACE_VERSION = 3  # The twin of jaxops_interface_version() in ffi/cpu/handlers/call.cc.
+_INTERFACE_VERSION = 4  # The twin of jaxops_interface_version() in ffi/cpu/handlers/call.cc.
 
 
 def _release(version: str) -> list[int]:

@@ -36,7 +36,7 @@ class AttentionStage(Stage):
 
     family = __package__
     listed_as = "dot_product_attention"
-    runs_in_blocks = True
+    needs_shards = True
     scores: Scores
     gathered_bytes: int = 0  # Of keys and values, on each device.
 

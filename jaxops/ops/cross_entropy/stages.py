@@ -29,7 +29,7 @@ class CrossEntropyStage(Stage):
 
     family = __package__
     listed_as = "linear_cross_entropy"
-    runs_in_blocks = True
+    needs_shards = True
     head: Head
 
     @property

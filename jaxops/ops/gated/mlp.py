@@ -14,8 +14,9 @@ from jaxops.dispatch import apply
 from jaxops.dispatch.sharding import resharded
 from jaxops.ops.activations import ACTIVATIONS
 from jaxops.ops.gated.mlp_rule import GatedMlp
-from jaxops.ops.linear.arguments import make_layer
+from jaxops.ops.linear.arguments import make_layer, recipe_of_call
 from jaxops.policy import compute_dtype
+from jaxops.recipe import Recipe
 
 
 def _check_shapes(x: Array, w_gate: Array, w_up: Array, w_down: Array, *, transposed: bool) -> None:
@@ -39,6 +40,7 @@ def gated_mlp(
     transpose_w: bool = False,
     policy: Any = None,
     precision: lax.PrecisionLike = None,
+    quantize: str | Recipe | None = None,
     out_sharding: Any = None,
     axis_name: Hashable | None = None,
     implementation: str | None = None,
@@ -58,7 +60,7 @@ def gated_mlp(
         w_down: `[H, N]`.
         activation: "relu", "squared_relu", "sigmoid", "silu", "gelu" (exact) or "gelu_tanh".
         transpose_w: Whether the weights are `[H, K]`, `[H, K]` and `[N, H]`, as PyTorch stores them.
-        policy: As in `linear`. So are `precision`, `out_sharding` and `implementation`.
+        policy: As in `linear`. So are `precision`, `quantize`, `out_sharding` and `implementation`.
         axis_name: The `shard_map` axis, or axes, over which H is sharded. The parts are summed in float32.
 
     Returns:
@@ -75,7 +77,7 @@ def gated_mlp(
     transpose_w = validate.flag("transpose_w", transpose_w)
     _check_shapes(**operands, transposed=transpose_w)
     dtype = result_dtype(*operands.values()) if policy is None else compute_dtype(policy)
-    layer = make_layer(dtype, precision, transpose_w=transpose_w)
+    layer = make_layer(dtype, precision, transpose_w=transpose_w, recipe=recipe_of_call(quantize))
     op = GatedMlp(
         activation=validate.one_of("activation", activation, ACTIVATIONS),
         gate=layer,

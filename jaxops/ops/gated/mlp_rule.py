@@ -1,18 +1,21 @@
 """The forward and backward of `gated_mlp`, made of the stages of `linear` and `gated`."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from jax import Array, lax
 
-from jaxops.backends.stage import Arrays
+from jaxops.backends.stage import Arrays, Avals
 from jaxops.base.dtypes import working_dtype
 from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted
 from jaxops.dispatch.sharding import summed_over, varying_axes
 from jaxops.ops.gated.stages import GatedBackward, GatedForward
-from jaxops.ops.linear.layer import Layer
-from jaxops.ops.linear.stages import LinearBackward, LinearForward
+from jaxops.ops.linear.layer import Layer, matrix_sizes
+from jaxops.ops.linear.quantized import SAVED_LEVELS, backward_stage, forward_stage, saved_input
+from jaxops.ops.linear.stages import LinearForward
+from jaxops.recipe import Recipe
 
 PROJECTIONS = ("gate", "up", "down")
 
@@ -34,7 +37,7 @@ class GatedMlp(Op):
     rounds_dx_terms: bool = False
 
     def _stage(self, projection: str, dtype: Any) -> LinearForward:
-        return LinearForward(layer=getattr(self, projection), result_dtypes=(("out", dtype),))
+        return forward_stage(getattr(self, projection), (("out", dtype),))
 
     def _project(self, run: Run, projection: str, x: Array, operands: Arrays) -> Array:
         is_last, compute = projection == "down", self.down.compute_dtype
@@ -62,7 +65,8 @@ class GatedMlp(Op):
             return results, {"hidden": hidden}
         saved = {"gate": gate, "up": up, "w_down": operands["w_down"]}
         if perturbed & {"w_gate", "w_up"}:
-            saved["x"] = x
+            is_shared = self.gate.formats("dw") == self.up.formats("dw")
+            saved |= saved_input(run, self.gate, x) if is_shared else {"x": x}
         if "x" in perturbed:
             saved |= {name: operands[name] for name in ("w_gate", "w_up")}
         return results, saved
@@ -76,7 +80,7 @@ class GatedMlp(Op):
         dtypes |= {key: wanted[names[key]].dtype for key in ("dw", "dbias") if names[key] in wanted}
         if not dtypes:
             return {}
-        stage = LinearBackward(layer=getattr(self, projection), result_dtypes=tuple(dtypes.items()))
+        stage = backward_stage(getattr(self, projection), tuple(dtypes.items()))
         return {names[key]: gradient for key, gradient in run(stage, operands).items()}
 
     def _through_gate(self, run: Run, saved: Arrays, dout: Array) -> tuple[Array, Arrays]:
@@ -104,7 +108,8 @@ class GatedMlp(Op):
         compute, dx_terms = self.gate.compute_dtype, []
         dx_dtype = None if "x" not in wanted else compute if self.rounds_dx_terms else working_dtype(compute)
         for name, dprojection in douts.items():
-            operands = {key: saved[kept] for key, kept in (("x", "x"), ("w", f"w_{name}")) if kept in saved}
+            names = {key: key for key in ("x", *SAVED_LEVELS)} | {"w": f"w_{name}"}
+            operands = {key: saved[kept] for key, kept in names.items() if kept in saved}
             gradients |= self._pull_back(run, name, {"dout": dprojection, **operands}, wanted, dx_dtype)
             dx_terms += [gradients.pop("x").astype(working_dtype(compute))] if "x" in wanted else []
         return gradients | {"x": lax.add(*dx_terms)} if dx_terms else gradients
@@ -112,6 +117,14 @@ class GatedMlp(Op):
     def in_dtype(self, dtype: Any) -> Op:
         layers = {name: getattr(self, name).in_dtype(dtype) for name in PROJECTIONS}
         return Op.in_dtype(dataclasses.replace(self, **layers), dtype)
+
+    def dense_sizes(self, operands: Avals) -> tuple[Any, ...]:
+        *rows, k = operands["x"].shape
+        return math.prod(rows), k, *matrix_sizes(self.down, {"w": operands["w_down"]})[1:]
+
+    def with_recipe(self, recipe: Recipe) -> Op:
+        layers = {name: getattr(self, name).with_recipe(recipe) for name in PROJECTIONS}
+        return dataclasses.replace(self, **layers)
 
     @property
     def asks_for_precision(self) -> bool:

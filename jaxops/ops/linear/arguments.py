@@ -11,6 +11,7 @@ from jaxops.base.dtypes import result_dtype
 from jaxops.ops.activations import ACTIVATIONS
 from jaxops.ops.linear.layer import Layer
 from jaxops.policy import compute_dtype
+from jaxops.recipe import Recipe, checked_recipe, warn_if_no_faster
 
 
 def _precision(precision: Any) -> Any:
@@ -42,6 +43,7 @@ def make_layer(
     activation: str | None = None,
     transpose_x: bool = False,
     transpose_w: bool = False,
+    recipe: Recipe | None = None,
 ) -> Layer:
     return Layer(
         activation=activation,
@@ -49,11 +51,25 @@ def make_layer(
         transpose_w=transpose_w,
         compute_dtype=dtype,
         precision=_precision(precision),
+        recipe=recipe,
     ).in_dtype(dtype)
 
 
+def recipe_of_call(quantize: Any) -> Recipe | None:
+    recipe = checked_recipe(quantize)
+    warn_if_no_faster(recipe)
+    return recipe
+
+
 def checked_layer(
-    x: Array, w: Array, activation: Any, transpose_x: Any, transpose_w: Any, policy: Any, precision: Any
+    x: Array,
+    w: Array,
+    activation: Any,
+    transpose_x: Any,
+    transpose_w: Any,
+    policy: Any,
+    precision: Any,
+    quantize: Any,
 ) -> tuple[Layer, tuple[int, ...]]:
     """The layer, and the shape of its output."""
     transpose_x, transpose_w = (
@@ -68,5 +84,5 @@ def checked_layer(
     dtype = result_dtype(x, w) if policy is None else compute_dtype(policy)
     if activation is not None:
         activation = validate.one_of("activation (if not None)", activation, ACTIVATIONS)
-    layer = make_layer(dtype, precision, activation, transpose_x, transpose_w)
+    layer = make_layer(dtype, precision, activation, transpose_x, transpose_w, recipe_of_call(quantize))
     return layer, (*rows, w.shape[not transpose_w])

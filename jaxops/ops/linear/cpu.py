@@ -7,9 +7,9 @@ from jaxops.backends.native import cpu
 from jaxops.backends.native.call import why_not_dtypes
 from jaxops.backends.stage import Arrays, Avals, Kernel
 from jaxops.base.dtypes import BFLOAT16, FLOAT32
-from jaxops.ops.linear import xla
+from jaxops.ops.linear import cpu_levels, xla
 from jaxops.ops.linear.layer import Layer, matrix_sizes
-from jaxops.ops.linear.matrices import call_on_matrices
+from jaxops.ops.linear.matrices import backward_epilogue, call_on_matrices
 from jaxops.ops.linear.stages import LinearBackward, LinearForward, why_no_epilogue
 
 # On a CPU every lax.Precision means float32 arithmetic, as do these.
@@ -31,15 +31,7 @@ def _forward_around_xla(stage: LinearForward, operands: Arrays) -> Arrays:
 
 
 def _backward_around_xla(stage: LinearBackward, operands: Arrays) -> Arrays:
-    layer = stage.layer
-    dtypes = {"dbias": stage.dtypes["dbias"]} if "dbias" in stage.results else {}
-    if layer.activation and stage.results != ("dbias",):
-        dtypes["dz"] = layer.compute_dtype
-    inputs = {name: operand for name, operand in operands.items() if name not in ("x", "w", "w_sum")}
-    results = call_on_matrices(
-        "jaxops_linear_backward_epilogue", layer, matrix_sizes(layer, operands), inputs, dtypes
-    )
-    dz = results.pop("dz", operands["dout"])
+    dz, results = backward_epilogue(stage, operands)
     return results | stage.products(dz, operands)
 
 
@@ -87,6 +79,7 @@ def _why_epilogue_is_slower(stage: LinearForward | LinearBackward, operands: Ava
 
 _FUSED = Kernel(_fused, _why_unsupported, _why_fused_is_slower)
 KERNELS = {
+    **cpu_levels.KERNELS,
     LinearForward: (_FUSED, Kernel(_forward_around_xla, _why_unsupported, _why_epilogue_is_slower)),
     LinearBackward: (_FUSED, Kernel(_backward_around_xla, _why_unsupported, _why_epilogue_is_slower)),
 }

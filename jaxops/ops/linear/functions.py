@@ -14,6 +14,7 @@ from jaxops.dispatch import apply
 from jaxops.dispatch.sharding import resharded
 from jaxops.ops.linear.arguments import checked_layer
 from jaxops.ops.linear.rule import Linear
+from jaxops.recipe import Recipe
 
 
 def linear(
@@ -26,6 +27,7 @@ def linear(
     transpose_w: bool = False,
     policy: Any = None,
     precision: lax.PrecisionLike = None,
+    quantize: str | Recipe | None = None,
     out_dtype: DTypeLike | None = None,
     out_sharding: Any = None,
     axis_name: Hashable | None = None,
@@ -55,6 +57,8 @@ def linear(
         policy: A `Policy`, its string or a `jmp.Policy`. `x` and `w` are rounded to its compute dtype, which
             is also the result's. Without one, the arrays promote as in `jax.numpy`.
         precision: For float32 matmuls, as in `jnp.matmul`.
+        quantize: "int8", "fp8" or a `Recipe`, to multiply in 8 bits at any size. The backward then saves `x`
+            in 8 bits, except on an Auto mesh.
         out_dtype: Overrides the result's dtype, for instance to get float32 logits.
         out_sharding: The result's sharding on an Explicit mesh.
         axis_name: The `shard_map` axis, or axes, over which K is sharded. The parts are summed in float32
@@ -74,7 +78,7 @@ def linear(
     """
     operands = {"x": validate.float_array("x", x), "w": validate.float_array("w", w)}
     layer, shape = checked_layer(
-        operands["x"], operands["w"], activation, transpose_x, transpose_w, policy, precision
+        operands["x"], operands["w"], activation, transpose_x, transpose_w, policy, precision, quantize
     )
     if bias is not None:
         operands["bias"] = validate.shaped_array(

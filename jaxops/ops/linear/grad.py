@@ -16,7 +16,8 @@ from jaxops.dispatch import AxisLabels, Op, Run, Shapes, apply
 from jaxops.dispatch.sharding import explicit_mesh, resharded, summed_over, varying_axes
 from jaxops.ops.linear.arguments import checked_layer
 from jaxops.ops.linear.layer import Layer, layer_labels
-from jaxops.ops.linear.stages import LinearBackward
+from jaxops.ops.linear.quantized import backward_stage
+from jaxops.recipe import Recipe
 
 _ACCUMULATORS = {"dw": "w_sum", "dbias": "bias_sum"}
 
@@ -51,7 +52,7 @@ class LinearGrad(Op):
         unrounded = {
             name: working_dtype(dtype) if name in across else dtype for name, dtype in dtypes.items()
         }
-        stage = LinearBackward(layer=self.layer, result_dtypes=tuple(unrounded.items()))
+        stage = backward_stage(self.layer, tuple(unrounded.items()))
         results = run(stage, {name: operand for name, operand in operands.items() if name not in late})
         for result, axes in across.items():
             total = summed_over(results[result], axes)
@@ -106,6 +107,7 @@ def linear_grad(
     transpose_w: bool = False,
     policy: Any = None,
     precision: lax.PrecisionLike = None,
+    quantize: str | Recipe | None = None,
     wrt: str | Iterable[str] = ("x", "w", "bias"),
     bias_dtype: DTypeLike | None = None,
     accumulate: LinearGrads | None = None,
@@ -120,8 +122,8 @@ def linear_grad(
 
     Args:
         dout: The gradient of the layer's output, `[..., N]`.
-        x: As in `linear`. So are `w`, `activation`, the transposes, `policy`, `precision` and
-            `implementation`.
+        x: As in `linear`. So are `w`, `activation`, the transposes, `policy`, `precision`,
+            `quantize` and `implementation`.
         preactivation: From `linear(..., return_preactivation=True)`. An activation needs it. For "relu" the
             layer's output serves too.
         wrt: Which of "x", "w" and "bias" to compute. The others cost nothing.
@@ -140,7 +142,7 @@ def linear_grad(
         LinearGrads(x=None, w=Array([[257., 257.]], dtype=float32), bias=None)
     """
     x, w = validate.float_array("x", x), validate.float_array("w", w)
-    layer, shape = checked_layer(x, w, activation, transpose_x, transpose_w, policy, precision)
+    layer, shape = checked_layer(x, w, activation, transpose_x, transpose_w, policy, precision, quantize)
     why = f"like the output for x {x.shape} and w {w.shape}"
     operands = {"x": x, "dout": validate.shaped_array("dout", dout, shape, why), "w": w}
     if preactivation is not None:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxops.backends.stage import Avals
+from jaxops.recipe import Formats, Recipe
 
 # What the backward of an activation can start from. Each has the output's shape.
 SAVED = ("preactivation", "slope")
@@ -24,6 +25,15 @@ class Layer:
     precision: Any
     # Whether it replaces a matmul that autocast would round. Then it may too, to move fewer bytes.
     may_round: bool = False
+    recipe: Recipe | None = None
+
+    def formats(self, product: str) -> Formats | None:
+        """Of the operands of "forward", "dx" or "dw", if they are in 8 bits."""
+        return getattr(self.recipe, product) if self.recipe else None
+
+    def with_recipe(self, recipe: Recipe) -> "Layer":
+        """Its own comes first."""
+        return self if self.recipe else dataclasses.replace(self, recipe=recipe)
 
     def in_dtype(self, dtype: np.dtype) -> "Layer":
         # Products of 16-bit values are exact in float32, so there is no precision to choose.
@@ -49,11 +59,17 @@ def matrix_sizes(layer: Layer, operands: Avals) -> tuple[tuple[int, ...], int, i
     if "x" in operands:
         shape = operands["x"].shape
         rows, k = (shape[1:], shape[0]) if layer.transpose_x else (shape[:-1], shape[-1])
+    if "x_levels" in operands:
+        k = operands["x_levels"].shape[0]
     if "w" in operands:
         k, n = operands["w"].shape[:: -1 if layer.transpose_w else 1]
     if "dout" in operands:
         rows, n = operands["dout"].shape[:-1], operands["dout"].shape[-1]
     return rows, k, n
+
+
+def row_axes(layer: Layer, x_rank: int) -> tuple[int, ...]:
+    return tuple(axis + layer.transpose_x for axis in range(x_rank - 1))
 
 
 def forward_as_product(layer: Layer, operands: Avals) -> tuple[Sequence[Any], Any]:

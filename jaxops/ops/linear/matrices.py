@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from jax import Array
+
 from jaxops.backends.native.call import call
 from jaxops.backends.stage import Arrays, Shape
-from jaxops.ops.linear.layer import Layer
+from jaxops.ops.linear.layer import SAVED, Layer, matrix_sizes
+from jaxops.ops.linear.stages import LinearBackward
 
 _ACCUMULATORS = {"w_sum": "dw", "bias_sum": "dbias"}
 
@@ -48,3 +51,15 @@ def call_on_matrices(
         activation=activation,
     )
     return {name: result.reshape(shape(name, rows)) for name, result in results.items()}
+
+
+def backward_epilogue(stage: LinearBackward, operands: Arrays) -> tuple[Array, Arrays]:
+    """On the CPU: dz for the products, and dbias if the stage asks for it."""
+    layer = stage.layer
+    dtypes = {"dbias": stage.dtypes["dbias"]} if "dbias" in stage.results else {}
+    if layer.activation and stage.results != ("dbias",):
+        dtypes["dz"] = layer.compute_dtype
+    inputs = {name: x for name, x in operands.items() if name in ("dout", "bias_sum", *SAVED)}
+    sizes = matrix_sizes(layer, operands)
+    results = dtypes and call_on_matrices("jaxops_linear_backward_epilogue", layer, sizes, inputs, dtypes)
+    return results.pop("dz", operands["dout"]), results

@@ -2,17 +2,20 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from jax import Array, lax
 
-from jaxops.backends.stage import Arrays
+from jaxops.backends.stage import Arrays, Avals
 from jaxops.base.dtypes import FLOAT16, common_dtype, working_dtype
 from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
 from jaxops.ops import activations
-from jaxops.ops.linear.layer import Layer, layer_labels
-from jaxops.ops.linear.stages import LinearBackward, LinearForward
+from jaxops.ops.linear.layer import Layer, layer_labels, matrix_sizes
+from jaxops.ops.linear.quantized import backward_stage, forward_stage, saved_input
+from jaxops.ops.linear.stages import LinearForward
+from jaxops.recipe import Recipe
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,7 +34,7 @@ class Linear(Op):
     def _stage(self, results: tuple[str, ...]) -> LinearForward:
         saved_dtype = common_dtype(self.layer.compute_dtype, self.out_dtype)
         dtypes = tuple((name, self.out_dtype if name == "out" else saved_dtype) for name in results)
-        return LinearForward(layer=self.layer, result_dtypes=dtypes)
+        return forward_stage(self.layer, dtypes)
 
     def _kept_result(self) -> str:
         """The one that gives the activation's slope."""
@@ -45,7 +48,8 @@ class Linear(Op):
     def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
         kept = [self._kept_result()] if perturbed and self.layer.activation else []
         results = run(self._stage(tuple(dict.fromkeys([*self.results, *kept]))), operands)
-        saved = {name: operands[name] for name, user in (("x", "w"), ("w", "x")) if user in perturbed}
+        saved = saved_input(run, self.layer, operands["x"]) if "w" in perturbed else {}
+        saved |= {"w": operands["w"]} if "x" in perturbed else {}
         saved |= {"preactivation" if name == "out" else name: results[name] for name in kept}
         return {name: results[name] for name in self.results}, saved
 
@@ -55,7 +59,7 @@ class Linear(Op):
             layer, dout = dataclasses.replace(layer, activation=None), self._total_dz(saved, cotangents)
         else:
             dout = cotangents["out"]
-        stage = LinearBackward(layer=layer, result_dtypes=gradient_dtypes(wanted, ("x", "w", "bias")))
+        stage = backward_stage(layer, gradient_dtypes(wanted, ("x", "w", "bias")))
         return by_operand(run(stage, {"dout": dout, **saved}))
 
     def _total_dz(self, saved: Arrays, cotangents: Arrays) -> Array:
@@ -68,6 +72,13 @@ class Linear(Op):
 
     def in_dtype(self, dtype: Any) -> Op:
         return Op.in_dtype(dataclasses.replace(self, layer=self.layer.in_dtype(dtype)), dtype)
+
+    def dense_sizes(self, operands: Avals) -> tuple[Any, ...]:
+        rows, k, n = matrix_sizes(self.layer, operands)
+        return math.prod(rows), k, n
+
+    def with_recipe(self, recipe: Recipe) -> Op:
+        return dataclasses.replace(self, layer=self.layer.with_recipe(recipe))
 
     @property
     def asks_for_precision(self) -> bool:

@@ -14,12 +14,12 @@ from jaxops.backends.xla import rounded
 from jaxops.base.dtypes import stored_as, working_dtype
 from jaxops.dispatch.sharding import as_parts
 from jaxops.ops import activations
-from jaxops.ops.linear.layer import SAVED, Layer, forward_as_product, layer_labels, matrix_sizes
+from jaxops.ops.linear.layer import SAVED, Layer, forward_as_product, layer_labels, matrix_sizes, row_axes
 from jaxops.ops.linear.xla import ContractedAxes, contract, forward_product, plus, stored_product
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _LinearStage(Stage):
+class LinearStage(Stage):
     family = __package__
     listed_as = "linear"
     layer: Layer
@@ -58,7 +58,7 @@ class _LinearStage(Stage):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LinearForward(_LinearStage):
+class LinearForward(LinearStage):
     """x, w, [bias] -> out, [preactivation or slope]"""
 
     name = "linear_forward"
@@ -77,7 +77,9 @@ class LinearForward(_LinearStage):
     def unrounded(self) -> "LinearForward":
         """The product alone, for a device that has only a part of each sum."""
         layer = dataclasses.replace(self.layer, activation=None, may_round=False)
-        return LinearForward(layer=layer, result_dtypes=(("out", working_dtype(layer.compute_dtype)),))
+        return dataclasses.replace(
+            self, layer=layer, result_dtypes=(("out", working_dtype(layer.compute_dtype)),)
+        )
 
     def on_shards(self, run: Run, operands: Arrays, shards: Shards) -> Arrays:
         if "k" not in shards.axes:
@@ -100,7 +102,7 @@ class LinearForward(_LinearStage):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LinearBackward(_LinearStage):
+class LinearBackward(LinearStage):
     """dout, [preactivation or slope], [x], [w], [w_sum], [bias_sum] -> any of dx, dw, dbias"""
 
     name = "linear_backward"
@@ -137,30 +139,30 @@ class LinearBackward(_LinearStage):
     def products(self, dz: Array, operands: Arrays, is_accelerated: bool = False) -> Arrays:
         """Whichever of dx and dw the stage asks for."""
         layer, results = self.layer, {}
-
-        def product(name: str, a: Array, b: Array, axes: ContractedAxes, transposed: bool) -> Array:
-            is_stored = self.dtypes[name] == layer.compute_dtype and not (
-                name == "dw" and "w_sum" in operands
-            )
-            multiply = stored_product if is_accelerated and is_stored else contract
-            return multiply(layer, axes[::-1], b, a) if transposed else multiply(layer, axes, a, b)
-
-        rows = tuple(range(dz.ndim - 1))
         if "dx" in self.results:
             axes: ContractedAxes = (dz.ndim - 1,), (int(not layer.transpose_w),)
-            results["dx"] = product("dx", dz, operands["w"], axes, layer.transpose_x).astype(
-                self.dtypes["dx"]
-            )
+            dx = self._product("dx", dz, operands["w"], axes, layer.transpose_x, is_accelerated)
+            results["dx"] = dx.astype(self.dtypes["dx"])
         if "dw" in self.results:
-            axes = tuple(axis + layer.transpose_x for axis in rows), rows
-            x = operands["x"]
-            if is_accelerated:  # For layers that share x, XLA would copy their dz into one matrix.
-                x, dz = lax.optimization_barrier(
-                    (x.astype(layer.compute_dtype), dz.astype(layer.compute_dtype))
-                )
-            dw = product("dw", x, dz, axes, layer.transpose_w)
+            dw = self._dw(dz, operands, is_accelerated)
             results["dw"] = plus(dw, operands.get("w_sum")).astype(self.dtypes["dw"])
         return results
+
+    def _dw(self, dz: Array, operands: Arrays, is_accelerated: bool) -> Array:
+        layer, x = self.layer, operands["x"]
+        if is_accelerated:  # For layers that share x, XLA would copy their dz into one matrix.
+            x, dz = lax.optimization_barrier((x.astype(layer.compute_dtype), dz.astype(layer.compute_dtype)))
+        axes = row_axes(layer, x.ndim), tuple(range(dz.ndim - 1))
+        return self._product("dw", x, dz, axes, layer.transpose_w, is_accelerated and "w_sum" not in operands)
+
+    def _product(
+        self, name: str, a: Array, b: Array, axes: ContractedAxes, transposed: bool, may_store: bool
+    ) -> Array:
+        layer, formats = self.layer, self.layer.formats(name)
+        multiply = stored_product if may_store and self.dtypes[name] == layer.compute_dtype else contract
+        if transposed:
+            return multiply(layer, axes[::-1], b, a, formats and formats[::-1])
+        return multiply(layer, axes, a, b, formats)
 
     def reads(self, operand: str) -> bool:
         if operand in SAVED:

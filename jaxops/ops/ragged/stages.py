@@ -113,7 +113,7 @@ class _RaggedStage(GroupedStage):
     """x is [rows, ..., K]. They also take the "starts" and "ends" of the groups, which lie side by side."""
 
     listed_as = "ragged_dot"
-    runs_in_blocks = True
+    needs_shards = True
 
     def as_product(self, operands: Avals) -> None:
         """Checkpoint policies don't take JAX's own for one."""

@@ -34,7 +34,7 @@ class TiledStage(Stage):
     """
 
     left_to_xla = EVERY_BACKEND
-    runs_in_blocks = calls_ops = spreads_rows = True
+    needs_shards = calls_ops = spreads_rows = True
     work: Rowwise
     perturbed: tuple[str, ...]
     recomputes: bool  # Whether a forward and a backward both run the function.

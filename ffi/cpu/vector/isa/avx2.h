@@ -58,4 +58,13 @@ JAXOPS_INLINE F32 LoadQuads(const float* p, Index step) {
 JAXOPS_INLINE F32 ZipLow(F32 a, F32 b) { return _mm256_unpacklo_ps(a, b); }
 JAXOPS_INLINE F32 ZipHigh(F32 a, F32 b) { return _mm256_unpackhi_ps(a, b); }
 
+// vpmaddubsw would take four levels, but it saturates.
+struct Levels {
+  static constexpr Index kPerWord = 2;
+  static constexpr bool kUnsignedRight = false;
+  static JAXOPS_INLINE U32 AddProducts(U32 word, U32 words, U32 sum) {
+    return sum + (U32)_mm256_madd_epi16((__m256i)word, (__m256i)words);
+  }
+};
+
 }  // namespace jaxops::JAXOPS_ISA

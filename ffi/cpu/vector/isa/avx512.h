@@ -42,6 +42,14 @@ JAXOPS_INLINE F32 LoadQuads(const float* p, Index step) {
 JAXOPS_INLINE F32 ZipLow(F32 a, F32 b) { return _mm512_unpacklo_ps(a, b); }
 JAXOPS_INLINE F32 ZipHigh(F32 a, F32 b) { return _mm512_unpackhi_ps(a, b); }
 
+struct Levels {
+  static constexpr Index kPerWord = 2;
+  static constexpr bool kUnsignedRight = false;
+  static JAXOPS_INLINE U32 AddProducts(U32 word, U32 words, U32 sum) {
+    return sum + (U32)_mm512_madd_epi16((__m512i)word, (__m512i)words);
+  }
+};
+
 }  // namespace jaxops::JAXOPS_ISA
 
 #include "cpu/vector/isa/generic.h"

@@ -27,6 +27,17 @@ JAXOPS_INLINE F32 LoadQuads(const float* p, Index) { return vld1q_f32(p); }
 JAXOPS_INLINE F32 ZipLow(F32 a, F32 b) { return vzip1q_f32(a, b); }
 JAXOPS_INLINE F32 ZipHigh(F32 a, F32 b) { return vzip2q_f32(a, b); }
 
+// Two products of levels fit an int16, since no level is -128.
+struct Levels {
+  static constexpr Index kPerWord = 4;
+  static constexpr bool kUnsignedRight = false;
+  static JAXOPS_INLINE U32 AddProducts(U32 word, U32 words, U32 sum) {
+    const int8x16_t a = (int8x16_t)word, b = (int8x16_t)words;
+    const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+    return (U32)vpadalq_s16((int32x4_t)sum, pairs);
+  }
+};
+
 }  // namespace jaxops::JAXOPS_ISA
 
 #include "cpu/vector/isa/generic.h"

@@ -78,6 +78,15 @@ JAXOPS_INLINE F32 Zip(F32 a, F32 b, int first) {
 JAXOPS_INLINE F32 ZipLow(F32 a, F32 b) { return Zip(a, b, 0); }
 JAXOPS_INLINE F32 ZipHigh(F32 a, F32 b) { return Zip(a, b, 2); }
 
+struct Levels {
+  static constexpr Index kPerWord = 2;
+  static constexpr bool kUnsignedRight = false;
+  static JAXOPS_INLINE U32 AddProducts(U32 word, U32 words, U32 sum) {
+    const I32 low = ((I32)(word << 16) >> 16) * ((I32)(words << 16) >> 16);
+    return sum + (U32)(low + ((I32)word >> 16) * ((I32)words >> 16));
+  }
+};
+
 }  // namespace jaxops::JAXOPS_ISA
 
 #include "cpu/vector/isa/generic.h"

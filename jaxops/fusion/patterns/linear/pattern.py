@@ -32,7 +32,9 @@ def layer_of(
 ) -> Layer:
     dtype = autocast.dtype("dot_general") if autocast.casts else dense.matmul.operand_dtype
     precision = dense.product.params["precision"] or lax.Precision.DEFAULT
-    layer = make_layer(dtype, precision, activation, transpose_x, dense.matmul.transpose_w)
+    layer = make_layer(
+        dtype, precision, activation, transpose_x, dense.matmul.transpose_w, autocast.recipe(dense.product)
+    )
     return dataclasses.replace(layer, may_round=rounds_result(autocast, dense.product, dtype))
 
 
