@@ -1,4 +1,4 @@
-"""Trains a small byte-level Llama from scratch in bfloat16, int8 and fp8, with every dense layer quantised."""
+"""Trains a small byte-level Llama from scratch in bfloat16, and with every dense layer in int8 or fp8."""
 
 import argparse
 import functools

@@ -56,17 +56,18 @@ struct Strip {
 
 using MultiplyFunction = void (*)(const Strip& strip);
 
-// One way to multiply. Each packed word holds `per_word` neighbours along the depth, and a Strip's depth counts
-// words. SelectMicrokernel chooses among them.
+// One way to multiply. Each packed word holds `per_word` neighbours along the depth, and a Strip's depth
+// counts words. SelectMicrokernel chooses among them.
 struct Microkernel {
   Index tile_rows, tile_cols, per_word;
   DType operands;  // What the packers round to.
-  // For a factor whose stored rows run along the contraction, and for one whose columns do. Only the first take
-  // sums, which are of the unrounded values.
+  // For a factor whose stored rows run along the contraction, and for one whose columns do. Only the first
+  // take sums, which are of the unrounded values.
   Packers of_rows, of_columns;
   MultiplyFunction multiply;
   // If its sums are int32: turns a block of them into floats, times the scales of their rows and columns.
-  void (*scale)(float* sums, Index stride, Block block, const float* of_rows, const float* of_columns) = nullptr;
+  void (*scale)(float* sums, Index stride, Block block, const float* of_rows,
+                const float* of_columns) = nullptr;
 };
 
 struct Kernels {
@@ -75,7 +76,7 @@ struct Kernels {
 
   Packers pack;  // To float32.
   const Microkernel* floats;
-  const Microkernel* pairs;  // Null, unless the CPU multiplies pairs of bfloat16 as fast as floats.
+  const Microkernel* pairs;   // Null, unless the CPU multiplies pairs of bfloat16 as fast as floats.
   const Microkernel* levels;  // For int8 from -127 to 127, stored with the depth last.
   // Finishes a block from float32 sums.
   void (*write_back)(const float* sums, Index stride, Block block, const Sink& to);

@@ -14,7 +14,8 @@ void TestRounding(const Kernels& kernels, unsigned seed, Index lines, Index dept
   std::mt19937 random(seed);
   const DType compute = kDTypes[random() % 3];
   Array x(lines * depth, kDTypes[random() % 3], random);
-  const Index width = PaddedDepth(depth), spoiled = x.dtype == DType::kF32 && x.size() ? random() % lines : -1;
+  const Index width = PaddedDepth(depth),
+              spoiled = x.dtype == DType::kF32 && x.size() ? random() % lines : -1;
   const auto at = [&](Index line, Index i) { return depth_major ? i * lines + line : line * depth + i; };
   if (spoiled >= 0) x.floats[at(spoiled, random() % depth)] = seed % 2 ? NAN : -INFINITY;
   std::vector<std::int8_t> levels(lines * width);
@@ -47,7 +48,8 @@ void TestProduct(const Kernels& kernels, unsigned seed, Index m, Index k, Index 
   std::vector<float> scales[] = {std::vector<float>(m), std::vector<float>(n)};
   Operand operands[2];
   for (int side : {0, 1}) {
-    for (auto& level : levels[side]) level = is_extreme ? 127 - 254 * side : static_cast<int>(random() % 255) - 127;
+    for (auto& level : levels[side])
+      level = is_extreme ? 127 - 254 * side : static_cast<int>(random() % 255) - 127;
     for (float& scale : scales[side]) scale = std::ldexp(1.0f, -static_cast<int>(random() % 4));
     operands[side].source.values = {levels[side].data(), DType::kI8};
     operands[side].source.stride = k;

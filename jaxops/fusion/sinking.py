@@ -25,7 +25,7 @@ _CHEAP = (*MOVES, *elementwise.NAMES, "iota", "stop_gradient")
 _bodies = JaxprCache()
 
 
-class _Recipe(NamedTuple):
+class _Remaking(NamedTuple):
     var: Var
     steps: list[Equation]
     sources: list[Var]  # Smaller arrays, such as a batch's padding.
@@ -41,7 +41,7 @@ def _digest(graph: Graph, var: Var) -> bytes | None:
     return None
 
 
-def _recipe(graph: Graph, end: Var, is_visible: Callable[[Var], bool]) -> _Recipe | None:
+def _remaking(graph: Graph, end: Var, is_visible: Callable[[Var], bool]) -> _Remaking | None:
     """If cheap steps make it, and no gradient passes through them."""
     steps, sources, stored, seen = set[Equation](), [], [], set[tuple[Var, bool]]()
 
@@ -66,46 +66,46 @@ def _recipe(graph: Graph, end: Var, is_visible: Callable[[Var], bool]) -> _Recip
 
     if isinstance(end, core.Literal):  # A copy makes it a variable of the body's.
         step = core.new_jaxpr_eqn([end], [core.Var(end.aval)], lax.copy_p, {}, core.no_effects)
-        return _Recipe(step.outvars[0], [step], [], []) if graph.number(end) is not None else None
+        return _Remaking(step.outvars[0], [step], [], []) if graph.number(end) is not None else None
     if not (end in graph.constants.stored or graph.maker(end, *_CHEAP)) or not is_made(end, False):
         return None
-    return _Recipe(
+    return _Remaking(
         end,
         sorted(steps, key=graph.places.__getitem__),
         *(list(dict.fromkeys(each)) for each in (sources, stored)),
     )
 
 
-def _signature(graph: Graph, recipe: _Recipe, sources: list[Var]) -> Hashable:
-    names: dict[Var, Hashable] = {var: (sources.index(var), var.aval) for var in recipe.sources}
-    names |= {var: (var.aval, graph.analysis(_digest, var)) for var in recipe.stored}
-    names |= {eqn.outvars[0]: place for place, eqn in enumerate(recipe.steps)}
+def _signature(graph: Graph, remaking: _Remaking, sources: list[Var]) -> Hashable:
+    names: dict[Var, Hashable] = {var: (sources.index(var), var.aval) for var in remaking.sources}
+    names |= {var: (var.aval, graph.analysis(_digest, var)) for var in remaking.stored}
+    names |= {eqn.outvars[0]: place for place, eqn in enumerate(remaking.steps)}
 
     def name(var: Var) -> Hashable:
         return (var.aval, np.asarray(var.val).tobytes()) if isinstance(var, core.Literal) else names[var]
 
     steps = (
         (eqn.primitive, tuple(eqn.params.items()), tuple(map(name, eqn.invars)), eqn.ctx)
-        for eqn in recipe.steps
+        for eqn in remaking.steps
     )
-    return name(recipe.var), *steps
+    return name(remaking.var), *steps
 
 
-def _body(graph: Graph, closed: Any, recipes: dict[int, _Recipe], sources: list[Var]) -> Program:
+def _body(graph: Graph, closed: Any, remakings: dict[int, _Remaking], sources: list[Var]) -> Program:
     body, taken = Program.of(closed), {var: core.Var(var.aval) for var in sources}
     inputs, steps, consts = list(body.invars), [], dict[Var, Any]()
-    for place, recipe in recipes.items():
-        made = (*recipe.stored, *(eqn.outvars[0] for eqn in recipe.steps))
-        own = taken | {var: core.Var(var.aval) for var in made} | {recipe.var: inputs[place]}
+    for place, remaking in remakings.items():
+        made = (*remaking.stored, *(eqn.outvars[0] for eqn in remaking.steps))
+        own = taken | {var: core.Var(var.aval) for var in made} | {remaking.var: inputs[place]}
         inputs[place] = core.Var(inputs[place].aval)
-        consts |= {own[var]: graph.constants.stored[var] for var in recipe.stored}
+        consts |= {own[var]: graph.constants.stored[var] for var in remaking.stored}
         steps += [
             eqn.replace(
                 invars=[own[var] if variables([var]) else var for var in eqn.invars],
                 outvars=[own[eqn.outvars[0]]],
                 source_info=eqn.source_info.replace(name_stack=source_info_util.NameStack()),
             )
-            for eqn in recipe.steps
+            for eqn in remaking.steps
         ]
     return dataclasses.replace(
         Program.of(body, [*steps, *body.eqns], consts), invars=[*taken.values(), *inputs]
@@ -115,12 +115,12 @@ def _body(graph: Graph, closed: Any, recipes: dict[int, _Recipe], sources: list[
 def with_constants_inside(graph: Graph, call: Equation, is_visible: Callable[[Var], bool]) -> Equation:
     """For a jit, a checkpoint or a scan. Its body becomes a `Program`, and ignores some old operands."""
     count = carry_of(call).start if is_call(call, Call.SCAN) else len(call.invars)
-    recipes = {
-        place: recipe
+    remakings = {
+        place: remaking
         for place, var in enumerate(call.invars[:count])
-        if (recipe := _recipe(graph, graph.resolved(var), is_visible))
+        if (remaking := _remaking(graph, graph.resolved(var), is_visible))
     }
-    sources = list(dict.fromkeys(var for recipe in recipes.values() for var in recipe.sources))
-    key = tuple((place, _signature(graph, recipe, sources)) for place, recipe in recipes.items())
-    body = _bodies.get(body_of(call), key, lambda: _body(graph, body_of(call), recipes, sources))
+    sources = list(dict.fromkeys(var for remaking in remakings.values() for var in remaking.sources))
+    key = tuple((place, _signature(graph, remaking, sources)) for place, remaking in remakings.items())
+    body = _bodies.get(body_of(call), key, lambda: _body(graph, body_of(call), remakings, sources))
     return with_first_operands(call, body, sources)

@@ -67,7 +67,7 @@ SPARED = {
     "router": (lambda x, w: lax.top_k(x @ w[:, :8], 2)[0], {}),
     "softmax reads": (lambda x, w: jax.nn.log_softmax(x @ jnp.tile(w, 2)), {}),
     "no dense layer": (lambda x, w: x.reshape(2, 8, 32) @ w.reshape(2, 32, 16), {}),
-    "neither operand": (lambda x, w: x @ x.T, {}),
+    "neither operand": (lambda x, w: jnp.einsum("ik,jk->ij", x, x), {}),
     "half_scopes": (in_scope, {"half_scopes": ["fragile"]}),
     "listed in full": (jnp.matmul, {"full": ["matmul"]}),
     "too small": (jnp.matmul, {"quantize": "int8"}),

@@ -139,6 +139,19 @@ def test_a_tiled_loss_of_a_real_size_takes_at_most_a_quarter_longer(name):
 
 
 @pytest.mark.accelerator
+def test_fp8_reaches_cublaslt_for_every_dense_layer():
+    pytest.importorskip("jax_plugins.xla_cuda13")
+    model = MODELS["fp8"]()
+    with card.with_cudnn():
+        ours, half = (
+            measure.compiled(model, loss, card.devices(1)).as_text() for loss in model.variants().values()
+        )
+    # XLA may merge the matmuls of queries, keys and values. Only the loss keeps its three in 16 bits.
+    assert ours.count('"__cublas$lt$matmul$f8"') >= 3 * 3 * 5 and ours.count('"__cublas$lt$matmul"') == 3
+    assert roofline.Program(half).cost().seconds > 1.2 * roofline.Program(ours).cost().seconds
+
+
+@pytest.mark.accelerator
 def test_a_mixture_of_experts_costs_little_more_than_its_rows():
     pytest.importorskip("jax_plugins.xla_cuda13")
     model, mesh = MODELS["experts"](), jax.sharding.Mesh(np.array(card.devices(1)), ("data",))

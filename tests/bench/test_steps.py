@@ -53,3 +53,15 @@ def test_a_step_with_another_gradient_is_not_timed(monkeypatch):
 )
 def test_kinds_of_instruction(instruction, target, kind):
     assert breakdown._kind(instruction, target) == kind
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:this device has no unit")
+def test_the_benchmarks_of_8_bits_run(capsys):
+    from bench import curves, eight_bits
+
+    eight_bits.time_layer(64, 64, 64, 0, {"int8": 1e12})
+    eight_bits.time_step("tiny", curves.CONFIG, 256, 0)
+    assert "of its peak" in capsys.readouterr().out
+    first, last = curves.curves("int8", steps=2, seeds=1)[0]
+    assert last < first

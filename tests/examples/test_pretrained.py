@@ -100,3 +100,16 @@ def test_the_example_learns_and_transformers_loads_its_result(smollm2, tmp_path,
     first, *_, last = map(float, re.findall(r"validation loss (\S+)", printed))
     assert last < first / 2
     assert transformers_run(tmp_path / "out")[1] < transformers_run(smollm2)[1] / 2
+
+
+@pytest.mark.filterwarnings("ignore:this device has no unit")
+def test_int8_keeps_the_loss_and_the_gradient(smollm2):
+    def in_8_bits(name):
+        recipe = jaxops.Recipe(name, name, name, least_side=0)
+        return jax_run(
+            smollm2, functools.partial(jaxops.autocast, policy="c=bf16", fuse=True, quantize=recipe)
+        )
+
+    expected = jax_run(smollm2, lambda loss: loss)
+    assert (errors("int8", in_8_bits("int8"), expected)[:2] <= [0.005, 0.15]).all()
+    assert (errors("fp8", in_8_bits("fp8"), expected)[:2] <= [0.03, 0.5]).all()

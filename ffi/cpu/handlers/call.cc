@@ -78,7 +78,8 @@ float* Float32(const ffi::AnyBuffer* buffer, std::string_view name, const Shape&
 }
 
 template <typename T>
-T* Exactly(ffi::DataType type, const char* spelled, const ffi::AnyBuffer* buffer, std::string_view name, const Shape& shape) {
+T* Exactly(ffi::DataType type, const char* spelled, const ffi::AnyBuffer* buffer, std::string_view name,
+           const Shape& shape) {
   void* data = Data(buffer, name, shape);
   if (buffer->element_type() != type) throw WrongType(*buffer, name, spelled);
   return static_cast<T*>(data);

@@ -49,16 +49,17 @@ void AddBackwardProducts(const Linear& linear, Input dout, Input preactivation,
   const Source dz{dout, linear.n, DType::kF32, linear.activation, preactivation};
   if (gradients.x.data) {
     const Operand left{dz, false, {}}, right{W(linear), linear.transpose_w, {}};
-    products.push_back(
-        Stored({linear.m, linear.k, linear.n, left, right, Into(gradients.x), linear.compute}, linear.transpose_x));
+    products.push_back(Stored({linear.m, linear.k, linear.n, left, right, Into(gradients.x), linear.compute},
+                              linear.transpose_x));
   }
   if (gradients.w.data || gradients.bias.data) {
     // The bias gradient is summed while dz is packed. Alone, it is a product with no rows.
     const Operand left{X(linear), !linear.transpose_x, {}};
     const Operand right{dz, true, Into(gradients.bias, gradients.bias_sum)};
     const Index rows = gradients.w.data ? linear.k : 0;
-    products.push_back(Stored({rows, linear.n, linear.m, left, right, Into(gradients.w, gradients.w_sum), linear.compute},
-                              gradients.w.data && linear.transpose_w));
+    products.push_back(
+        Stored({rows, linear.n, linear.m, left, right, Into(gradients.w, gradients.w_sum), linear.compute},
+               gradients.w.data && linear.transpose_w));
   }
 }
 

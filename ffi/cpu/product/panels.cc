@@ -25,15 +25,15 @@ void Panels::Pack(const Source& from, Block block, bool is_depth_major, LeftPane
   Index &start = is_depth_major ? block.row : block.col, &depth = is_depth_major ? block.rows : block.cols;
   for (Index rest = depth; rest > 0; rest -= depth, start += depth, to.data += to.block_step) {
     depth = std::min(rest, DeepestBlock(micro_));
-    (is_depth_major ? packers.transposed : packers.plain)(
-        from, block, {to.data, kLeftStride, micro_.tile_cols}, nullptr);
+    (is_depth_major ? packers.transposed : packers.plain)(from, block,
+                                                          {to.data, kLeftStride, micro_.tile_cols}, nullptr);
   }
 }
 
 void Panels::Pack(const Source& from, Block block, bool is_depth_major, RightPanel to) const {
   const Packers& packers = PackersFor(micro_, is_depth_major);
-  (is_depth_major ? packers.plain : packers.transposed)(
-      from, block, {to.data, micro_.tile_cols, to.group_step}, nullptr);
+  (is_depth_major ? packers.plain : packers.transposed)(from, block,
+                                                        {to.data, micro_.tile_cols, to.group_step}, nullptr);
 }
 
 LeftPanel Panels::AsLeft(Sums sums, Index rows, Index depth, LeftPanel spare) const {
@@ -57,7 +57,7 @@ void Panels::Multiply(LeftPanel left, RightPanel right, Index rows, Index cols, 
       const Index row = rows * strip / strips, height = rows * (strip + 1) / strips - row;
       float* out = to.From(row).data;
       micro_.multiply({height, width, packed, left.From(row).data, From(right, at, 0).data, right.group_step,
-                adds ? out : nullptr, out, to.stride, false});
+                       adds ? out : nullptr, out, to.stride, false});
     }
   }
 }

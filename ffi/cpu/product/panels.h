@@ -56,7 +56,8 @@ class Panels {
   // `block` is of the matrix as it is stored. If that `is_depth_major`, its rows run along the contraction.
   void Pack(const Source& from, Block block, bool is_depth_major, LeftPanel to) const;
   void Pack(const Source& from, Block block, bool is_depth_major, RightPanel to) const;
-  // Sums whose stride is kLeftStride are a left factor as they are. If they must be rounded, they go to `spare`.
+  // Sums whose stride is kLeftStride are a left factor as they are. If they must be rounded, they go to
+  // `spare`.
   LeftPanel AsLeft(Sums sums, Index rows, Index depth, LeftPanel spare) const;
 
   // `depth` is even, and `col` a multiple of kMaxWidth.

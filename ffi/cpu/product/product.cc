@@ -21,7 +21,10 @@ constexpr double kCutsForEachShare = 3;
 class Job {
  public:
   Job(const Product& product, const Kernels& kernels, Index threads)
-      : product_(product), kernels_(kernels), micro_(SelectMicrokernel(kernels, product.compute)), tiling_(PlanTiling(product, micro_, threads)) {
+      : product_(product),
+        kernels_(kernels),
+        micro_(SelectMicrokernel(kernels, product.compute)),
+        tiling_(PlanTiling(product, micro_, threads)) {
     if (tiling_.slices > 1) partials_.reset(new float[tiling_.slices * product.rows * product.cols]);
     if (product.left.sums.result.data) summed_ = product.rows;
     if (product.right.sums.result.data) summed_ = product.cols;
@@ -51,7 +54,8 @@ class Job {
     const Sink sink = partials_ ? PartialSink(slice) : product_.sink;
     MultiplyTile(kernels_, tile, ThreadScratch(),
                  [this, &sink](Index, Block strip, float* totals, Index stride) {
-                   if (micro_.scale) micro_.scale(totals, stride, strip, product_.left.scales, product_.right.scales);
+                   if (micro_.scale)
+                     micro_.scale(totals, stride, strip, product_.left.scales, product_.right.scales);
                    kernels_.write_back(totals, stride, strip, sink);
                  });
   }

@@ -45,7 +45,8 @@ Tiling PlanTiling(const Product& product, const Microkernel& micro, Index thread
   tiling.block_depth = BlockDepth(micro, depth);
   tiling.slice_depth = CeilDiv(blocks, slices) * tiling.block_depth;
   if (micro.scale) {
-    tiling.slice_depth = std::min(tiling.slice_depth, kMaxIntegerDepth / tiling.block_depth * tiling.block_depth);
+    tiling.slice_depth =
+        std::min(tiling.slice_depth, kMaxIntegerDepth / tiling.block_depth * tiling.block_depth);
   }
   tiling.slices = CeilDiv(depth, tiling.slice_depth);
 

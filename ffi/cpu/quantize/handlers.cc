@@ -9,7 +9,8 @@ void ToLevels(const Context& context, const Call& call) {
   const Index lines = call.SizeAttribute("lines"), depth = call.SizeAttribute("depth");
   const bool depth_major = call.Attribute<bool>("depth_major");
   const Shape shape = depth_major ? Shape{depth, lines} : Shape{lines, depth};
-  const Source from{call.Operand("x", shape), shape[1], call.DTypeAttribute("compute_dtype"), Activation::kIdentity, {}};
+  const Source from{
+      call.Operand("x", shape), shape[1], call.DTypeAttribute("compute_dtype"), Activation::kIdentity, {}};
   Quantize(context, from, lines, depth, depth_major, call.ResultLevels("levels", {lines, PaddedDepth(depth)}),
            call.Float32Result("scales", {lines}));
 }
@@ -25,9 +26,13 @@ void MultiplyLevels(const Context& context, const Call& call) {
     return read;
   };
   const bool saves_slope = call.HasResult("slope");
-  const Sink sink{call.Result("out", {m, n}), n, call.Operand("bias", {n}, kOptional),
-                  call.Operand("addend", {m, n}, kOptional), call.ActivationAttribute(),
-                  call.Result(saves_slope ? "slope" : "preactivation", {m, n}, kOptional), saves_slope};
+  const Sink sink{call.Result("out", {m, n}),
+                  n,
+                  call.Operand("bias", {n}, kOptional),
+                  call.Operand("addend", {m, n}, kOptional),
+                  call.ActivationAttribute(),
+                  call.Result(saves_slope ? "slope" : "preactivation", {m, n}, kOptional),
+                  saves_slope};
   Multiply(context, {{m, n, k, operand("left", m), operand("right", n), sink, DType::kI8}});
 }
 

@@ -76,9 +76,11 @@ inline void RotateRows(const Source& source, const Block block, float* rotated, 
         JAXOPS_UNROLL for (int i = 0; i < kRotationSize; i += kWidth) {
           const Index at = start + col + i, rest = block.cols - col - i;
           PrefetchStream(from.values, at, whole);
-          const Floats read = rest >= kWidth ? Load(from.values, at, whole) : Load(from.values, at, Partial{rest});
+          const Floats read =
+              rest >= kWidth ? Load(from.values, at, whole) : Load(from.values, at, Partial{rest});
           const Floats signed_ = Round(read, round_to) * Load(kSigns.values + i);
-          JAXOPS_UNROLL for (int p = 0; p < kParts; ++p) x[i / kLanes + p] = ButterfliesOfLanes(signed_.part[p]);
+          JAXOPS_UNROLL for (int p = 0; p < kParts; ++p) x[i / kLanes + p] =
+              ButterfliesOfLanes(signed_.part[p]);
         }
         Butterflies<kRegisters>(x);
         JAXOPS_UNROLL for (int i = 0; i < kRegisters; ++i) {
@@ -93,7 +95,8 @@ inline void RotateRows(const Source& source, const Block block, float* rotated, 
   });
 }
 
-inline void RoundRows(const float* rotated, const Block block, const float* factors, std::int8_t* levels, Index stride) {
+inline void RoundRows(const float* rotated, const Block block, const float* factors, std::int8_t* levels,
+                      Index stride) {
   // GCC narrows a register well only if it halves it.
   typedef std::uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
   typedef std::uint8_t Bytes __attribute__((vector_size(kLanes), aligned(1)));
@@ -114,7 +117,8 @@ inline void RotateColumns(const Source& source, const Block block, float* rotate
   for (Index first = 0; first < block.rows; first += kRotationSize, rotated += kRotationSize * width) {
     WithLanes(from, [&](auto whole, DType round_to) JAXOPS_LAMBDA {
       for (Index row = 0; row < kRotationSize; row += 8) {
-        const Index start = (block.row + first + row) * from.stride + block.col, rows = block.rows - first - row;
+        const Index start = (block.row + first + row) * from.stride + block.col,
+                    rows = block.rows - first - row;
         const auto transform = [&](Index col, auto read) JAXOPS_LAMBDA {
           Floats x[8];
           JAXOPS_UNROLL for (int i = 0; i < 8; ++i) {
@@ -131,7 +135,9 @@ inline void RotateColumns(const Source& source, const Block block, float* rotate
           });
         }
         for (; col < width; col += kWidth) {
-          transform(col, [&](int i, Index at) { return Load(from.values, at, Partial{i < rows ? block.cols - col : 0}); });
+          transform(col, [&](int i, Index at) {
+            return Load(from.values, at, Partial{i < rows ? block.cols - col : 0});
+          });
         }
       }
     });
@@ -153,7 +159,8 @@ inline void RotateColumns(const Source& source, const Block block, float* rotate
 }
 
 // Four rows make a row of words, and squares of those are transposed.
-inline void RoundColumns(const float* rotated, const Block block, const float* factors, std::int8_t* levels, Index stride) {
+inline void RoundColumns(const float* rotated, const Block block, const float* factors, std::int8_t* levels,
+                         Index stride) {
   const Index width = Padded(block.cols), depth = Padded(block.rows);
   for (Index row = 0; row < depth; row += 4 * kLanes) {
     for (Index col = 0; col < block.cols; col += kLanes) {
@@ -162,7 +169,8 @@ inline void RoundColumns(const float* rotated, const Block block, const float* f
       for (int word = 0; word < kLanes; ++word) {
         U32 packed{};
         JAXOPS_UNROLL for (int i = 0; i < 4; ++i) {
-          packed |= (Level(LoadRegister(rotated + (row + 4 * word + i) * width + col), factor) & 0xFF) << 8 * i;
+          packed |= (Level(LoadRegister(rotated + (row + 4 * word + i) * width + col), factor) & 0xFF)
+                    << 8 * i;
         }
         StoreRegister(square + word * kLanes, (F32)packed);
       }

@@ -20,19 +20,24 @@ namespace jaxops::JAXOPS_ISA {
 constexpr bool kWidensTiles = kTileRows == 12;
 
 constexpr Packers kPackers = {Pack, PackTransposed<Pack>};
-constexpr Microkernel kFloats = {kTileRows, kTileCols, 1, DType::kF32, kPackers, kPackers, Multiply<FloatArithmetic, kWidensTiles>};
+constexpr Microkernel kFloats = {
+    kTileRows, kTileCols, 1, DType::kF32, kPackers, kPackers, Multiply<FloatArithmetic, kWidensTiles>};
 constexpr Microkernel kLevels = MicrokernelFor<Levels>();
 
 extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA),
                                  kTileRows,
                                  kTileCols,
-                                 kPackers, &kFloats, nullptr, &kLevels,
-WriteBack,
+                                 kPackers,
+                                 &kFloats,
+                                 nullptr,
+                                 &kLevels,
+                                 WriteBack,
                                  &kArithmetic,
                                  &kAttention,
                                  &kCrossEntropy,
                                  &kDropout,
                                  &kGated,
-                                 &kNorm, &kQuantize};
+                                 &kNorm,
+                                 &kQuantize};
 
 }  // namespace jaxops::JAXOPS_ISA

@@ -2,7 +2,8 @@
 //
 //   kPerWord                      4 levels in a word, or 2 that are widened to int16
 //   kUnsignedRight                whether the right factor must have 128 added
-//   AddProducts(word, words, sum) adds the dot product of `word`, which is in every lane, with each of `words`
+//   AddProducts(word, words, sum) adds the dot product of `word`, which is in every lane, with each of
+//   `words`
 #pragma once
 
 #include "cpu/vector/multiply.h"
@@ -31,12 +32,14 @@ void PackLevels(const Source& from, Block block, const Packed to, float*) {
   constexpr Index kStep = Way::kPerWord * kLanes;
   constexpr std::uint32_t kOffsets = 0x80808080;
   for (Index row = 0; row < block.rows; ++row) {
-    const auto* levels = static_cast<const std::int8_t*>(from.values.data) + (block.row + row) * from.stride + block.col;
+    const auto* levels =
+        static_cast<const std::int8_t*>(from.values.data) + (block.row + row) * from.stride + block.col;
     float* const packed = to.data + row * to.row_step;
     U32 excess{};
     const auto pack = [&](std::uint64_t word, U32 words) JAXOPS_LAMBDA {
       if constexpr (Way::kUnsignedRight && is_right) words ^= kOffsets;
-      if constexpr (Way::kUnsignedRight && !is_right) excess = Way::AddProducts(words, U32{} + kOffsets, excess);
+      if constexpr (Way::kUnsignedRight && !is_right)
+        excess = Way::AddProducts(words, U32{} + kOffsets, excess);
       StoreRegister(packed + word / kTileCols * to.group_step + word % kTileCols, (F32)words);
     };
     Index col = 0;
@@ -73,22 +76,29 @@ struct LevelArithmetic {
   static JAXOPS_INLINE F32 Add(F32 a, F32 b) { return (F32)((U32)a + (U32)b); }
 };
 
-inline void ScaleSums(float* sums, Index stride, const Block block, const float* of_rows, const float* of_columns) {
+inline void ScaleSums(float* sums, Index stride, const Block block, const float* of_rows,
+                      const float* of_columns) {
   for (Index col = 0; col < block.cols; col += kLanes) {
     const Index at = block.col + col, rest = block.cols - col;
     const F32 scales = rest < kLanes ? LoadPadded({of_columns}, at, rest) : LoadRegister(of_columns + at);
     for (Index row = 0; row < block.rows; ++row) {
       float* const sum = sums + row * stride + col;
-      StoreRegister(sum, __builtin_convertvector((I32)LoadRegister(sum), F32) * of_rows[block.row + row] * scales);
+      StoreRegister(sum,
+                    __builtin_convertvector((I32)LoadRegister(sum), F32) * of_rows[block.row + row] * scales);
     }
   }
 }
 
 template <typename Way>
 constexpr Microkernel MicrokernelFor() {
-  return {kTileRows, kTileCols, Way::kPerWord, DType::kI8, {},
+  return {kTileRows,
+          kTileCols,
+          Way::kPerWord,
+          DType::kI8,
+          {},
           {PackLevels<Way, false>, PackTransposed<PackLevels<Way, true>, 1, Way::kPerWord>},
-          Multiply<LevelArithmetic<Way>, kTileRows == 12>, ScaleSums};
+          Multiply<LevelArithmetic<Way>, kTileRows == 12>,
+          ScaleSums};
 }
 
 }  // namespace jaxops::JAXOPS_ISA

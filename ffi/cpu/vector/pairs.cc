@@ -61,7 +61,10 @@ struct PairArithmetic : FloatArithmetic {
 
 }  // namespace
 
-extern const Microkernel kPairs = {kTileRows, kTileCols, 2, DType::kBF16,
+extern const Microkernel kPairs = {kTileRows,
+                                   kTileCols,
+                                   2,
+                                   DType::kBF16,
                                    {PairRows, PackTransposed<PairRows, 2, 1>},
                                    {PairColumns, PackTransposed<PairColumns, 1, 2>},
                                    Multiply<PairArithmetic, false>};
