@@ -43,7 +43,7 @@ def curves(name: str, steps: int, seeds: int) -> np.ndarray:
         params, losses = llama.init(CONFIG, jax.random.key(seed)), []
         state = optimizer.init(params)
         for numbers in np.array_split(np.arange(steps), min(_VALIDATIONS, steps)):
-            for number in numbers:
+            for number in numbers.tolist():
                 params, state = step(
                     params, state, corpus.windows(training, _BATCH, _WINDOW, seed * steps + number)
                 )

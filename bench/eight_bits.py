@@ -79,7 +79,7 @@ def time_step(name: str, config: llama.Config, length: int, seconds: float) -> N
     )
     programs: list[Any] = [jax.jit(jax.value_and_grad(loss)).lower(*inputs).compile() for loss in losses]
     runs = [_waiting(program, *inputs) for program in programs]
-    np.testing.assert_allclose(*(run()[0] for run in runs), rtol=0.01)
+    np.testing.assert_allclose(runs[1]()[0], runs[0]()[0], rtol=0.01)
     half, ours = interleaved(dict(enumerate(runs)), seconds).values()
     memory = " / ".join(
         f"{each.memory_analysis().temp_size_in_bytes / 2**20:,.0f}" for each in programs[::-1]

@@ -69,7 +69,7 @@ def checked_layer(
     transpose_w: Any,
     policy: Any,
     precision: Any,
-    quantize: Any,
+    quantize: Any = None,
 ) -> tuple[Layer, tuple[int, ...]]:
     """The layer, and the shape of its output."""
     transpose_x, transpose_w = (

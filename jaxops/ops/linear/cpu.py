@@ -1,5 +1,7 @@
 """`linear` on the CPU: one custom call each way, or our epilogues around XLA's products."""
 
+from typing import Any
+
 import numpy as np
 from jax import lax
 
@@ -78,7 +80,7 @@ def _why_epilogue_is_slower(stage: LinearForward | LinearBackward, operands: Ava
 
 
 _FUSED = Kernel(_fused, _why_unsupported, _why_fused_is_slower)
-KERNELS = {
+KERNELS: dict[Any, tuple[Kernel, ...]] = {
     **cpu_levels.KERNELS,
     LinearForward: (_FUSED, Kernel(_forward_around_xla, _why_unsupported, _why_epilogue_is_slower)),
     LinearBackward: (_FUSED, Kernel(_backward_around_xla, _why_unsupported, _why_epilogue_is_slower)),

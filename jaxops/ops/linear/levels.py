@@ -99,10 +99,8 @@ def _integer_sums(a: Array, b: Array) -> Array:
         return compat.contract(
             a.astype(BFLOAT16), b.astype(BFLOAT16), _LAST_AXES[0], preferred_element_type=FLOAT32
         )
-    parts = (
-        lax.dot_general(*(x[:, start : start + _DEEPEST_SUM] for x in (a, b)), _LAST_AXES, None, np.int32)
-        for start in range(0, max(depth, 1), _DEEPEST_SUM)
-    )
+    chunks = (slice(start, start + _DEEPEST_SUM) for start in range(0, max(depth, 1), _DEEPEST_SUM))
+    parts = (lax.dot_general(a[:, chunk], b[:, chunk], _LAST_AXES, None, np.int32) for chunk in chunks)
     return functools.reduce(lax.add, (part.astype(FLOAT32) for part in parts))
 
 

@@ -61,5 +61,7 @@ def backward_epilogue(stage: LinearBackward, operands: Arrays) -> tuple[Array, A
         dtypes["dz"] = layer.compute_dtype
     inputs = {name: x for name, x in operands.items() if name in ("dout", "bias_sum", *SAVED)}
     sizes = matrix_sizes(layer, operands)
-    results = dtypes and call_on_matrices("jaxops_linear_backward_epilogue", layer, sizes, inputs, dtypes)
+    results = (
+        call_on_matrices("jaxops_linear_backward_epilogue", layer, sizes, inputs, dtypes) if dtypes else {}
+    )
     return results.pop("dz", operands["dout"]), results
