@@ -10,7 +10,9 @@ from typing import Any
 import corpus
 import finetune_options
 import jax
+import jax.numpy as jnp
 import llama
+import lora
 import numpy as np
 import optax
 import pretrained
@@ -23,16 +25,25 @@ VALIDATIONS = 4
 
 
 def training_step(loss: Callable[..., jax.Array], optimizer: Any) -> Any:
-    def step(params: llama.Params, state: Any, batch: jax.Array) -> Any:
-        return jaxops.optim.apply_gradients(optimizer, jax.grad(loss)(params, batch), state, params)
+    def step(params: Any, state: Any, *inputs: Any) -> Any:
+        return jaxops.optim.apply_gradients(optimizer, jax.grad(loss)(params, *inputs), state, params)
 
     return jax.jit(step, donate_argnums=(0, 1))
 
 
+def frozen_weight(weights: str | None, name: str, tensor: np.ndarray) -> Any:
+    """A matrix keeps its stored dtype, unless it is a layer's and `weights` names a format."""
+    if tensor.ndim == 1:
+        return jnp.asarray(tensor, jnp.float32)
+    if weights is None or ".layers." not in name:
+        return jnp.asarray(tensor)
+    return jaxops.quantize_weights({name: tensor.astype(np.float32)}, weights, where=True)[name]
+
+
 def train(
-    options: argparse.Namespace, config: llama.Config, params: llama.Params, tokens: np.ndarray
-) -> llama.Params:
-    loss: Callable[..., jax.Array] = functools.partial(llama.loss, config)
+    options: argparse.Namespace, loss: Callable[..., jax.Array], tokens: np.ndarray, params: Any, *frozen: Any
+) -> Any:
+    """The loss takes the parameters, anything that is frozen, and a batch."""
     if not options.no_autocast:
         loss = jaxops.autocast(loss, "c=bf16", fuse=True, quantize=options.quantize)
 
@@ -45,8 +56,8 @@ def train(
 
     size = sum(leaf.size for leaf in jax.tree.leaves(params))
     print(f"{size:,} parameters, {len(training):,} tokens to train on, {len(held_out):,} held out")
-    print_ops(jaxops.explain(step)(params, state, validation))
-    step = step.lower(params, state, validation).compile()
+    print_ops(jaxops.explain(step)(params, state, *frozen, validation))
+    step = step.lower(params, state, *frozen, validation).compile()
     memory = step.memory_analysis()
     temporary, held = memory.temp_size_in_bytes / 2**20, memory.argument_size_in_bytes / 2**20
     print(
@@ -55,7 +66,7 @@ def train(
     )
 
     def report(number: int) -> None:
-        value = float(validate(params, validation))
+        value = float(validate(params, *frozen, validation))
         tqdm.write(f"step {number:4}: validation loss {value:.4f}")
         if not math.isfinite(value):
             cause = f"lower --learning-rate {options.learning_rate:g}" if number else "check the weights"
@@ -65,7 +76,7 @@ def train(
     seconds = 0.0
     for number in tqdm(range(1, options.steps + 1), "training", unit="step", leave=False):
         start = time.perf_counter()
-        params, state = jax.block_until_ready(step(params, state, batch(training, seed=number)))
+        params, state = jax.block_until_ready(step(params, state, *frozen, batch(training, seed=number)))
         seconds += time.perf_counter() - start
         if number % -(-options.steps // VALIDATIONS) == 0 or number == options.steps:
             report(number)
@@ -84,9 +95,18 @@ def finetune(options: argparse.Namespace) -> None:
         )
     if not options.output:
         print("the result won't be saved without --output")
-    params = train(options, config, pretrained.load_params(folder, config), tokens)
+    if options.lora:
+        frozen = pretrained.load_params(folder, config, functools.partial(frozen_weight, options.weights))
+        adapters = lora.init(frozen, options.lora, jax.random.key(0))
+        params = lora.adapted(
+            train(options, functools.partial(lora.loss, config), tokens, adapters, frozen), frozen
+        )
+    else:
+        params = train(
+            options, functools.partial(llama.loss, config), tokens, pretrained.load_params(folder, config)
+        )
     if options.output:
-        pretrained.save(options.output, params, original=folder)
+        pretrained.save(options.output, params, original=folder, convert=lora.merged)
         print(f"saved to {options.output}")
 
 

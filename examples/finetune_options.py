@@ -61,14 +61,30 @@ def parse(description: str | None) -> argparse.Namespace:
         type=arguments.count,
         help=f"tokens a sequence (default: {_TOKENS_A_STEP}, if the text is long enough)",
     )
-    add("--learning-rate", type=_rate, default=1e-4, metavar="RATE", help="at first (default: %(default)s)")
+    add("--learning-rate", type=_rate, metavar="RATE", help="at first (default: 1e-4, or 1e-3 with --lora)")
+    add(
+        "--lora",
+        type=arguments.count,
+        metavar="RANK",
+        help="freeze the model, and train adapters of this rank",
+    )
+    add(
+        "--weights",
+        type=_name,
+        choices=["int8", "nf4"],
+        help="with --lora, store the frozen layers like this",
+    )
     add("--no-autocast", action="store_true", help="leave autocast out, and train in float32")
     add("--quantize", type=_name, choices=["int8", "fp8"], help="run the large layers' matmuls in 8 bits")
     options = parser.parse_args()
-    if options.no_autocast and options.quantize:
+    for name in ("quantize", "weights"):
+        if options.no_autocast and (value := getattr(options, name)):
+            parser.error(f"--{name} {value} works through autocast, so it can't go with --no-autocast")
+    if options.weights and not options.lora:
         parser.error(
-            f"--quantize {options.quantize} works through autocast, so it can't go with --no-autocast"
+            f"--weights {options.weights} freezes the model, so it needs adapters, as with --lora 16"
         )
+    options.learning_rate = options.learning_rate or (1e-3 if options.lora else 1e-4)
     if options.text is None:
         options.text = corpus.PYTHON_REFERENCE
     return options

@@ -11,6 +11,21 @@ Params = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's: rotations too slow for the context that it first learnt are slowed further, by `factor`."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: float
+
+    def __call__(self, frequencies: Array) -> Array:
+        turns = frequencies * self.original_max_position_embeddings / (2 * jnp.pi)
+        kept = jnp.clip((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
+        return frequencies * (kept + (1 - kept) / self.factor)
+
+
+@dataclasses.dataclass(frozen=True)
 class Config:
     """The fields have their names from config.json, and their defaults from SmolLM2-135M."""
 
@@ -24,6 +39,7 @@ class Config:
     rms_norm_eps: float = 1e-5
     rope_theta: float = 100_000.0
     tie_word_embeddings: bool = True
+    rope_scaling: RopeScaling | None = None
 
 
 def init(config: Config, key: Array) -> Params:
@@ -73,6 +89,8 @@ def rms_norm(config: Config, weight: Array, x: Array) -> Array:
 def rotate(config: Config, x: Array) -> Array:
     """Adds rotary positions to [batch, length, heads, head_dim]."""
     frequencies = config.rope_theta ** (-jnp.arange(0, config.head_dim, 2) / config.head_dim)
+    if config.rope_scaling:
+        frequencies = config.rope_scaling(frequencies)
     angles = jnp.arange(x.shape[1])[:, None, None] * frequencies
     cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
     first, second = jnp.split(x, 2, axis=-1)
@@ -99,7 +117,7 @@ def mlp(params: Params, x: Array) -> Array:
 
 def forward(config: Config, params: Params, tokens: Array) -> Array:
     """The logits [batch, length, vocab_size] of the token after each of [batch, length]."""
-    x = params["embed_tokens"][tokens]
+    x = params["embed_tokens"][tokens].astype(params["norm"].dtype)
     for layer in params["layers"]:
         x = x + attention(config, layer["self_attn"], rms_norm(config, layer["input_layernorm"], x))
         x = x + mlp(layer["mlp"], rms_norm(config, layer["post_attention_layernorm"], x))

@@ -7,6 +7,7 @@ from jaxops import checkpoint_policies, optim
 from jaxops.amp.autocast import autocast, full_precision
 from jaxops.amp.loss_scale import DynamicLossScale, LossScale, NoOpLossScale, StaticLossScale
 from jaxops.amp.trees import all_finite, cast_to_full, cast_to_half, select_tree
+from jaxops.base.packed import QuantizedArray
 from jaxops.base.settings import config
 from jaxops.base.version import __version__ as __version__
 from jaxops.diagnose import diagnose
@@ -21,6 +22,7 @@ from jaxops.ops.norm import layer_norm, rms_norm
 from jaxops.ops.ragged import ragged_dot
 from jaxops.policy import Policy, get_policy, half_dtype
 from jaxops.recipe import Format, Recipe
+from jaxops.weights import dequantize_weights, quantize_weights
 
 __all__ = [
     "DynamicLossScale",
@@ -29,6 +31,7 @@ __all__ = [
     "LossScale",
     "NoOpLossScale",
     "Policy",
+    "QuantizedArray",
     "Recipe",
     "StaticLossScale",
     "add",
@@ -39,6 +42,7 @@ __all__ = [
     "checkpoint_policies",
     "concatenate",
     "config",
+    "dequantize_weights",
     "diagnose",
     "divide",
     "dot_product_attention",
@@ -58,6 +62,7 @@ __all__ = [
     "linear_grad",
     "multiply",
     "optim",
+    "quantize_weights",
     "ragged_dot",
     "rms_norm",
     "select_tree",

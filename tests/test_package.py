@@ -14,7 +14,7 @@ PACKAGE = ROOT / "jaxops"
 # Each may import only those after it.
 PARTS = """
     __main__ __init__ nnx eqx checkpoint_policies tuning diagnose explain optim amp fusion ops
-    testing policy recipe dispatch backends ir base
+    testing weights policy recipe dispatch backends ir base
 """.split()  # noqa: SIM905
 
 

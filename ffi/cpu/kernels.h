@@ -88,6 +88,7 @@ struct Kernels {
   const struct DropoutKernels* dropout;
   const struct GatedKernels* gated;
   const struct NormKernels* norm;
+  const struct PackedKernels* packed;
   const struct QuantizeKernels* quantize;
 };
 

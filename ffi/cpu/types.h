@@ -39,6 +39,9 @@ struct Source {
   DType round_to = DType::kF32;
   Activation activation = Activation::kIdentity;
   Input preactivation;
+  // If present, it stands in for `values`, whose first element is at `origin` in it. Only products take one.
+  const class Maker* maker = nullptr;
+  Index origin_row = 0, origin_col = 0;
 };
 
 // A row-major matrix, written as activation(sum + bias + addend). `addend` may be `result`.

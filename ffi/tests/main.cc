@@ -78,6 +78,7 @@ int main(int argc, char** argv) {
     test::TestCrossEntropy(*kernels);
     test::TestGroups(*kernels);
     test::TestLevels(*kernels);
+    test::TestPacked(*kernels);
     if (kernels->pairs) test::TestPairs(*kernels);
     if (kernels == &paired) continue;  // The rest of it is `wide`.
     test::TestVectorCode(*kernels);

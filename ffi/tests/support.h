@@ -27,6 +27,7 @@ void TestElementwise(const Kernels& kernels);
 void TestGroups(const Kernels& kernels);
 void TestLevels(const Kernels& kernels);
 void TestLinear(const Kernels& kernels);
+void TestPacked(const Kernels& kernels);
 void TestPairs(const Kernels& kernels);
 void TestNorms(const Kernels& kernels);
 void TestScheduling(const Kernels& kernels);

@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from jaxops.amp.eight_bits import with_last_matmul_marked
+from jaxops.amp.frozen.interpreter import has_packed, run_on_packed
 from jaxops.amp.interpreter import interpret
-from jaxops.amp.nnx_state import run_keeping_state
+from jaxops.amp.nnx_state import Caller, run_keeping_state
 from jaxops.amp.plan import ARGUMENT, planned
 from jaxops.amp.regions import INNER_AUTOCAST_SCOPE, checked_patterns, with_named_regions
 from jaxops.amp.rules import Rules, checked_rules
@@ -129,6 +130,7 @@ def autocast(  # type: ignore[misc]
     Args:
         fn: A JAX function, traced as by `jax.jit`. Arguments and results that aren't arrays stay static.
             What it does to Flax NNX modules among its arguments, such as updating statistics, is kept.
+            It sees each `QuantizedArray` among them as an ordinary array.
         policy: A `Policy`, a `jmp.Policy`, a dtype, or a string such as "c=bf16", which means "compute in
             bfloat16". Only the compute dtype matters.
         level: "O1" rounds only the operands and results of matmuls, and recomputes the float32 steps
@@ -187,16 +189,20 @@ def autocast(  # type: ignore[misc]
                 fusion=current_settings(None) if fuse else None,
                 recipe_settings=current_settings(None) if recipe else None,
                 is_in_loop=compat.is_inside_scan(),
+                has_packed=has_packed(fn, args, kwargs),
             )
+            run: Caller = functools.partial(_run, rules, patterns)
+            is_changed = bool(rules.rounds_products or fuse or patterns)
             if rules.casts and not _runs(device := _default_device(), dtype):
                 warn_user(f"{device.device_kind} can't compute in {dtype}, so autocast falls back to float32")
-                return fn(*args, **kwargs)
-            warn_if_no_faster(recipe)
+                run, is_changed = _call, False
+            else:
+                warn_if_no_faster(recipe)
+            if rules.has_packed:
+                run, is_changed = functools.partial(run_on_packed, run), True
             # A policy that casts nothing asks an outer autocast not to either.
             with contextlib.nullcontext() if rules.casts else jax.named_scope(INNER_AUTOCAST_SCOPE):
-                if not (rules.rounds_products or fuse or patterns):
-                    return fn(*args, **kwargs)
-                return run_keeping_state(functools.partial(_run, rules, dtype, patterns), fn, args, kwargs)
+                return run_keeping_state(run, fn, args, kwargs) if is_changed else fn(*args, **kwargs)
 
         return wrapped
 
@@ -208,9 +214,11 @@ def _check_function(fn: Any) -> None:
         raise TypeError(f"fn must be a function; got {fn!r}")
 
 
-def _run(
-    rules: Rules, dtype: np.dtype, patterns: Any, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
+def _call(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return fn(*args, **kwargs)
+
+
+def _run(rules: Rules, patterns: Any, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     with compat.inspectable_calls():
         traced = trace(fn, args, kwargs)
         jaxpr = traced.jaxpr

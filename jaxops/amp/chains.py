@@ -16,6 +16,7 @@ from jaxops.amp import lists
 from jaxops.amp.calls import is_left_alone
 from jaxops.amp.plan import plan_of
 from jaxops.amp.regions import region_of
+from jaxops.amp.uses import JOINS
 from jaxops.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from jaxops.base.sources import user_line
 from jaxops.fusion.order import with_replacements
@@ -24,6 +25,7 @@ from jaxops.ir.cache import JaxprCache
 from jaxops.ir.calls import Call, body_of, is_call
 from jaxops.ir.custom_rules import Unary, own_function
 from jaxops.ir.jaxprs import Equation, Program, Var, live_equations, opened, variables
+from jaxops.ir.walk import contains
 
 # Only the interpreter sees it. Its parameter is the chain.
 chain_p = Primitive("jaxops_chain")
@@ -65,6 +67,16 @@ def _identity(eqn: Equation) -> Hashable | None:
     return (name, tuple(eqn.params.items())) if _recomputable_jits.get(body, None, is_recomputable) else None
 
 
+def _moves_a_stored_matrix(eqn: Equation) -> bool:
+    """Or looks rows up in one."""
+    pairs = zip(eqn.invars, plan_of(eqn).origins, strict=True)
+    if not any(origin.is_stored and _is_float(var) and var.aval.ndim > 1 for var, origin in pairs):
+        return False
+    if is_call(eqn, Call.JIT):
+        return contains(body_of(eqn), lambda inner: inner.primitive.name in lists.LOOKUPS)
+    return eqn.primitive.name in lists.MOVES | lists.LOOKUPS | {"convert_element_type", *JOINS}
+
+
 def _signature(jaxpr: Any, identities: Iterable[Hashable]) -> Hashable:
     body = opened(jaxpr)
     places = {
@@ -99,8 +111,11 @@ def _is_float(var: Var) -> bool:
 class _Grouping:
     """A step's level is how often the way to it has left a chain. Neighbours on one level share a chain."""
 
-    def __init__(self, equations: Sequence[Equation]) -> None:
-        self.identities = {eqn: _identity(eqn) for eqn in equations}
+    def __init__(self, equations: Sequence[Equation], has_packed: bool) -> None:
+        # A chain would unpack the whole of a quantised weight, and give what it makes of it as an array.
+        self.identities = {
+            eqn: None if has_packed and _moves_a_stored_matrix(eqn) else _identity(eqn) for eqn in equations
+        }
         # Views and generated arrays, such as masks and one-hots, are cheaper to make again than to save.
         # Each chain that reads one gets the steps that make it.
         self.remade: dict[Var, Equation] = {}
@@ -208,10 +223,10 @@ def _chain(steps: Sequence[Equation], results: list[Var], grouping: _Grouping) -
     )
 
 
-def chained(jaxpr: Any) -> Program:
+def chained(jaxpr: Any, has_packed: bool = False) -> Program:
     program = Program.of(jaxpr)
     equations = live_equations(program.eqns, program.outvars)
-    grouping = _Grouping(equations)
+    grouping = _Grouping(equations, has_packed)
     places = {eqn: place for place, eqn in enumerate(equations)}
     groups = [
         (own, sorted(_with_remade(own, grouping.remade), key=places.__getitem__)) for own in grouping.groups()

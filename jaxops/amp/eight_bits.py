@@ -14,7 +14,6 @@ from jaxops.amp.regions import HALF_SCOPE
 from jaxops.amp.requests import Request, static_size
 from jaxops.amp.rules import Rules
 from jaxops.base import compat
-from jaxops.dispatch.batching import one_example
 from jaxops.dispatch.op_call import op_p
 from jaxops.fusion.accounts import PUT_GRAD_OUTSIDE
 from jaxops.ir import jaxprs
@@ -92,8 +91,7 @@ def _dense_sizes(eqn: Equation) -> tuple[Any, ...] | Spared:
     """As an op gives them."""
     if eqn.primitive is op_p:
         call = eqn.params["call"]
-        operands = {name: var.aval for name, var in zip(call.names, eqn.invars, strict=True)}
-        sizes = call.op.dense_sizes(one_example(operands, call.maps))
+        sizes = call.op.dense_sizes(call.example(var.aval for var in eqn.invars))
         return sizes or why_op_is_spared(call.op.name) or Spared.NO_LAYER
     if eqn.primitive is not lax.dot_general_p or not all(
         is_castable(var.aval) for var in (*eqn.invars, *eqn.outvars)

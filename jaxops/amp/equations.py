@@ -20,7 +20,7 @@ from jaxops.amp.values import Role, Value
 from jaxops.base.dtypes import FLOAT32, common_dtype
 from jaxops.dispatch.op import Op
 from jaxops.dispatch.op_call import OpCall, apply, op_p
-from jaxops.fusion.patterns.linear.alone import as_linear
+from jaxops.fusion.patterns.linear.alone import as_linear, matrix_order
 from jaxops.ir import jaxprs
 from jaxops.ir.jaxprs import Equation, is_castable
 
@@ -101,13 +101,24 @@ def in_8_bits(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Valu
         call = dataclasses.replace(call, op=call.op.with_recipe(rules.recipe))
         if rules.casts:
             return our_op(rules, eqn, values, call)
-        arrays = {name: value.array for name, value in zip(call.names, values, strict=True)}
+        arrays = call.operands(value.array for value in values)
         return list(map(Value, apply(call.settings, call.op, arrays, call.maps).values()))
     operands = [as_operand(rules, *each) for each in zip(values, plan_of(eqn).origins, strict=True)]
     out_dtype = product_out_dtype(rules, eqn, rules.half) if rules.casts else eqn.outvars[0].aval.dtype
     compute = rules.half if rules.casts else common_dtype(*(var.aval.dtype for var in eqn.invars))
-    side = weight_side(eqn)
-    return [Value(as_linear(rules.recipe_settings, eqn, operands, side, rules.recipe, compute, out_dtype))]
+    side, summed = weight_side(eqn), eqn.params["dimension_numbers"][0]
+    order, shape = matrix_order(operands[side].shape, summed[side])
+    matrix, out = (
+        lax.transpose(operands[side], order).reshape(shape),
+        eqn.outvars[0].aval.update(dtype=out_dtype),
+    )
+    return [
+        Value(
+            as_linear(
+                rules.recipe_settings, summed, operands[1 - side], matrix, side, out, compute, rules.recipe
+            )
+        )
+    ]
 
 
 def primitive(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
@@ -174,7 +185,10 @@ def our_op(rules: Rules, eqn: Equation, values: Sequence[Value], call: OpCall | 
         name: as_operand(rules, value, origin) if casts and call.op.rounds(name) else value.array
         for (name, value), origin in zip(operands.items(), plan_of(eqn).origins, strict=True)
     }
-    return [Value(result) for result in apply(call.settings, op, arrays, call.maps).values()]
+    return [
+        Value(result)
+        for result in apply(call.settings, op, call.operands(arrays.values()), call.maps).values()
+    ]
 
 
 def our_kernel(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:

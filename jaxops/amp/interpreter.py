@@ -85,6 +85,6 @@ def interpret(rules: Rules, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
     if rules.fusion:
         jaxpr = fused(rules, jaxpr)
     if rules.has_chains and not rules.is_inside_chain:
-        jaxpr = chained(jaxpr)
+        jaxpr = chained(jaxpr, rules.has_packed)
     from_literal = functools.partial(constant, half=rules.half, exactly=rules.has_chains)
     return jaxprs.evaluate(jaxpr, inputs, step, from_literal, rules.argument)

@@ -40,6 +40,8 @@ class Rules:
     is_differentiated: bool = False
     # That of the `jax.checkpoint` around, if fusion is on.
     checkpoint_policy: Callable[..., Any] | None = None
+    # Whether some of the arguments stand for quantised weights.
+    has_packed: bool = False
     # Whether a scan is around.
     is_in_loop: bool = False
     # Whether chains have a derivative rule that recomputes them.

@@ -156,3 +156,5 @@ class Kernel:
     needs_plain_jax: bool = False
     # Whether it runs in a callback, which JAX gives whole arrays on an Auto mesh.
     is_callback: bool = False
+    # Whether it can read "w" as a `QuantizedArray` with blocks along its rows. Others get it unpacked.
+    unpacks_w: bool = False

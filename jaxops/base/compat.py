@@ -198,6 +198,16 @@ def is_inside_scan() -> bool:
     return False
 
 
+def arguments_that_grad_checks() -> tuple[Any, ...] | None:
+    """For a pytree's `tree_flatten`: those being differentiated, if `jax.grad` is listing their leaves."""
+    frame: Any = inspect.currentframe()
+    for name in ("tree_flatten", "tree_leaves", "value_and_grad_f"):
+        frame = frame.f_back
+        if frame is None or frame.f_code.co_name != name:
+            return None
+    return frame.f_locals.get("dyn_args")
+
+
 def hides_a_function(eqn: JaxprEqn) -> bool:
     """Whether it is a checkpoint or a custom rule in hijax form, and not an op such as `searchsorted`."""
     return eqn.primitive.name == "call_hi_primitive" and type(eqn.params["_prim"]).__name__.endswith("Traced")

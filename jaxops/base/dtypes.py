@@ -61,5 +61,5 @@ def stored_as(array: jax.Array, dtype: np.dtype) -> jax.Array:
 
 def result_dtype(*arrays: jax.Array) -> np.dtype:
     """The promoted dtype of arrays. Weakly typed ones, such as Python scalars, don't widen it."""
-    strong = [array for array in arrays if not jax.typeof(array).weak_type]
+    strong = [array for array in arrays if not (isinstance(array, jax.Array) and jax.typeof(array).weak_type)]
     return common_dtype(*(array.dtype for array in strong or arrays))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.base.dtypes import FLOATS, FLOATS_IN_WORDS
+from jaxops.base.packed import guarded, is_packed
 
 
 def one_of(argument: str, value: Any, allowed: Collection[str]) -> str:
@@ -62,6 +63,11 @@ def float_array(argument: str, value: Any) -> jax.Array:
     if not isinstance(value, float) and value.dtype not in FLOATS:
         raise TypeError(f"{argument} must be {FLOATS_IN_WORDS}; got {value.dtype}")
     return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+
+def weight(argument: str, value: Any) -> jax.Array:
+    """Like `float_array`, but it may be a `QuantizedArray`, which ops hand on to their kernels."""
+    return guarded(argument, value) if is_packed(value) else float_array(argument, value)  # type: ignore[return-value]
 
 
 def shaped_array(argument: str, value: Any, shape: tuple[int, ...], why: str) -> jax.Array:

@@ -15,10 +15,12 @@ from jaxops.amp.nnx_state import as_tree
 from jaxops.base import compat
 from jaxops.base.dtypes import FLOAT32, working_dtype
 from jaxops.base.nnx_objects import is_variable, loaded_nnx
+from jaxops.base.packed import refuse_gradient
 from jaxops.base.paths import path_name
 from jaxops.base.settings import config
 from jaxops.ir.jaxprs import Program, opened
 from jaxops.ir.tracing import is_array
+from jaxops.weights import dequantize_weights
 
 Transform = Callable[[Callable[..., Any]], Callable[..., Any]]
 _LONGEST_DESCRIPTION = 300
@@ -79,6 +81,8 @@ class PureFunction:
         if not all(-len(args) <= place < len(args) for place in argnums):
             raise TypeError(f"argnums={argnums} needs more positional arguments; got {len(args)}")
         chosen, arguments = {place % len(args) for place in argnums}, _argument_names(fn, len(args))
+        refuse_gradient({arguments[place]: args[place] for place in chosen})
+        fn, args, kwargs = dequantize_weights((as_tree(fn), tuple(args), kwargs))
         structure: Any
         inner: Any
         entries, structure = jax.tree.flatten_with_path((as_tree(fn), tuple(args), kwargs), is_variable)

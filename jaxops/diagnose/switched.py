@@ -22,6 +22,7 @@ from jaxops.diagnose.steps import Atom, Block, Step, Watch, is_half
 from jaxops.dispatch.batching import vectorised
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.dispatch.op_call import op_p
+from jaxops.dispatch.packed import as_read_by, folded
 from jaxops.ir.calls import Call, body_of, is_call
 from jaxops.ir.jaxprs import Equation, Program, is_castable, opened
 
@@ -38,7 +39,10 @@ def _in_plain_jax(call: Any, avals: tuple[Any, ...]) -> Any:
     """A kernel rounds where its stage's XLA form does."""
 
     def function(*arrays: Any) -> list[Any]:
-        results = vectorised(call.stage.xla, call.maps, dict(zip(call.names, arrays, strict=True)))
+        operands = dict(zip(call.names, arrays, strict=True))
+        results = vectorised(
+            lambda each: call.stage.xla(as_read_by(None, folded(each, call.packings))), call.maps, operands
+        )
         return [results[name] for name in call.stage.results]
 
     return jax.make_jaxpr(function)(*avals)

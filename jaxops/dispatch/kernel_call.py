@@ -17,12 +17,23 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jaxops.backends import devices
 from jaxops.backends.shards import Shards
-from jaxops.backends.stage import Arrays, Stage
+from jaxops.backends.stage import Arrays, Avals, Stage
 from jaxops.backends.table import BACKENDS
 from jaxops.base import compat
+from jaxops.base.packed import is_packed
 from jaxops.base.settings import Settings
 from jaxops.dispatch.batching import Maps, batch, looped, mapped_labels, one_example, vectorised
 from jaxops.dispatch.choice import Choice, choose
+from jaxops.dispatch.packed import (
+    Packings,
+    WithPacked,
+    as_read_by,
+    flattened,
+    folded,
+    owner,
+    with_packed_labels,
+    with_partial_blocks,
+)
 from jaxops.dispatch.partition import Partitioner, UnfitShardError, finest_mesh
 from jaxops.dispatch.site import Site
 from jaxops.dispatch.tangents import jvp_of_perturbed
@@ -37,12 +48,21 @@ class KernelCall:
     names: tuple[str, ...]
     settings: Settings
     maps: Maps = ()
+    packings: Packings = ()
 
     def __repr__(self) -> str:
         return f"{self.stage.name}({', '.join(self.names)}) -> {', '.join(self.stage.results)}"
 
+    def example(self, avals: Sequence[Any]) -> Avals:
+        """The stage's operands, without the axes of any maps."""
+        return folded(one_example(dict(zip(self.names, avals, strict=True)), self.maps), self.packings)
+
+    def _operands(self, arrays: Arrays, choice: Choice | None, platform: str | None) -> Arrays:
+        is_native = choice is not None and (choice.implementation, platform) == ("ffi", "cpu")
+        return as_read_by(choice and choice.kernel, folded(arrays, self.packings), is_native)
+
     def choose(self, avals: Sequence[Any], site: Site) -> Choice:
-        example = one_example(dict(zip(self.names, avals, strict=True)), self.maps)
+        example = self.example(avals)
         choice = choose(self.stage, example, self.settings, site)
         if self.maps and choice.implementation != "xla" and not self.settings.implementation:
             largest = max(math.prod(operand.shape) for operand in example.values())
@@ -51,11 +71,16 @@ class KernelCall:
                 return dataclasses.replace(by_xla, why="this vmap would need a call per small example")
         return choice
 
-    def evaluate(self, *operands: Array, choice: Choice | None = None) -> list[Array]:
+    def evaluate(
+        self, *operands: Array, choice: Choice | None = None, platform: str | None = None
+    ) -> list[Array]:
         """Without a choice of kernel, by the reference."""
         function = functools.partial(choice.kernel.run, self.stage) if choice else self.stage.reference
         mapped = looped if choice and choice.implementation != "xla" else vectorised
-        results = mapped(function, self.maps, dict(zip(self.names, operands, strict=True)))
+        arrays = dict(zip(self.names, operands, strict=True))
+        results = mapped(
+            lambda example: function(self._operands(example, choice, platform)), self.maps, arrays
+        )
         return [results[name] for name in self.stage.results]
 
     def on_shards(self, choice: Choice, operands: Arrays, shards: Shards) -> Arrays:
@@ -66,7 +91,13 @@ class KernelCall:
                 return choice.kernel.run(stage, operands)
 
         mapped = vectorised if choice.implementation == "xla" else looped
-        return mapped(lambda example: self.stage.on_shards(run, example, shards), self.maps, operands)
+        return mapped(
+            lambda example: self.stage.on_shards(
+                run, self._operands(example, choice, shards.platform), shards
+            ),
+            self.maps,
+            operands,
+        )
 
 
 kernel_p = Primitive("jaxops_kernel")
@@ -76,8 +107,8 @@ kernel_p.def_impl(functools.partial(xla.apply_primitive, kernel_p))
 
 def run(settings: Settings, stage: Stage, operands: Arrays) -> Arrays:
     """Runs a stage on those of the operands that it reads."""
-    names = tuple(name for name in operands if stage.reads(name))
-    results = kernel_p.bind(*(operands[name] for name in names), call=KernelCall(stage, names, settings))
+    arrays, packings = flattened({name: operand for name, operand in operands.items() if stage.reads(name)})
+    results = kernel_p.bind(*arrays.values(), call=KernelCall(stage, tuple(arrays), settings, (), packings))
     return dict(zip(stage.results, results, strict=True))
 
 
@@ -102,7 +133,7 @@ def _lower(platform: str | None, ctx: Any, *operands: Any, call: KernelCall) -> 
         choice = call.choose(ctx.avals_in, site)
         if choice.is_partitioned:
             return _lower_partitioned(ctx, operands, call, choice, site)
-        return _lower_whole(ctx, operands, call, choice)
+        return _lower_whole(ctx, operands, call, choice, site)
 
 
 def _lower_partitioned(ctx: Any, values: Sequence[Any], call: KernelCall, choice: Choice, site: Site) -> Any:
@@ -110,7 +141,9 @@ def _lower_partitioned(ctx: Any, values: Sequence[Any], call: KernelCall, choice
         return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in zip(names, avals, strict=True)}
 
     def for_sending(*arrays: Array) -> list[Array]:
-        sent = call.stage.for_sending(dict(zip(call.names, arrays, strict=True)))
+        sent, _ = flattened(
+            call.stage.for_sending(folded(dict(zip(call.names, arrays, strict=True)), call.packings))
+        )
         return [sent[name] for name in call.names]
 
     mesh, has_x64 = jax.sharding.get_abstract_mesh(), jax.enable_x64.value
@@ -123,8 +156,10 @@ def _lower_partitioned(ctx: Any, values: Sequence[Any], call: KernelCall, choice
 
     avals = jax.make_jaxpr(for_sending)(*ctx.avals_in).out_avals
     operands = types(call.names, avals)
-    labels = call.stage.labels({name: x.shape for name, x in one_example(operands, call.maps).items()})
+    example = call.example(avals)
+    labels = call.stage.labels({name: x.shape for name, x in example.items()})
     assert labels is not None
+    labels = with_packed_labels(labels, example, with_partial_blocks(example))
     partitioner = Partitioner(
         local,
         operands,
@@ -138,8 +173,8 @@ def _lower_partitioned(ctx: Any, values: Sequence[Any], call: KernelCall, choice
     return partitioner.lower(ctx, values, f"{call.stage!r} {mesh.abstract_device}")
 
 
-def _lower_whole(ctx: Any, operands: Sequence[Any], call: KernelCall, choice: Choice) -> Any:
-    lower = mlir.lower_fun(functools.partial(call.evaluate, choice=choice))
+def _lower_whole(ctx: Any, operands: Sequence[Any], call: KernelCall, choice: Choice, site: Site) -> Any:
+    lower = mlir.lower_fun(functools.partial(call.evaluate, choice=choice, platform=site.platform))
     if not choice.kernel.needs_plain_jax:
         return lower(ctx, *operands)
     # The types have been checked by now, and what varies makes no difference to one device's program.
@@ -161,7 +196,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: KernelCall)
 def _batch(axis_data: Any, operands: Sequence[Array], axes: Sequence[int | None], *, call: KernelCall) -> Any:
     if all(axis is None for axis in axes):
         return kernel_p.bind(*operands, call=call), [None] * len(call.stage.results)
-    batched = batch(call.stage, call.names, call.maps, axis_data, operands, axes)
+    batched = batch(WithPacked(call.stage, call.packings), call.names, call.maps, axis_data, operands, axes)
     call = dataclasses.replace(call, maps=batched.maps)
     return kernel_p.bind(*batched.operands, call=call), batched.result_axes
 
@@ -176,25 +211,32 @@ def _drop_dead_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], Jax
     if stage == call.stage:
         return [True] * len(call.names), eqn
     # A map takes its size from its operands, so they all stay.
-    read = [bool(call.maps) or stage.reads(name) for name in call.names]
+    read = [bool(call.maps) or stage.reads(owner(name)) for name in call.names]
     names = tuple(name for name, live in zip(call.names, read, strict=True) if live)
+    packings = tuple(each for each in call.packings if each[0] in names)
     return read, eqn.replace(
         invars=[var for var, live in zip(eqn.invars, read, strict=True) if live],
         outvars=[
             var for var, name in zip(eqn.outvars, call.stage.results, strict=True) if name in stage.results
         ],
-        params={"call": dataclasses.replace(call, stage=stage, names=names)},
+        params={"call": dataclasses.replace(call, stage=stage, names=names, packings=packings)},
     )
 
 
 def as_product(eqn: JaxprEqn) -> compat.StandIn | None:
     call: KernelCall = eqn.params["call"]
-    product = call.stage.as_product(dict(zip(call.names, (var.aval for var in eqn.invars), strict=True)))
+    avals = dict(zip(call.names, (var.aval for var in eqn.invars), strict=True))
+    whole = {
+        name: jax.core.ShapedArray(x.shape, x.dtype)
+        for name, x in folded(avals, call.packings).items()
+        if is_packed(x)
+    }
+    product = call.stage.as_product(avals | whole)
     if product is None:
         return None
-    avals, dimension_numbers = product
+    factors, dimension_numbers = product
     params = dict.fromkeys(("precision", "preferred_element_type", "out_sharding"))
-    return lax.dot_general_p, avals, params | {"dimension_numbers": dimension_numbers}
+    return lax.dot_general_p, factors, params | {"dimension_numbers": dimension_numbers}
 
 
 mlir.register_lowering(kernel_p, functools.partial(_lower, None))

@@ -32,6 +32,8 @@ class Op(Batchable, abc.ABC):
     # Whether autocast casts the operands that it `rounds` beforehand if they are activations, as it does
     # for a product. Their gradients are then in the compute dtype.
     takes_activations: ClassVar[bool] = False
+    # Whether any operand that it `rounds` may be a `QuantizedArray`, since it only hands those to stages.
+    takes_packed: ClassVar[bool] = False
     # Whether a checkpoint policy that saves products should save its results.
     is_saved_as_product: ClassVar[bool] = False
     results: tuple[str, ...] = ("out",)

@@ -6,7 +6,7 @@ in 16 bits. Folding the batch into rows first gives one kernel call and one roun
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,14 +15,14 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxops.backends.shards import AxisLabels
-from jaxops.backends.stage import Arrays
+from jaxops.backends.stage import Arrays, Avals
 from jaxops.base import compat
 from jaxops.base.dtypes import FLOATS, working_dtype
 from jaxops.base.settings import Settings
-from jaxops.dispatch.batching import Maps, batch, depth, mapped_labels, vectorised
+from jaxops.dispatch.batching import Maps, batch, depth, mapped_labels, one_example, vectorised
 from jaxops.dispatch.kernel_call import as_product, kernel_p
 from jaxops.dispatch.op import Op
+from jaxops.dispatch.packed import Packings, WithPacked, fit_for_mesh, flattened, folded, owner
 from jaxops.dispatch.rule import differentiable, has_own_rule
 from jaxops.dispatch.sharding import explicit_mesh, on_local_shards
 from jaxops.dispatch.tangents import for_reverse_mode, jvp_of_perturbed
@@ -35,29 +35,51 @@ class OpCall:
     names: tuple[str, ...]
     settings: Settings
     maps: Maps = ()
+    packings: Packings = ()
 
     def __repr__(self) -> str:
         return f"{self.op.name}({', '.join(self.names)})"
 
+    def operands(self, arrays: Iterable[Any]) -> Arrays:
+        return folded(dict(zip(self.names, arrays, strict=True)), self.packings)
+
+    def example(self, avals: Iterable[Any]) -> Avals:
+        """The op's operands, without the axes of any maps."""
+        return folded(one_example(dict(zip(self.names, avals, strict=True)), self.maps), self.packings)
+
     def evaluate(self, *arrays: Array) -> list[Array]:
-        operands = dict(zip(self.names, arrays, strict=True))
-        if mesh := explicit_mesh(arrays):
-            rounded = {name: self.op.compute_dtype for name in operands if self.op.rounds(name)}
-            labels = self._labels(operands)
-            results = on_local_shards(
-                self._on_shards, mesh, labels, operands, self.op.results, rounded, self.op.spreads_rows
-            )
-        else:
-            results = self._on_shards(operands, {})
+        mesh = explicit_mesh(arrays)
+        results = (
+            self._on_mesh(mesh, arrays)
+            if mesh
+            else self._on_shards(dict(zip(self.names, arrays, strict=True)), {})
+        )
         return [results[name] for name in self.op.results]
 
-    def _on_shards(self, operands: Arrays, mesh_axes: Mapping[Hashable, Any]) -> Arrays:
-        call = functools.partial(differentiable, self.settings)
-        return vectorised(lambda example: self.op.on_shards(call, example, mesh_axes), self.maps, operands)
+    def _on_mesh(self, mesh: Any, arrays: Sequence[Array]) -> Arrays:
+        labels = self.op.labels({name: x.shape for name, x in self.example(arrays).items()})
+        operands = self.operands(arrays)
+        if self.packings:
+            operands, labels = fit_for_mesh(
+                mesh, mapped_labels(labels, self.maps, operands), labels, operands
+            )
+        flat, packings = flattened(operands)
+        rounded = {
+            name: self.op.compute_dtype
+            for name in flat
+            if self.op.rounds(name) and name not in dict(packings)
+        }
+        local = dataclasses.replace(self, packings=packings)._on_shards
+        labels = mapped_labels(labels, self.maps, flat)
+        return on_local_shards(local, mesh, labels, flat, self.op.results, rounded, self.op.spreads_rows)
 
-    def _labels(self, operands: Arrays) -> AxisLabels:
-        labels = self.op.labels({name: x.shape[depth(self.maps, name) :] for name, x in operands.items()})
-        return mapped_labels(labels, self.maps, operands)
+    def _on_shards(self, arrays: Arrays, mesh_axes: Mapping[Hashable, Any]) -> Arrays:
+        call = functools.partial(differentiable, self.settings)
+        return vectorised(
+            lambda example: self.op.on_shards(call, folded(example, self.packings), mesh_axes),
+            self.maps,
+            arrays,
+        )
 
 
 op_p = Primitive("jaxops_op")
@@ -82,7 +104,9 @@ def _jitted(name: str) -> Any:
 
 
 def apply(settings: Settings, op: Op, operands: Arrays, maps: Maps = ()) -> Arrays:
-    results = _jitted(op.name)(OpCall(op, tuple(operands), settings, maps), *operands.values())
+    arrays, packings = flattened(operands)
+    maps = tuple(frozenset(name for name in arrays if owner(name) in mapped) for mapped in maps)
+    results = _jitted(op.name)(OpCall(op, tuple(arrays), settings, maps, packings), *arrays.values())
     return dict(zip(op.results, results, strict=True))
 
 
@@ -112,7 +136,9 @@ def _batch(
             for name, x in zip(call.names, operands, strict=True)
         )
         return _bind(dataclasses.replace(call, op=op), *moved), [len(call.maps)] * len(op.results)
-    batched = batch(call.op, call.names, call.maps, axis_data, operands, axes, _widen)
+    batched = batch(
+        WithPacked(call.op, call.packings), call.names, call.maps, axis_data, operands, axes, _widen
+    )
     return _bind(dataclasses.replace(call, maps=batched.maps), *batched.operands), batched.result_axes
 
 

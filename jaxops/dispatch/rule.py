@@ -9,6 +9,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from jaxops.backends.stage import Arrays
 from jaxops.base.dtypes import working_dtype
+from jaxops.base.packed import is_packed
 from jaxops.base.settings import Settings
 from jaxops.dispatch.kernel_call import run
 from jaxops.dispatch.op import Op
@@ -45,7 +46,7 @@ def _run_forward(settings: Settings, op: Op, operands: Arrays, perturbed: frozen
     made = op.forward(functools.partial(run, settings), operands, perturbed)
     if not op.checkpoint_names:
         return made
-    named = {id(array): array for array in operands.values()}
+    named = {id(array): array for array in jax.tree.leaves(operands)}
     return jax.tree.map(
         lambda x: named[id(x)] if id(x) in named else named.setdefault(id(x), op.named("", x)), made
     )
@@ -56,8 +57,10 @@ def _primal(settings: Settings, op: Op, operands: Arrays) -> Arrays:
 
 
 def _forward(settings: Settings, op: Op, primals: dict[str, CustomVJPPrimal]) -> tuple[Arrays, Any]:
-    operands = {name: primal.value for name, primal in primals.items()}
-    perturbed = frozenset(name for name, primal in primals.items() if primal.perturbed)
+    operands = {name: jax.tree.map(lambda each: each.value, primal) for name, primal in primals.items()}
+    perturbed = frozenset(
+        name for name, primal in primals.items() if not is_packed(primal) and primal.perturbed
+    )
     copies = {
         name: operand.astype(op.compute_dtype)
         for name, operand in operands.items()
@@ -108,5 +111,5 @@ def has_own_rule(settings: Settings, op: Op) -> bool:
 
 def differentiable(settings: Settings, op: Op, operands: Arrays) -> Arrays:
     """Runs an op on local arrays. Without its own rule, it has the derivatives of its stages."""
-    operands = {name: unreducing(operand) for name, operand in operands.items()}
+    operands = {name: jax.tree.map(unreducing, operand) for name, operand in operands.items()}
     return (_with_rule if has_own_rule(settings, op) else _primal)(settings, op, operands)

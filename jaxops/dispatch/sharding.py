@@ -17,7 +17,9 @@ from jaxops.base.dtypes import BFLOAT16
 
 def varying_axes(*arrays: Array) -> frozenset[Any]:
     """The `shard_map` axes along which any of the arrays differs between devices."""
-    return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
+    return frozenset().union(
+        *(jax.typeof(array).manual_axis_type.varying for array in jax.tree.leaves(arrays))
+    )
 
 
 def varying_along(array: Array, axes: Iterable[Any]) -> Array:
@@ -57,14 +59,17 @@ def unreducing(array: Array) -> Array:
 
 
 def explicit_mesh(arrays: Iterable[Array]) -> AbstractMesh | None:
-    meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays))
+    meshes = (
+        jax.sharding.get_abstract_mesh(),
+        *(jax.typeof(array).sharding.mesh for array in jax.tree.leaves(list(arrays))),
+    )
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
     return mesh if mesh is not None and mesh.explicit_axes else None
 
 
 def is_on_auto_mesh(array: Array) -> bool:
     """Whether XLA may split it, as far as tracing can tell."""
-    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(array).sharding.mesh
+    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(jax.tree.leaves(array)[0]).sharding.mesh
     return any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes)
 
 
@@ -105,7 +110,7 @@ def _moved(array: Array, sharding: NamedSharding, read_as: Any) -> Array:
     return _sent_as(array, sharding, read_as) if moves and is_narrower else resharded(array, sharding)
 
 
-def _assign(labels: AxisLabels, operands: Arrays) -> dict[Hashable, tuple[Any, ...]]:
+def mesh_axes_of_labels(labels: AxisLabels, operands: Arrays) -> dict[Hashable, tuple[Any, ...]]:
     """Gives labels the mesh axes that the operands have, first come first served."""
     assigned: dict[Hashable, tuple[Any, ...]] = {}
     for name in (name for name in labels if name in operands):
@@ -135,7 +140,7 @@ def on_local_shards(
     axis_names = frozenset(mesh.explicit_axes) - compat.vmapped_mesh_axes()
     if not axis_names:
         return function(operands, {})
-    assigned = _assign(labels, operands)
+    assigned = mesh_axes_of_labels(labels, operands)
     if spreads_rows:
         used = [jax.typeof(operand).sharding.spec.partitions for operand in operands.values()]
         shapes = {name: operand.shape for name, operand in operands.items()}

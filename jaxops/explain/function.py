@@ -14,8 +14,11 @@ from jaxops.amp import lists
 from jaxops.amp.eight_bits import spared_in
 from jaxops.amp.verdicts import reason_in
 from jaxops.backends import devices
+from jaxops.backends.stage import Avals, Kernel
 from jaxops.base import validate
+from jaxops.base.packed import is_packed
 from jaxops.dispatch.kernel_call import kernel_p, reference_jaxpr
+from jaxops.dispatch.packed import is_read_packed
 from jaxops.dispatch.site import Site
 from jaxops.explain.flops import flops_of
 from jaxops.explain.fusions import coverage, fusions, listed, near_misses
@@ -70,6 +73,13 @@ def _reasons(visit: Visit) -> str:
     return "; ".join(filter(None, [reason_in(visit.scopes), spared_in(visit.scopes)]))
 
 
+def _unpackings(kernel: Kernel, operands: Avals) -> Iterator[str]:
+    for name, operand in operands.items():
+        if is_packed(operand):
+            when = "inside the kernel" if is_read_packed(kernel, name, operand) else "first"
+            yield f"an operand in {operand.format} is unpacked {when}"
+
+
 def _rows(visits: Sequence[Visit], platform: str) -> tuple[Row, ...]:
     device_count = max((_devices(visit.eqn) for visit in visits), default=1)
     counts: dict[tuple[str, str, str], collections.Counter[str]] = collections.defaultdict(
@@ -90,8 +100,9 @@ def _rows(visits: Sequence[Visit], platform: str) -> tuple[Row, ...]:
                 choice = call.choose(avals, site)
             request = _reasons(visit) if call.stage.listed_as else ""
             request = f"in {call.stage.eight_bits}" if call.stage.eight_bits else request
+            remark = call.stage.remark(1 if choice.is_partitioned else site.shards)
             whys = filter(
-                None, [request, choice.why, call.stage.remark(1 if choice.is_partitioned else site.shards)]
+                None, [request, choice.why, remark, *_unpackings(choice.kernel, call.example(avals))]
             )
             key = (call.stage.name, choice.implementation, "; ".join(whys))
         dtype = _dtype(eqn)

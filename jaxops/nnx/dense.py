@@ -8,6 +8,7 @@ from flax import nnx
 from flax.typing import PrecisionLike
 from jax import Array
 
+from jaxops.base.packed import is_packed
 from jaxops.ops import layers
 from jaxops.ops.gated import gated_mlp
 from jaxops.ops.linear import linear
@@ -28,6 +29,11 @@ def host_options(policy: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         for argument, role in (("dtype", "compute_dtype"), ("param_dtype", "param_dtype"))
     }
     return {name: value for name, value in {**options, **dtypes}.items() if value is not None}
+
+
+def _weight(layer: nnx.Linear) -> Any:
+    stored = layer.kernel.get_value()
+    return stored if is_packed(stored) else layer.kernel[...]
 
 
 def _call_options(layer: nnx.Linear) -> dict[str, Any]:
@@ -71,7 +77,7 @@ class Linear(nnx.Linear):
         super().__init__(in_features, out_features, **host_options(policy, options))
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        kernel = self.kernel[...]
+        kernel = _weight(self)
         return linear(
             layers.promoted_input(inputs, kernel),
             kernel,
@@ -147,7 +153,7 @@ class GatedMLP(nnx.Module):
         )
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        kernels = [layer.kernel[...] for layer in layers.projections(self, nnx.Linear)]
+        kernels = [_weight(layer) for layer in layers.projections(self, nnx.Linear)]
         return gated_mlp(
             layers.promoted_input(inputs, kernels[0]),
             *kernels,

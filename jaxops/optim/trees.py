@@ -4,10 +4,9 @@ import sys
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxops.base.nnx_objects import is_variable, without_variables
-from jaxops.base.paths import matching, path_name
+from jaxops.base.nnx_objects import is_variable
+from jaxops.base.paths import chosen_paths, path_name
 from jaxops.optim.weights import is_float
 
 
@@ -34,23 +33,6 @@ def like_params(gradients: Any, params: Any) -> Any:
     return type(params)(gradients, gradients) if is_single else gradients
 
 
-def _frozen_paths(frozen: Any, paths: list[str], must_match: bool) -> set[str]:
-    flags = jax.tree.leaves_with_path(without_variables(frozen))
-    if not flags or not all(isinstance(flag, bool | np.bool_) for _, flag in flags):
-        return matching("frozen", frozen, paths, must_match=must_match)
-    found = set()
-    roots = {path_name(keys): flag for keys, flag in flags}
-    for path in paths:
-        parts = path.split("/")
-        prefixes = ("/".join(parts[:end]) for end in range(len(parts) + 1))
-        flag = next((roots[prefix] for prefix in prefixes if prefix in roots), None)
-        if flag is None and must_match:
-            raise ValueError(f"frozen has no entry for {path!r}; its paths start with {list(roots)[:8]}")
-        if flag:
-            found.add(path)
-    return found
-
-
 def trained_part(tree: Any, frozen: Any, *, must_match: bool = False) -> Any:
     """With None for frozen leaves, and for integers, keys and their `float0` gradients."""
     if _has_slow_weights(tree):
@@ -58,7 +40,7 @@ def trained_part(tree: Any, frozen: Any, *, must_match: bool = False) -> Any:
     # An nnx.Optimizer passes Variables to init and bare arrays to update. Both must get the same paths.
     entries, structure = jax.tree.flatten_with_path(tree, is_variable)
     floats = [path_name(keys) for keys, node in entries if any(map(is_float, jax.tree.leaves(node)))]
-    trained = set(floats) - _frozen_paths(frozen, floats, must_match)
+    trained = set(floats) - chosen_paths("frozen", frozen, floats, must_match)
     if must_match and floats and not trained:
         raise ValueError(f"frozen leaves nothing to train; the paths start with {floats[:8]}")
 

@@ -27,6 +27,13 @@ CONFIG = {
     "num_key_value_heads": 1,
     "torch_dtype": "bfloat16",
 }
+LLAMA_3 = {
+    "rope_type": "llama3",
+    "factor": 8,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
 TOKENIZER = {
     "version": "1.0",
     "added_tokens": [],
@@ -217,7 +224,8 @@ def test_it_names_a_bad_argument(finetune, tmp_path, arguments, message):
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "supports only model_type='llama'; got 'gpt2'"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "got 'llama3'"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "has no 'factor'"),
+        ({"rope_scaling": LLAMA_3 | {"high_freq_factor": 1}}, "the low factor under the high"),
         ({"rope_scaling": {"type": "linear"}}, "got 'linear'"),
         ({"intermediate_size": None}, "config.json has no 'intermediate_size'"),
         ({"hidden_size": "8"}, "hidden_size must be a positive int; got '8'"),
@@ -244,3 +252,31 @@ def test_it_names_a_cut_off_or_missing_file(finetune, model, name):
 def test_it_names_a_folder_that_it_could_not_save_to(model):
     with pytest.raises(example("pretrained").CheckpointError, match=r"can't write text\.txt: File exists"):
         example("pretrained").save(Path("text.txt"), {}, model)
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+def test_llama_3_slows_its_long_rotations(model, key):
+    (model / "config.json").write_text(json.dumps(CONFIG | {key: LLAMA_3}))
+    scaling = example("pretrained").load_config(model).rope_scaling
+    # Under 2,048 a wavelength stays, and over 8,192 it grows eightfold. At 4,096, a third of it stays.
+    frequencies = 2 * np.pi / np.array([100, 2048, 4096, 8192, 50_000])
+    np.testing.assert_allclose(
+        scaling(frequencies) / frequencies, [1, 1, 1 / 3 + 2 / 3 / 8, 1 / 8, 1 / 8], 1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--weights", "int8", "--quantize", "int8"], ["--weights", " NF4"]], ids=str
+)
+def test_adapters_learn_and_are_saved_merged(finetune, model, options, monkeypatch):
+    monkeypatch.setattr(example("pretrained"), "SHARD_BYTES", 1000 if options else 2**31)
+    printed, succeeded = finetune("--lora", "4", "--output", "merged", *options)
+    assert succeeded, printed
+    first, *_, last = losses(printed)
+    assert last < 0.8 * first and Path("merged/model.safetensors.index.json").exists() == bool(options)
+    assert losses(finetune("--model", "merged", "--steps", "1")[0])[0] == pytest.approx(last, rel=0.02)
+
+
+def test_options_that_need_each_other(finetune):
+    assert "needs adapters" in finetune("--weights", "nf4")[0]
+    assert "can't go with --no-autocast" in finetune("--quantize", "fp8", "--no-autocast")[0]

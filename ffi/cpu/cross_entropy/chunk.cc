@@ -42,8 +42,7 @@ Factor Matrix(Input values, Index stride, DType round_to, bool depth_major) {
 
 // The same matrix from this element of its depth on.
 Factor Shifted(Factor factor, Index depth) {
-  factor.source.values =
-      From(factor.source.values, factor.depth_major ? depth * factor.source.stride : depth);
+  factor.source = factor.depth_major ? From(factor.source, depth, 0) : From(factor.source, 0, depth);
   return factor;
 }
 
@@ -75,7 +74,9 @@ Factor Chunk::X(bool depth_major) const {
 }
 
 Factor Chunk::W(bool depth_major) const {
-  return Matrix(job_.w, job_.transpose_w ? job_.k : job_.n, job_.compute, depth_major);
+  Factor w = Matrix(job_.w, job_.transpose_w ? job_.k : job_.n, job_.compute, depth_major);
+  w.source.maker = job_.w_maker;
+  return w;
 }
 
 Tile Chunk::Product(Factor left, Factor right, Block block, Index depth) const {

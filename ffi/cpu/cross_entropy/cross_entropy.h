@@ -4,6 +4,7 @@
 
 #include "cpu/cross_entropy/kernels.h"
 #include "cpu/parallel.h"
+#include "cpu/product/maker.h"
 
 namespace jaxops {
 
@@ -32,6 +33,7 @@ struct CrossEntropy {
   Index chunk_rows = 1, slices = 1;
   // Scratch for any gradient: [chunk_rows, n rounded up to kMaxBlockWidth]. For dx: [slices, chunk_rows, k].
   float *logits = nullptr, *partial_dx = nullptr;
+  const Maker* w_maker = nullptr;  // If present, it stands in for w.
 };
 
 void RunCrossEntropy(const Context& context, const CrossEntropy& job);

@@ -1,5 +1,6 @@
 #include "cpu/cross_entropy/cross_entropy.h"
 #include "cpu/handlers/invoke.h"
+#include "cpu/packed/read_call.h"
 
 namespace jaxops {
 namespace {
@@ -28,7 +29,9 @@ void CrossEntropyHandler(const Context& context, const Call& call) {
   };
 
   job.x = call.Operand("x", {m, k});
-  job.w = call.Operand("w", w);
+  const auto packed = ReadPacked(call, w, job.compute);
+  job.w_maker = OrNull(packed);
+  if (!packed) job.w = call.Operand("w", w);
   job.head = {call.Operand("bias", {n}, kOptional), call.Attribute<float>("scale"),
               call.Attribute<float>("cap"), call.Attribute<bool>("rules_out")};
   job.labels = call.Words("labels", {m});

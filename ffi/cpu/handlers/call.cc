@@ -163,6 +163,10 @@ const std::uint8_t* Call::Booleans(std::string_view name, const Shape& shape) co
   return Exactly<std::uint8_t>(ffi::PRED, "boolean", Find(operands_, name), name, shape);
 }
 
+const std::uint8_t* Call::Nibbles(std::string_view name, const Shape& shape) const {
+  return Exactly<std::uint8_t>(ffi::U8, "uint8", Find(operands_, name), name, shape);
+}
+
 const std::int8_t* Call::Levels(std::string_view name, const Shape& shape) const {
   return Exactly<std::int8_t>(ffi::S8, "int8", Find(operands_, name), name, shape);
 }

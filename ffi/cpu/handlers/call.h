@@ -56,6 +56,7 @@ class Call {
   std::uint32_t* ResultWords(std::string_view name, const Shape& shape) const;
   const std::int8_t* Levels(std::string_view name, const Shape& shape) const;
   std::int8_t* ResultLevels(std::string_view name, const Shape& shape) const;
+  const std::uint8_t* Nibbles(std::string_view name, const Shape& shape) const;
   const std::uint8_t* Booleans(std::string_view name, const Shape& shape) const;
   bool HasResult(std::string_view name) const;
   Input Operand(std::string_view name, const Shape& shape, bool required = true) const;

@@ -24,6 +24,7 @@ void ForEachGroup(const Groups& groups, Output rows, Index width, Visit visit) {
     own.m = end - start;
     own.x = From(all.x, start * all.k);
     own.w = From(all.w, matrix);
+    own.w_row = group * (all.transpose_w ? all.n : all.k);
     visit(own, start, matrix);
     done = end;
   }

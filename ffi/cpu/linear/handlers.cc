@@ -3,6 +3,7 @@
 #include "cpu/linear/grouped.h"
 #include "cpu/linear/linear.h"
 #include "cpu/linear/read_call.h"
+#include "cpu/packed/read_call.h"
 
 namespace jaxops {
 namespace {
@@ -13,14 +14,18 @@ Output Saved(const Call& call, const Shape& shape) {
 }
 
 void Forward(const Context& context, const Call& call) {
-  const Linear linear = ReadLinear(call, true, true);
+  Linear linear = ReadLinear(call, true, true);
+  const auto packed = ReadPacked(call, WShape(linear), linear.compute);
+  linear.w_maker = OrNull(packed);
   const Shape out{linear.m, linear.n};
   LinearForward(context, linear, call.Operand("bias", {linear.n}, kOptional), call.Result("out", out),
                 Saved(call, out), call.HasResult("slope"));
 }
 
 void Backward(const Context& context, const Call& call) {
-  const auto [linear, dout, preactivation, gradients] = ReadBackward(call);
+  auto [linear, dout, preactivation, gradients] = ReadBackward(call);
+  const auto packed = ReadPacked(call, WShape(linear), linear.compute);
+  linear.w_maker = OrNull(packed);
   LinearBackward(context, linear, dout, preactivation, gradients);
 }
 
@@ -55,7 +60,8 @@ Shape WeightsShape(const Groups& groups) {
   return {groups.count, matrix[0], matrix[1]};
 }
 
-Groups ReadGroups(const Call& call, bool needs_x, bool needs_w) {
+// `packed` receives the weights if they are quantised.
+Groups ReadGroups(const Call& call, bool needs_x, bool needs_w, std::optional<PackedStack>& packed) {
   Groups groups;
   Linear& linear = groups.linear;
   linear.m = call.SizeAttribute("m");
@@ -65,19 +71,23 @@ Groups ReadGroups(const Call& call, bool needs_x, bool needs_w) {
   linear.compute = call.DTypeAttribute("compute_dtype");
   groups.count = call.SizeAttribute("groups");
   linear.x = call.Operand("x", XShape(linear), needs_x);
-  linear.w = call.Operand("w", WeightsShape(groups), needs_w);
+  packed = ReadPacked(call, WeightsShape(groups), linear.compute);
+  linear.w_maker = OrNull(packed);
+  if (!packed) linear.w = call.Operand("w", WeightsShape(groups), needs_w);
   groups.starts = call.Words("starts", {groups.count});
   groups.ends = call.Words("ends", {groups.count});
   return groups;
 }
 
 void ForwardOfGroups(const Context& context, const Call& call) {
-  const Groups groups = ReadGroups(call, true, true);
+  std::optional<PackedStack> packed;
+  const Groups groups = ReadGroups(call, true, true, packed);
   GroupedForward(context, groups, call.Result("out", {groups.linear.m, groups.linear.n}));
 }
 
 void BackwardOfGroups(const Context& context, const Call& call) {
-  const Groups groups = ReadGroups(call, call.HasResult("dw"), call.HasResult("dx"));
+  std::optional<PackedStack> packed;
+  const Groups groups = ReadGroups(call, call.HasResult("dw"), call.HasResult("dx"), packed);
   const Linear& linear = groups.linear;
   GroupedBackward(context, groups, call.Operand("dout", {linear.m, linear.n}),
                   call.Result("dx", XShape(linear), kOptional),

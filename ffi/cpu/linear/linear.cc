@@ -17,7 +17,9 @@ Source X(const Linear& linear) {
   return Rounded(linear.x, linear.transpose_x ? linear.m : linear.k, linear.compute);
 }
 Source W(const Linear& linear) {
-  return Rounded(linear.w, linear.transpose_w ? linear.k : linear.n, linear.compute);
+  Source w = Rounded(linear.w, linear.transpose_w ? linear.k : linear.n, linear.compute);
+  w.maker = linear.w_maker, w.origin_row = linear.w_row;
+  return w;
 }
 
 Sink Into(Output result, Input addend = {}) {

@@ -1,6 +1,7 @@
 // activation(x @ w + bias) and its gradients, as fused products.
 #pragma once
 
+#include "cpu/product/maker.h"
 #include "cpu/product/product.h"
 
 namespace jaxops {
@@ -12,6 +13,9 @@ struct Linear {
   bool transpose_x = false, transpose_w = false;
   DType compute = DType::kF32;
   Activation activation = Activation::kIdentity;
+  // If present, w is the matrix that starts at this row of it.
+  const Maker* w_maker = nullptr;
+  Index w_row = 0;
 };
 
 // `bias` and `preactivation` may be absent. `saves_slope` is as in a Sink.

@@ -23,7 +23,7 @@ inline Linear ReadLinear(const Call& call, bool needs_x, bool needs_w) {
   linear.compute = call.DTypeAttribute("compute_dtype");
   linear.activation = call.ActivationAttribute();
   linear.x = call.Operand("x", XShape(linear), needs_x);
-  linear.w = call.Operand("w", WShape(linear), needs_w);
+  if (!call.HasOperand("w_scales")) linear.w = call.Operand("w", WShape(linear), needs_w);
   return linear;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/product/ahead.h"
+#include "cpu/product/maker.h"
 
 namespace jaxops {
 namespace {
@@ -12,6 +13,16 @@ Factor Item(Factor factor, Index item) {
   source.values = From(source.values, item * factor.batch_stride);
   source.preactivation = From(source.preactivation, item * factor.batch_stride);
   return factor;
+}
+
+// It grows to the widest block that this thread has had made.
+float* ThreadStage(std::size_t count) {
+  struct alignas(64) Line {
+    float values[16];
+  };
+  thread_local std::vector<Line> stage;
+  if (16 * stage.size() < count) stage.resize(CeilDiv(count, 16));
+  return reinterpret_cast<float*>(stage.data());
 }
 
 // Where sums go if there is no epilogue.
@@ -41,7 +52,8 @@ class Multiplier {
  public:
   // The buffers are those that TileScratchBytes counts.
   Multiplier(const Kernels& kernels, const Tile& tile, float* scratch)
-      : micro_(SelectMicrokernel(kernels, tile.compute)),
+      : kernels_(kernels),
+        micro_(SelectMicrokernel(kernels, tile.compute)),
         tile_(tile),
         right_(scratch),
         strip_(right_ + kBlockDepth * kBlockCols),
@@ -132,10 +144,32 @@ class Multiplier {
     if (transposed) block = Transposed(block);
     if (sums) std::fill_n(block_sums_, RoundUp(block.cols, kMaxWidth), 0.0f);
     const Packers& pack = PackersFor(micro_, factor.depth_major);
-    (transposed ? pack.transposed : pack.plain)(factor.source, block, to, sums ? block_sums_ : nullptr);
+    if (factor.source.maker) {
+      PackAsMade(factor, transposed, block, to, sums ? block_sums_ : nullptr);
+    } else {
+      (transposed ? pack.transposed : pack.plain)(factor.source, block, to, sums ? block_sums_ : nullptr);
+    }
     for (Index i = 0; sums && i < block.cols; ++i) sums[i] += block_sums_[i];
   }
 
+  // A few stored rows at a time, which stay in cache between their making and their packing.
+  void PackAsMade(const Factor& factor, bool transposed, Block block, Packed to, float* sums) const {
+    const Source& source = factor.source;
+    const Packers& pack = PackersFor(micro_, factor.depth_major);
+    const Index per_word = factor.depth_major ? micro_.per_word : 1;
+    const Index step = transposed ? micro_.tile_cols * per_word : kMaxTileRows;
+    const Index stride = RoundUp(block.cols, kMaxWidth) + 16;
+    float* const stage = ThreadStage(step * stride);
+    const Source made{{stage}, stride, source.round_to, Activation::kIdentity, {}};
+    for (Index row = 0; row < block.rows; row += step) {
+      const Index rows = std::min(step, block.rows - row);
+      source.maker->Make(kernels_, {source.origin_row + block.row + row, source.origin_col + block.col, rows, block.cols}, stage, stride);
+      (transposed ? pack.transposed : pack.plain)(made, {0, 0, rows, block.cols}, to, sums);
+      to.data += transposed ? to.group_step : step / per_word * to.row_step;
+    }
+  }
+
+  const Kernels& kernels_;
   const Microkernel& micro_;
   const Tile& tile_;
   float *const right_, *const strip_, *const block_sums_, *const left_, *const running_;

@@ -44,7 +44,7 @@ constexpr std::size_t TileScratchBytes(Index rows, Index cols, bool several_bloc
   return sizeof(float) * ((kBlockDepth + kMaxTileRows + 1) * kBlockCols + tall * (1 + kLeftStride) + running);
 }
 
-// It allocates nothing: `scratch` is aligned to 64 bytes. The epilogue may multiply another tile, in other
+// It allocates only for a Maker. `scratch` is aligned to 64 bytes. The epilogue may multiply another tile, in other
 // scratch. An empty contraction gives zeros.
 void MultiplyTile(const Kernels& kernels, const Tile& tile, void* scratch, const TileEpilogue& epilogue);
 

@@ -5,6 +5,7 @@
 #include "cpu/dropout/vector.h"
 #include "cpu/gated/vector.h"
 #include "cpu/norm/vector.h"
+#include "cpu/packed/vector.h"
 #include "cpu/quantize/vector.h"
 #include "cpu/vector/levels.h"
 #include "cpu/vector/multiply.h"
@@ -38,6 +39,6 @@ extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA),
                                  &kDropout,
                                  &kGated,
                                  &kNorm,
-                                 &kQuantize};
+                                 &kPacked, &kQuantize};
 
 }  // namespace jaxops::JAXOPS_ISA

@@ -4,14 +4,29 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxops.backends.native import cpu
 from jaxops.backends.stage import Arrays, Avals, Stage
-from jaxops.base.dtypes import FLOAT64
+from jaxops.base.codes import NF4_VALUES
+from jaxops.base.dtypes import FLOAT32, FLOAT64
+from jaxops.base.packed import is_packed
 
 # From `python -m bench --sweep`.
 _SMALLEST_ARRAY = 2048
+
+
+def _parts(w: Any) -> Arrays:
+    """As `ffi/cpu/packed/read_call.h` expects them."""
+    return {"w": w.codes, "w_scales": w.scales} | (
+        {"w_table": jnp.asarray(NF4_VALUES)} if w.format == "nf4" else {}
+    )
+
+
+def _layout(w: Any) -> dict[str, Any]:
+    narrowest = min(w.packing.rounded_to, w.dtype, FLOAT32, key=lambda dtype: dtype.itemsize)
+    return {"w_block": w.packing.block, "w_dtype": narrowest.name}
 
 
 def call(
@@ -23,6 +38,8 @@ def call(
     **attributes: Any,
 ) -> Arrays:
     """`results` gives shapes and dtypes. `aliases` maps operands to the results that may overwrite them."""
+    if is_packed(w := operands.get("w")):
+        operands, attributes = operands | _parts(w), attributes | _layout(w)
     in_place = {
         list(operands).index(operand): list(results).index(result)
         for operand, result in (aliases or {}).items()

@@ -39,7 +39,7 @@ def _kernel(stage: CrossEntropyStage, operands: Arrays) -> Arrays:
             return w.shape if name in ("w", "dw") else (n,)
         return (*tokens, k) if name in ("x", "dx") else tokens
 
-    inputs = {name: operand.reshape(shape(name, (m,))) for name, operand in operands.items()}
+    inputs = {name: x if name == "w" else x.reshape(shape(name, (m,))) for name, x in operands.items()}
     inputs |= {name: inputs[name].astype(_UINT32) for name in ("labels", "is_wanted") if name in inputs}
     outputs = {name: (shape(name, (m,)), _UINT32 if name == "argmax" else FLOAT32) for name in stage.results}
     if any(name in GRADIENTS for name in outputs):
@@ -78,5 +78,5 @@ def _why_slower(stage: CrossEntropyStage, operands: Avals) -> str | None:
     return None
 
 
-_KERNEL = Kernel(_kernel, _why_unsupported, _why_slower)
+_KERNEL = Kernel(_kernel, _why_unsupported, _why_slower, unpacks_w=True)
 KERNELS = {CrossEntropyForward: (_KERNEL,), CrossEntropyBackward: (_KERNEL,)}

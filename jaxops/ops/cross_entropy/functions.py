@@ -92,7 +92,7 @@ def linear_cross_entropy(
         >>> jaxops.linear_cross_entropy(x, w, jnp.array([0, 3, -100]), reduction="none").round(3)
         Array([1.386, 1.386, 0.   ], dtype=float32)
     """
-    x, w = validate.float_array("x", x), validate.float_array("w", w)
+    x, w = validate.float_array("x", x), validate.weight("w", w)
     layer, shape = checked_layer(x, w, None, False, transpose_w, policy, precision)
     if shape[-1] == 0:
         raise ValueError(f"w must have at least one class; got shape {w.shape}")

@@ -39,7 +39,7 @@ class LogitSums(Op):
     """
 
     name = "linear_cross_entropy"
-    multiplies = True
+    multiplies = takes_packed = True
     out_dtype_is_explicit: bool = True
     head: Head
     summed_axes: int = 0  # How many of the tokens' last axes "out" is summed over.

@@ -73,7 +73,10 @@ def gated_mlp(
         Array([[36]], dtype=bfloat16)
     """
     given = {"x": x, "w_gate": w_gate, "w_up": w_up, "w_down": w_down}
-    operands = {name: validate.float_array(name, value) for name, value in given.items()}
+    operands = {
+        name: (validate.float_array if name == "x" else validate.weight)(name, value)
+        for name, value in given.items()
+    }
     transpose_w = validate.flag("transpose_w", transpose_w)
     _check_shapes(**operands, transposed=transpose_w)
     dtype = result_dtype(*operands.values()) if policy is None else compute_dtype(policy)

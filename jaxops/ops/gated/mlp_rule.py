@@ -26,7 +26,7 @@ class GatedMlp(Op):
 
     name = "gated_mlp"
     listed_as = "linear"
-    multiplies = is_saved_as_product = True
+    multiplies = is_saved_as_product = takes_packed = True
     activation: str
     gate: Layer
     up: Layer

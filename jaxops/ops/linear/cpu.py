@@ -79,7 +79,7 @@ def _why_epilogue_is_slower(stage: LinearForward | LinearBackward, operands: Ava
     )
 
 
-_FUSED = Kernel(_fused, _why_unsupported, _why_fused_is_slower)
+_FUSED = Kernel(_fused, _why_unsupported, _why_fused_is_slower, unpacks_w=True)
 KERNELS: dict[Any, tuple[Kernel, ...]] = {
     **cpu_levels.KERNELS,
     LinearForward: (_FUSED, Kernel(_forward_around_xla, _why_unsupported, _why_epilogue_is_slower)),

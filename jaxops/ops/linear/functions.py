@@ -49,7 +49,7 @@ def linear(
 
     Args:
         x: `[..., K]`, or `[K, ...]` with `transpose_x`.
-        w: `[K, N]`, or `[N, K]` with `transpose_w`.
+        w: `[K, N]`, or `[N, K]` with `transpose_w`. It may be a `QuantizedArray`.
         bias: `[N]`. It is added unrounded.
         activation: None, "relu", "squared_relu", "sigmoid", "silu", "gelu" (exact) or "gelu_tanh".
         transpose_x: Whether the first axis of `x` is the contracted one.
@@ -76,7 +76,7 @@ def linear(
         >>> jaxops.linear(x, w, jnp.ones(2), activation="relu", policy="c=bf16")
         Array([[4, 0]], dtype=bfloat16)
     """
-    operands = {"x": validate.float_array("x", x), "w": validate.float_array("w", w)}
+    operands = {"x": validate.float_array("x", x), "w": validate.weight("w", w)}
     layer, shape = checked_layer(
         operands["x"], operands["w"], activation, transpose_x, transpose_w, policy, precision, quantize
     )

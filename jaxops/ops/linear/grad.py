@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops.backends.stage import Arrays
 from jaxops.base import validate
 from jaxops.base.dtypes import working_dtype
+from jaxops.base.packed import refuse_gradient
 from jaxops.base.settings import current_settings
 from jaxops.dispatch import AxisLabels, Op, Run, Shapes, apply
 from jaxops.dispatch.sharding import explicit_mesh, resharded, summed_over, varying_axes
@@ -141,7 +142,7 @@ def linear_grad(
         >>> jaxops.linear_grad(dout, x, w, wrt="w", accumulate=total)
         LinearGrads(x=None, w=Array([[257., 257.]], dtype=float32), bias=None)
     """
-    x, w = validate.float_array("x", x), validate.float_array("w", w)
+    x, w = validate.float_array("x", x), validate.weight("w", w)
     layer, shape = checked_layer(x, w, activation, transpose_x, transpose_w, policy, precision, quantize)
     why = f"like the output for x {x.shape} and w {w.shape}"
     operands = {"x": x, "dout": validate.shaped_array("dout", dout, shape, why), "w": w}
@@ -154,6 +155,7 @@ def linear_grad(
         )
 
     names = _checked_wrt(wrt)
+    refuse_gradient({"w": w} if "w" in names else {})
     sums = _checked_accumulators(accumulate, {"w": w.shape, "bias": shape[-1:]})
     like = {"x": x, "w": w} | sums
     dtypes = {"bias": w.dtype} | {name: array.dtype for name, array in like.items()}

@@ -39,7 +39,7 @@ def call_on_matrices(
         operands = {"preactivation" if name == "slope" else name: each for name, each in operands.items()}
     results = call(
         target,
-        {name: operand.reshape(shape(name, (m,))) for name, operand in operands.items()},
+        {name: x if name == "w" else x.reshape(shape(name, (m,))) for name, x in operands.items()},
         {name: (shape(name, (m,)), dtype) for name, dtype in dtypes.items()},
         _ACCUMULATORS,
         m=m,

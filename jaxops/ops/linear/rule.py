@@ -21,7 +21,7 @@ from jaxops.recipe import Recipe
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Linear(Op):
     name = "linear"
-    multiplies = is_saved_as_product = True
+    multiplies = is_saved_as_product = takes_packed = True
     layer: Layer
 
     @property

@@ -61,8 +61,9 @@ def _why_batch_is_slower(stage: GroupedStage, operands: Avals) -> str | None:
 
 
 KERNELS: dict[type[GroupedStage], tuple[Kernel, ...]] = {
-    **dict.fromkeys((RaggedForward, RaggedBackward), (Kernel(_grouped, _why_unsupported),)),
+    **dict.fromkeys((RaggedForward, RaggedBackward), (Kernel(_grouped, _why_unsupported, unpacks_w=True),)),
     **dict.fromkeys(
-        (BatchedForward, BatchedBackward), (Kernel(_grouped, _why_unsupported, _why_batch_is_slower),)
+        (BatchedForward, BatchedBackward),
+        (Kernel(_grouped, _why_unsupported, _why_batch_is_slower, unpacks_w=True),),
     ),
 }

@@ -93,7 +93,7 @@ def ragged_dot(
     """
     x, w, sizes = (
         validate.float_array("lhs", lhs),
-        validate.float_array("rhs", rhs),
+        validate.weight("rhs", rhs),
         _integers("group_sizes", group_sizes),
     )
     if x.ndim != 2 or w.ndim != 3 or x.shape[1] != w.shape[1]:
@@ -109,7 +109,7 @@ def ragged_dot(
             f"give out_dtype or preferred_element_type; got {out_dtype!r} and {preferred_element_type!r}"
         )
     offset, chosen = (
-        _checked_offset(group_offset, len(w), len(sizes)),
+        _checked_offset(group_offset, w.shape[0], len(sizes)),
         preferred_element_type if out_dtype is None else out_dtype,
     )
     name = "preferred_element_type" if out_dtype is None else "out_dtype"
@@ -121,6 +121,6 @@ def ragged_dot(
         out_dtype_is_explicit=chosen is not None,
     )
     out = apply(
-        current_settings(implementation), op, {"x": x, "w": w, **bounds(sizes, rows, len(w), offset)}
+        current_settings(implementation), op, {"x": x, "w": w, **bounds(sizes, rows, w.shape[0], offset)}
     )["out"]
     return out if out_sharding is None else resharded(out, out_sharding)

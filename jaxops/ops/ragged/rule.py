@@ -25,7 +25,7 @@ from jaxops.ops.ragged.stages import (
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RaggedDot(Op):
     name = "ragged_dot"
-    multiplies = takes_activations = True
+    multiplies = takes_activations = takes_packed = True
     stages: ClassVar[tuple[type[GroupedStage], ...]] = RaggedForward, RaggedBackward
     layer: Layer
     starts_at_0: bool = True

@@ -21,7 +21,7 @@ from jaxops.ops.ragged.stages import BatchedBackward, BatchedForward
 
 def _call_of(eqn: Equation, *stages: type[Stage]) -> KernelCall | None:
     call = eqn.params["call"] if eqn.primitive is kernel_p else None
-    return call if call and isinstance(call.stage, stages) and not call.maps else None
+    return call if call and isinstance(call.stage, stages) and not (call.maps or call.packings) else None
 
 
 def _inlined(is_accelerated: bool, jaxpr: Any, *inputs: Any) -> list[Any]:

@@ -38,7 +38,7 @@ class Tiled(Op):
     """
 
     name = "tiled"
-    reads_exactly = spreads_rows = True
+    reads_exactly = spreads_rows = takes_packed = True
     out_dtype_is_explicit: bool = True
     work: Rowwise
 

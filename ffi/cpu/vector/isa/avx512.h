@@ -42,6 +42,10 @@ JAXOPS_INLINE F32 LoadQuads(const float* p, Index step) {
 JAXOPS_INLINE F32 ZipLow(F32 a, F32 b) { return _mm512_unpacklo_ps(a, b); }
 JAXOPS_INLINE F32 ZipHigh(F32 a, F32 b) { return _mm512_unpackhi_ps(a, b); }
 
+JAXOPS_INLINE F32 LookUp(const float* table, U32 places) {
+  return _mm512_permutexvar_ps((__m512i)places, _mm512_loadu_ps(table));
+}
+
 struct Levels {
   static constexpr Index kPerWord = 2;
   static constexpr bool kUnsignedRight = false;

@@ -11,6 +11,7 @@
 //   RotateLeft(x, bits)
 //   LoadQuads(p, step)            four floats from each of p, p + step, ...
 //   ZipLow, ZipHigh               interleave two registers, within each four lanes
+//   LookUp(table, places)         from 16 floats
 //   Levels                        how it multiplies int8, as levels.h describes
 //
 // The vector code calls no inline function from outside that namespace (see types.h).

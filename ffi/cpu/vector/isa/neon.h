@@ -27,6 +27,11 @@ JAXOPS_INLINE F32 LoadQuads(const float* p, Index) { return vld1q_f32(p); }
 JAXOPS_INLINE F32 ZipLow(F32 a, F32 b) { return vzip1q_f32(a, b); }
 JAXOPS_INLINE F32 ZipHigh(F32 a, F32 b) { return vzip2q_f32(a, b); }
 
+JAXOPS_INLINE F32 LookUp(const float* table, U32 places) {
+  const uint8x16_t bytes = (uint8x16_t)(places * 0x04040404 + 0x03020100);
+  return (F32)vqtbl4q_u8(vld1q_u8_x4(reinterpret_cast<const std::uint8_t*>(table)), bytes);
+}
+
 // Two products of levels fit an int16, since no level is -128.
 struct Levels {
   static constexpr Index kPerWord = 4;

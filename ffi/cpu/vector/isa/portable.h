@@ -78,6 +78,12 @@ JAXOPS_INLINE F32 Zip(F32 a, F32 b, int first) {
 JAXOPS_INLINE F32 ZipLow(F32 a, F32 b) { return Zip(a, b, 0); }
 JAXOPS_INLINE F32 ZipHigh(F32 a, F32 b) { return Zip(a, b, 2); }
 
+JAXOPS_INLINE F32 LookUp(const float* table, U32 places) {
+  F32 x{};
+  JAXOPS_UNROLL for (int i = 0; i < kLanes; ++i) x[i] = table[places[i]];
+  return x;
+}
+
 struct Levels {
   static constexpr Index kPerWord = 2;
   static constexpr bool kUnsignedRight = false;

@@ -1,8 +1,9 @@
-"""One `dot_general` as a `linear`, for a matmul that autocast quantises but doesn't fuse."""
+"""One `dot_general` as a `linear`, for a matmul that isn't fused but has an operand in 8 bits or fewer."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,37 +12,42 @@ from jax import Array, lax
 from jaxops.base.settings import Settings
 from jaxops.dispatch import apply
 from jaxops.dispatch.sharding import placed_like
-from jaxops.ir.jaxprs import Equation
 from jaxops.ops.linear.arguments import make_layer
 from jaxops.ops.linear.rule import Linear
 from jaxops.recipe import Recipe
 
 
+def matrix_order(shape: Sequence[int], summed: Sequence[int]) -> tuple[list[int], tuple[int, int]]:
+    """How a weight is transposed, and then reshaped, for `as_linear`."""
+    features = [axis for axis in range(len(shape)) if axis not in summed]
+    first, second = (sorted(summed), features) if 0 in summed else (features, sorted(summed))
+    return [*first, *second], (
+        math.prod(shape[axis] for axis in first),
+        math.prod(shape[axis] for axis in second),
+    )
+
+
 def as_linear(
     settings: Settings,
-    product: Equation,
-    operands: Sequence[Array],
+    summed: Sequence[Sequence[int]],
+    x: Array,
+    matrix: Any,
     side: int,
-    recipe: Recipe,
+    out: Any,
     compute: np.dtype,
-    out_dtype: np.dtype,
+    recipe: Recipe | None = None,
+    precision: Any = lax.Precision.DEFAULT,
 ) -> Array:
-    """`side` is that of the weight. It has no batch axes."""
-    summed = product.params["dimension_numbers"][0]
-    x, w, depth = operands[1 - side], operands[side], summed[side]
-    x = jnp.moveaxis(x, summed[1 - side], range(-len(depth), 0))
-    rows, features = x.shape[: x.ndim - len(depth)], [axis for axis in range(w.ndim) if axis not in depth]
-    transpose_w = 0 not in depth
-    layer = make_layer(compute, lax.Precision.DEFAULT, transpose_w=transpose_w, recipe=recipe)
-    op = Linear(layer=dataclasses.replace(layer, may_round=out_dtype.itemsize == 2), out_dtype=out_dtype)
-    k, n = (math.prod(w.shape[axis] for axis in axes) for axes in (depth, features))
-    matrix = (
-        w.transpose(*features, *depth).reshape(n, k)
-        if transpose_w
-        else w.transpose(*depth, *features).reshape(k, n)
+    """It has no batch axes. `side` is that of the weight, and `out` the result's type."""
+    depth = [axis for _, axis in sorted(zip(summed[side], summed[1 - side], strict=True))]
+    x = jnp.moveaxis(x, depth, range(-len(depth), 0))
+    count = x.ndim - len(depth)
+    rows, widths = x.shape[:count], out.shape[count:] if side else out.shape[: out.ndim - count]
+    layer = make_layer(compute, precision, transpose_w=0 not in summed[side], recipe=recipe)
+    op = Linear(
+        layer=dataclasses.replace(layer, may_round=out.dtype == compute and compute.itemsize == 2),
+        out_dtype=out.dtype,
     )
-    arrays = {"x": x.reshape(*rows, k), "w": matrix}
-    out = apply(settings, op, arrays)["out"].reshape(*rows, *(w.shape[axis] for axis in features))
-    if side == 0:
-        out = jnp.moveaxis(out, range(len(rows)), range(-len(rows), 0))
-    return placed_like(out, product.outvars[0].aval)
+    operands = {"x": x.reshape(*rows, math.prod(x.shape[count:])), "w": matrix}
+    result = apply(settings, op, operands)["out"].reshape(*rows, *widths)
+    return placed_like(result if side else jnp.moveaxis(result, range(count), range(-count, 0)), out)
