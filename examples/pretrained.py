@@ -115,7 +115,7 @@ def load_config(folder: Path) -> llama.Config:
                 raise ValueError(f"{name} must be {wanted}; got {value!r}")
         settings.setdefault("num_key_value_heads", settings["num_attention_heads"])
         settings.setdefault("head_dim", settings["hidden_size"] // settings["num_attention_heads"])
-        return llama.Config(*(settings[name] for name in kinds), _rope_scaling(rope))  # type: ignore[call-arg, arg-type]
+        return llama.Config(*(settings[name] for name in kinds), _rope_scaling(rope))  # type: ignore[call-arg]
 
 
 def tokenize(folder: Path, config: llama.Config, text: str) -> np.ndarray:
@@ -159,7 +159,11 @@ def load_params(
             return stored.get_tensor(name)
 
     twins = "lm_head.weight", "model.embed_tokens.weight"
-    if config.tie_word_embeddings and files.keys() >= set(twins) and np.array_equal(*map(read, twins)):
+    if (
+        config.tie_word_embeddings
+        and files.keys() >= set(twins)
+        and np.array_equal(read(twins[0]), read(twins[1]))
+    ):
         del files[twins[0]]
 
     def load(path: Any, like: jax.ShapeDtypeStruct) -> Any:

@@ -111,6 +111,7 @@ def quantize_weights(params: Params, format: str, *, where: Any = None) -> Param
         {'b': Array([1.], dtype=float32), 'w': QuantizedArray(nf4, float32[256, 512])}
     """
     format = validate.one_of("format", format, FORMATS)
+    structure: Any
     entries, structure = jax.tree.flatten_with_path(params, lambda node: is_packed(node) or is_variable(node))
     weights = {path_name(keys): list(filter(_is_weight, jax.tree.leaves(node))) for keys, node in entries}
     shapes = {leaf.shape for leaves in weights.values() for leaf in leaves}
@@ -134,8 +135,8 @@ def dequantize_weights(packed: Params) -> Params:
     Example:
         >>> import jax.numpy as jnp, jaxops
         >>> packed = jaxops.quantize_weights(jnp.array([0.0, 0.5, -2.0]), "nf4", where=True)
-        >>> jaxops.dequantize_weights(packed).round(2)
-        Array([ 0.  ,  0.49, -2.  ], dtype=float32)
+        >>> jaxops.dequantize_weights(packed)
+        Array([ 0.       ,  0.4922246, -2.       ], dtype=float32)
     """
 
     def converted(keys: Sequence[Any], leaf: Any) -> Any:

@@ -20,7 +20,8 @@ void TestOne(const Kernels& kernels, unsigned seed, Index m, Index k, Index n) {
   // The second matrix of the stack.
   std::vector<double> w(k * n);
   for (Index i = 0; i < k * n; ++i) {
-    const Index row = i / cols, col = i % cols, byte = bytes[(height + (has_table ? row / 2 : row)) * cols + col];
+    const Index row = i / cols, col = i % cols,
+                byte = bytes[(height + (has_table ? row / 2 : row)) * cols + col];
     const double unit = has_table ? table[byte >> row % 2 * 4 & 15] : static_cast<std::int8_t>(byte);
     w[i] = Rounded(Rounded(unit * scales[(blocks + row / block) * cols + col], DType::kF32), dtype);
   }
@@ -32,8 +33,10 @@ void TestOne(const Kernels& kernels, unsigned seed, Index m, Index k, Index n) {
       exact[1][at] += dout[row * n + c] * w[transpose_w ? c * k + j : i];
     }
   }
-  const PackedStack stack({bytes.data(), scales.floats.data(), has_table ? table.floats.data() : nullptr, cols, block}, rows);
-  const Linear linear{m, k, n, x.in(), {}, transpose_x, transpose_w, dtype, Activation::kIdentity, &stack, rows};
+  const PackedStack stack(
+      {bytes.data(), scales.floats.data(), has_table ? table.floats.data() : nullptr, cols, block}, rows);
+  const Linear linear{m,      k,   n, x.in(), {}, transpose_x, transpose_w, dtype, Activation::kIdentity,
+                      &stack, rows};
   CheckAtAnyThreadCount(kernels, "packed " + std::to_string(seed), exact, [&](const Context& context) {
     std::vector<Array> results{{m * n, dtype}, {m * k, dtype}};
     LinearForward(context, linear, {}, results[0].out(), {});

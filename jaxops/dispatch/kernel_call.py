@@ -59,7 +59,7 @@ class KernelCall:
 
     def _operands(self, arrays: Arrays, choice: Choice | None, platform: str | None) -> Arrays:
         is_native = choice is not None and (choice.implementation, platform) == ("ffi", "cpu")
-        return as_read_by(choice and choice.kernel, folded(arrays, self.packings), is_native)
+        return as_read_by(choice.kernel if choice else None, folded(arrays, self.packings), is_native)
 
     def choose(self, avals: Sequence[Any], site: Site) -> Choice:
         example = self.example(avals)

@@ -57,7 +57,7 @@ def with_partial_blocks(operands: Mapping[str, Any]) -> list[str]:
 
 def fit_for_mesh(
     mesh: Any, mapped: AxisLabels, labels: AxisLabels, operands: Mapping[str, Any]
-) -> tuple[Arrays, AxisLabels]:
+) -> tuple[dict[str, Any], AxisLabels]:
     """On an Explicit mesh: with blocks that are cut to fit the shards, or else labels that keep them whole.
 
     `mapped` is `labels` with the axes of any maps.
@@ -71,7 +71,7 @@ def fit_for_mesh(
     whole = [name for name, x in cut.items() if x is None]
     return {name: cut.get(name) or x for name, x in operands.items()}, with_packed_labels(
         labels, operands, whole
-    )  # type: ignore[misc]
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Whole steps, compiled for H100s. Every figure is the compiler's or an estimate, so nothing is timed."""
 
+import dataclasses
 import re
 
 import jax
@@ -9,7 +10,7 @@ from jax import lax
 from jax.sharding import AxisType
 
 import jaxops
-from bench import attention
+from bench import attention, frozen
 from bench.h100 import card, measure, roofline
 from bench.h100.models import EXPERT, MODELS, OURS, PLAIN, Model
 from bench.zoo import post_training
@@ -179,3 +180,13 @@ def test_a_weight_is_gathered_once_and_in_16_bits(kind):
         text = jax.jit(step).trace(w, x).lower(lowering_platforms=("cuda",)).compile(card.OPTIONS).as_text()
     gathers = (cost.sent for each, cost in roofline.Program(text).costs() if "all-gather" in each.opcode)
     assert sum(gathers) == 2 * w.size
+
+
+@pytest.mark.accelerator
+def test_nf4_weights_are_unpacked_one_at_a_time():
+    pytest.importorskip("jax_plugins.xla_cuda13")
+    config = dataclasses.replace(frozen.LLAMA_3_8B, vocab_size=32000, num_hidden_layers=4)
+    wide, small = (
+        frozen.mebibytes(frozen.compiled(config, 256, False, each, True)) for each in ("bfloat16", "nf4")
+    )
+    assert sum(small) < sum(wide) / 2 and small[1] < wide[1] + 300

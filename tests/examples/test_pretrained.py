@@ -10,6 +10,7 @@ import pytest
 
 import jaxops
 from jaxops.ops.specs.float64 import f64
+from tests.frozen.support import NF4
 from tests.support import example
 
 pytestmark = pytest.mark.pretrained
@@ -113,3 +114,26 @@ def test_int8_keeps_the_loss_and_the_gradient(smollm2):
     expected = jax_run(smollm2, lambda loss: loss)
     assert (errors("int8", in_8_bits("int8"), expected)[:2] <= [0.005, 0.15]).all()
     assert (errors("fp8", in_8_bits("fp8"), expected)[:2] <= [0.03, 0.5]).all()
+
+
+def in_nf4(name, tensor):
+    """As QLoRA has it: blocks of 64 along each layer's inputs."""
+    if tensor.ndim == 1 or ".layers." not in name:
+        return jnp.asarray(tensor, jnp.float32)
+    blocks = f64(tensor).T.reshape(-1, 64)
+    peaks = np.abs(blocks).max(1, keepdims=True)
+    nearest = NF4[np.searchsorted((NF4[1:] + NF4[:-1]) / 2, blocks / peaks)]
+    return jnp.asarray((nearest * peaks).reshape(tensor.T.shape).T, jnp.float32)
+
+
+def test_int8_weights_keep_the_loss_and_nf4_costs_what_qloras_does(smollm2):
+    llama, pretrained = example("llama"), example("pretrained")
+    config = pretrained.load_config(smollm2)
+    tokens = pretrained.tokenize(smollm2, config, TEXT)[None]
+    loss = jax.jit(jaxops.autocast(functools.partial(llama.loss, config), "c=bf16", fuse=True))
+    loaders = [functools.partial(example("finetune").frozen_weight, each) for each in (None, "int8", "nf4")]
+    wide, int8, nf4, qlora = (
+        float(loss(pretrained.load_params(smollm2, config, each), tokens)) for each in (*loaders, in_nf4)
+    )
+    print(f"\nint8 {int8 / wide - 1:+.2%}, nf4 {nf4 / wide - 1:+.2%}")
+    assert (int8, nf4) == pytest.approx((wide, qlora), rel=0.005)

@@ -21,7 +21,8 @@ inline std::optional<PackedStack> ReadPacked(const Call& call, Shape shape, DTyp
   const DType dtype = call.DTypeAttribute("w_dtype");
   codes.round_to = dtype == compute ? DType::kF32 : dtype;
   height = CeilDiv(rows, codes.table ? 2 : 1);
-  codes.bytes = codes.table ? call.Nibbles("w", shape) : reinterpret_cast<const std::uint8_t*>(call.Levels("w", shape));
+  codes.bytes =
+      codes.table ? call.Nibbles("w", shape) : reinterpret_cast<const std::uint8_t*>(call.Levels("w", shape));
   height = CeilDiv(rows, codes.block);
   codes.scales = call.Float32Operand("w_scales", shape);
   return PackedStack(codes, rows);

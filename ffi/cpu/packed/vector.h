@@ -28,7 +28,8 @@ void UnpackWith(const Codes from, const Block block, float* to, Index stride) {
       Floats units;
       JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) {
         const I32 wide = LoadBytes(codes + i * kLanes);
-        units.part[i] = has_table ? LookUp(from.table, (U32)wide >> shift & 15) : __builtin_convertvector(wide, F32);
+        units.part[i] =
+            has_table ? LookUp(from.table, (U32)wide >> shift & 15) : __builtin_convertvector(wide, F32);
       }
       Store(to + col, Round(units * factors, from.round_to));
     };

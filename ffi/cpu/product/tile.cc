@@ -163,7 +163,9 @@ class Multiplier {
     const Source made{{stage}, stride, source.round_to, Activation::kIdentity, {}};
     for (Index row = 0; row < block.rows; row += step) {
       const Index rows = std::min(step, block.rows - row);
-      source.maker->Make(kernels_, {source.origin_row + block.row + row, source.origin_col + block.col, rows, block.cols}, stage, stride);
+      source.maker->Make(
+          kernels_, {source.origin_row + block.row + row, source.origin_col + block.col, rows, block.cols},
+          stage, stride);
       (transposed ? pack.transposed : pack.plain)(made, {0, 0, rows, block.cols}, to, sums);
       to.data += transposed ? to.group_step : step / per_word * to.row_step;
     }

@@ -44,8 +44,8 @@ constexpr std::size_t TileScratchBytes(Index rows, Index cols, bool several_bloc
   return sizeof(float) * ((kBlockDepth + kMaxTileRows + 1) * kBlockCols + tall * (1 + kLeftStride) + running);
 }
 
-// It allocates only for a Maker. `scratch` is aligned to 64 bytes. The epilogue may multiply another tile, in other
-// scratch. An empty contraction gives zeros.
+// It allocates only for a Maker. `scratch` is aligned to 64 bytes. The epilogue may multiply another tile, in
+// other scratch. An empty contraction gives zeros.
 void MultiplyTile(const Kernels& kernels, const Tile& tile, void* scratch, const TileEpilogue& epilogue);
 
 // Sets the tile's block of a float32 matrix, or `adds` to it. The sums go there straight from the registers.

@@ -39,6 +39,7 @@ extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA),
                                  &kDropout,
                                  &kGated,
                                  &kNorm,
-                                 &kPacked, &kQuantize};
+                                 &kPacked,
+                                 &kQuantize};
 
 }  // namespace jaxops::JAXOPS_ISA

@@ -14,7 +14,7 @@ from jaxops.fusion.patterns.linear.alone import matrix_order
 from jaxops.ir import jaxprs
 from jaxops.ir.jaxprs import Equation, is_castable
 
-View = Callable[[Equation, QuantizedArray, Sequence[Array]], list[QuantizedArray] | None]
+ViewRule = Callable[[Equation, QuantizedArray, Sequence[Array]], list[QuantizedArray] | None]
 
 
 def block_axis(packed: QuantizedArray) -> int:
@@ -144,7 +144,7 @@ def _gathered_from_devices(eqn: Equation, packed: QuantizedArray, _: Any) -> Any
     return _alike(eqn, packed, ())
 
 
-_VIEWS: dict[str, View] = {
+_VIEWS: dict[str, ViewRule] = {
     **dict.fromkeys(("copy", "name", "stop_gradient"), _same),
     **dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze"), _reshaped),
     **dict.fromkeys(("reshard", "sharding_constraint"), _placed),

@@ -60,7 +60,8 @@ JAXOPS_INLINE F32 ZipHigh(F32 a, F32 b) { return _mm256_unpackhi_ps(a, b); }
 
 JAXOPS_INLINE F32 LookUp(const float* table, U32 places) {
   return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)places),
-                          _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), (__m256i)places), (F32)(places << 28));
+                          _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), (__m256i)places),
+                          (F32)(places << 28));
 }
 
 // vpmaddubsw would take four levels, but it saturates.
