@@ -36,7 +36,7 @@ include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 find_package(Threads REQUIRED)
 
 # Each op family's folder has a handlers.cc, for XLA. Its other sources need no XLA.
-set(families arithmetic attention cross_entropy dropout gated linear norm packed quantize)
+set(families arithmetic attention conv cross_entropy dropout gated group_norm linear norm packed quantize)
 list(TRANSFORM families REPLACE "^(.+)$" "cpu/\\1/handlers.cc" OUTPUT_VARIABLE handlers)
 list(TRANSFORM families REPLACE "^(.+)$" "cpu/\\1/*.cc" OUTPUT_VARIABLE patterns)
 file(GLOB drivers CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} cpu/*.cc cpu/product/*.cc ${patterns})

@@ -56,6 +56,27 @@ struct Strip {
 
 using MultiplyFunction = void (*)(const Strip& strip);
 
+// Words of a row of the left operand, `step` apart.
+struct Run {
+  Index offset, count;
+};
+
+// Like a Strip of any height, but its left operand lies where it is, as windows do in an image. Row r is the
+// runs from lefts[r]. Both `lefts` and `out` go on to a multiple of kMaxTileRows rows.
+struct Gathered {
+  Index rows, cols;
+  const float* const* lefts;
+  const Run* runs;
+  Index run_count, step;
+  const float* right;
+  Index right_step, group_step;  // As in Packed.
+  float* out;
+  Index stride;
+  bool adds;
+};
+
+using GatherFunction = void (*)(const Gathered& product);
+
 // One way to multiply. Each packed word holds `per_word` neighbours along the depth, and a Strip's depth
 // counts words. SelectMicrokernel chooses among them.
 struct Microkernel {
@@ -65,6 +86,7 @@ struct Microkernel {
   // take sums, which are of the unrounded values.
   Packers of_rows, of_columns;
   MultiplyFunction multiply;
+  GatherFunction gather;  // Null for int8.
   // If its sums are int32: turns a block of them into floats, times the scales of their rows and columns.
   void (*scale)(float* sums, Index stride, Block block, const float* of_rows,
                 const float* of_columns) = nullptr;
@@ -78,6 +100,8 @@ struct Kernels {
   const Microkernel* floats;
   const Microkernel* pairs;   // Null, unless the CPU multiplies pairs of bfloat16 as fast as floats.
   const Microkernel* levels;  // For int8 from -127 to 127, stored with the depth last.
+  // For depthwise layers, on floats: each column has its own left operand, which is that many words on.
+  GatherFunction gather_by_column;
   // Finishes a block from float32 sums.
   void (*write_back)(const float* sums, Index stride, Block block, const Sink& to);
 
@@ -87,6 +111,7 @@ struct Kernels {
   const struct CrossEntropyKernels* cross_entropy;
   const struct DropoutKernels* dropout;
   const struct GatedKernels* gated;
+  const struct GroupNormKernels* group_norm;
   const struct NormKernels* norm;
   const struct PackedKernels* packed;
   const struct QuantizeKernels* quantize;

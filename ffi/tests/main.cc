@@ -77,6 +77,7 @@ int main(int argc, char** argv) {
     test::TestAttention(*kernels);
     test::TestCrossEntropy(*kernels);
     test::TestGroups(*kernels);
+    test::TestConvolutions(*kernels);
     test::TestLevels(*kernels);
     test::TestPacked(*kernels);
     if (kernels->pairs) test::TestPairs(*kernels);
@@ -84,6 +85,7 @@ int main(int argc, char** argv) {
     test::TestVectorCode(*kernels);
     test::TestElementwise(*kernels);
     test::TestLinear(*kernels);
+    test::TestGroupNorms(*kernels);
     test::TestNorms(*kernels);
     test::TestScheduling(*kernels);
   }

@@ -22,8 +22,10 @@ void Check(bool passed, const std::string& what);
 void WithThreads(const Kernels& kernels, Index threads, const std::function<void(const Context&)>& body);
 
 void TestAttention(const Kernels& kernels);
+void TestConvolutions(const Kernels& kernels);
 void TestCrossEntropy(const Kernels& kernels);
 void TestElementwise(const Kernels& kernels);
+void TestGroupNorms(const Kernels& kernels);
 void TestGroups(const Kernels& kernels);
 void TestLevels(const Kernels& kernels);
 void TestLinear(const Kernels& kernels);

@@ -10,7 +10,7 @@ namespace packed {
 inline constexpr Index kRowsAhead = 8;
 
 // GCC widens a register well only if it doubles it.
-JAXOPS_INLINE I32 LoadBytes(const std::uint8_t* from) {
+JAXOPS_INLINE I32 LoadCodes(const std::uint8_t* from) {
   typedef std::int8_t Bytes __attribute__((vector_size(kLanes)));
   typedef std::int16_t Shorts __attribute__((vector_size(2 * kLanes)));
   Bytes bytes;
@@ -27,7 +27,7 @@ void UnpackWith(const Codes from, const Block block, float* to, Index stride) {
     const auto unpack = [&](Index col, const std::uint8_t* codes, const Floats& factors) JAXOPS_LAMBDA {
       Floats units;
       JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) {
-        const I32 wide = LoadBytes(codes + i * kLanes);
+        const I32 wide = LoadCodes(codes + i * kLanes);
         units.part[i] =
             has_table ? LookUp(from.table, (U32)wide >> shift & 15) : __builtin_convertvector(wide, F32);
       }

@@ -4,9 +4,11 @@
 #include "cpu/cross_entropy/vector.h"
 #include "cpu/dropout/vector.h"
 #include "cpu/gated/vector.h"
+#include "cpu/group_norm/vector.h"
 #include "cpu/norm/vector.h"
 #include "cpu/packed/vector.h"
 #include "cpu/quantize/vector.h"
+#include "cpu/vector/gather.h"
 #include "cpu/vector/levels.h"
 #include "cpu/vector/multiply.h"
 #include "cpu/vector/pack.h"
@@ -21,8 +23,14 @@ namespace jaxops::JAXOPS_ISA {
 constexpr bool kWidensTiles = kTileRows == 12;
 
 constexpr Packers kPackers = {Pack, PackTransposed<Pack>};
-constexpr Microkernel kFloats = {
-    kTileRows, kTileCols, 1, DType::kF32, kPackers, kPackers, Multiply<FloatArithmetic, kWidensTiles>};
+constexpr Microkernel kFloats = {kTileRows,
+                                 kTileCols,
+                                 1,
+                                 DType::kF32,
+                                 kPackers,
+                                 kPackers,
+                                 Multiply<FloatArithmetic, kWidensTiles>,
+                                 Gather<FloatArithmetic>};
 constexpr Microkernel kLevels = MicrokernelFor<Levels>();
 
 extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA),
@@ -32,12 +40,14 @@ extern const Kernels kKernels = {JAXOPS_NAME(JAXOPS_ISA),
                                  &kFloats,
                                  nullptr,
                                  &kLevels,
+                                 Gather<FloatArithmetic, true>,
                                  WriteBack,
                                  &kArithmetic,
                                  &kAttention,
                                  &kCrossEntropy,
                                  &kDropout,
                                  &kGated,
+                                 &kGroupNorm,
                                  &kNorm,
                                  &kPacked,
                                  &kQuantize};

@@ -98,6 +98,7 @@ constexpr Microkernel MicrokernelFor() {
           {},
           {PackLevels<Way, false>, PackTransposed<PackLevels<Way, true>, 1, Way::kPerWord>},
           Multiply<LevelArithmetic<Way>, kTileRows == 12>,
+          nullptr,
           ScaleSums};
 }
 

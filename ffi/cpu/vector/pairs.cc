@@ -3,7 +3,7 @@
 //   PairNeighbours(a, b)                a and then b, rounded: each pair is two neighbouring lanes
 //   PairLanes(a, b)                     each lane of a with the same lane of b, rounded
 //   AddPairProducts(pair, pairs, sum)   adds the dot product of *pair with each of `pairs`
-#include "cpu/vector/multiply.h"
+#include "cpu/vector/gather.h"
 #include "cpu/vector/pack.h"
 
 namespace jaxops::JAXOPS_ISA {
@@ -67,6 +67,7 @@ extern const Microkernel kPairs = {kTileRows,
                                    DType::kBF16,
                                    {PairRows, PackTransposed<PairRows, 2, 1>},
                                    {PairColumns, PackTransposed<PairColumns, 1, 2>},
-                                   Multiply<PairArithmetic, false>};
+                                   Multiply<PairArithmetic, false>,
+                                   Gather<PairArithmetic>};
 
 }  // namespace jaxops::JAXOPS_ISA

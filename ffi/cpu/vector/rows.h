@@ -50,6 +50,38 @@ __attribute__((noinline)) inline F32 LoadPadded(Input from, Index at, Index coun
   return LoadRegister(Input{padded, from.dtype}, 0);
 }
 
+#if defined(JAXOPS_HAS_MASKS)
+JAXOPS_INLINE Floats Load(Input from, Index at, Partial lanes) {
+  const char* const first = static_cast<const char*>(from.data) + at * ItemSize(from.dtype);
+  Floats x;
+  if (from.dtype == DType::kF32) {
+    JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) x.part[i] =
+        LoadBytes(first + 64 * i, 4 * lanes.count - 64 * i);
+    return x;
+  }
+  const __m512i halves = (__m512i)LoadBytes(first, 2 * lanes.count);
+  JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) {
+    const __m256i part = i ? _mm512_extracti64x4_epi64(halves, 1) : _mm512_castsi512_si256(halves);
+    x.part[i] =
+        from.dtype == DType::kF16 ? _mm512_cvtph_ps(part) : (F32)((U32)_mm512_cvtepu16_epi32(part) << 16);
+  }
+  return x;
+}
+
+JAXOPS_INLINE void Store(Output to, Index at, Partial lanes, const Floats& x) {
+  char* const first = static_cast<char*>(to.data) + at * ItemSize(to.dtype);
+  JAXOPS_UNROLL for (int i = 0; i < kParts; ++i) {
+    if (to.dtype == DType::kF32) {
+      StoreBytes(first + 64 * i, 4 * lanes.count - 64 * i, x.part[i]);
+    } else {
+      const __m256i part = to.dtype == DType::kF16
+                               ? _mm512_cvtps_ph(x.part[i], _MM_FROUND_TO_NEAREST_INT)
+                               : _mm512_cvtepi32_epi16((__m512i)(RoundToBF16<U32>(x.part[i]) >> 16));
+      StoreBytes(first + 32 * i, Least(2 * lanes.count - 32 * i, 32), (F32)_mm512_castsi256_si512(part));
+    }
+  }
+}
+#else
 // Lanes out of bounds read as zero. Whole registers are loaded directly, since a load from a fresh copy
 // stalls.
 __attribute__((noinline)) inline Floats Load(Input from, Index at, Partial lanes) {
@@ -69,6 +101,7 @@ __attribute__((noinline)) inline void Store(Output to, Index at, Partial lanes, 
   const Index size = ItemSize(to.dtype);
   __builtin_memcpy(static_cast<char*>(to.data) + at * size, stored, lanes.count * size);
 }
+#endif
 
 // Calls body(offset, lanes) for each Floats in a row of `count` elements.
 template <typename Body>

@@ -33,6 +33,18 @@ JAXOPS_INLINE void StoreHighHalves(Half* p, U32 a, U32 b) {
   _mm256_storeu_si256((__m256i*)(p + kLanes), _mm512_cvtepi32_epi16((__m512i)(b >> 16)));
 }
 
+#define JAXOPS_HAS_MASKS
+// The first bytes of a register's worth, and zeros after them. Nothing beyond them is touched.
+JAXOPS_INLINE __mmask64 FirstBytes(Index count) {
+  return count >= 64 ? ~0ull : count > 0 ? (1ull << count) - 1 : 0;
+}
+JAXOPS_INLINE F32 LoadBytes(const char* p, Index count) {
+  return (F32)_mm512_maskz_loadu_epi8(FirstBytes(count), p);
+}
+JAXOPS_INLINE void StoreBytes(char* p, Index count, F32 x) {
+  _mm512_mask_storeu_epi8(p, FirstBytes(count), (__m512i)x);
+}
+
 JAXOPS_INLINE F32 LoadQuads(const float* p, Index step) {
   __m512 x = _mm512_castps128_ps512(_mm_loadu_ps(p));
   x = _mm512_insertf32x4(x, _mm_loadu_ps(p + step), 1);
