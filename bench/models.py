@@ -123,14 +123,14 @@ def vit_model(layers: int, batch: int, side: int) -> Model:
     return Model(name, functools.partial(vit.loss, static), params, images, torch_loss=_in_torch("vit"))
 
 
-def resnet_model(batch: int, side: int) -> Model:
-    from bench.zoo import resnet
+def convnet_model(name: str, batch: int, side: int) -> Model:
+    from bench.zoo import convnets
 
-    images = _images((batch, side, side, 3), resnet.CLASSES)
-    variables = jax.jit(resnet.ResNet().init)(jax.random.key(0), images[0])
-    loss = functools.partial(resnet.loss, variables["batch_stats"])
+    net = getattr(convnets, name.lower().replace("-", ""))
+    images = _images((batch, side, side, 3), convnets.CLASSES)
+    loss, params = convnets.init(net, images)
     return Model(
-        f"ResNet-14, {batch} images", loss, variables["params"], images, torch_loss=_in_torch("resnet")
+        f"{name}, {batch}x{side}x{side}", loss, params, images, torch_loss=_in_torch("convnets", net)
     )
 
 
@@ -154,6 +154,9 @@ MODELS: dict[str, Callable[[], Model]] = {
     "short-context": functools.partial(llama_model, 10, 8, 256),
     "gpt2": functools.partial(gpt2_model, 12, 1, 1024),
     "vit": functools.partial(vit_model, 12, 16, 224),
-    "resnet": functools.partial(resnet_model, 64, 32),
+    "resnet": functools.partial(convnet_model, "ResNet-14", 64, 32),
+    "resnet50": functools.partial(convnet_model, "ResNet-50", 8, 224),
+    "mobilenet": functools.partial(convnet_model, "MobileNet", 16, 224),
+    "unet": functools.partial(convnet_model, "UNet", 4, 64),
     "experts": functools.partial(experts_model, 2048, 32, 576, 384),
 }

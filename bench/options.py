@@ -13,7 +13,17 @@ from jaxops.base.settings import IMPLEMENTATIONS
 
 _DTYPES = ["bfloat16", "float16", "float32"]
 _USUAL_PARTS = ["ops", "demo", "mlps", "optimizer"]
-_STEPS = ["long-context", "short-context", "gpt2", "vit", "resnet", "experts"]
+_STEPS = [
+    "long-context",
+    "short-context",
+    "gpt2",
+    "vit",
+    "experts",
+    "resnet",
+    "resnet50",
+    "mobilenet",
+    "unet",
+]
 _PARTS = [*_USUAL_PARTS, "smollm2", *_STEPS, "steps"]
 
 
@@ -44,7 +54,7 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
         nargs="+",
         type=str.lower,
         choices=_PARTS,
-        help="default: the first four, or ops if any are chosen; steps stands for the five models before it",
+        help="default: the first four, or ops if any are chosen; steps stands for the models after smollm2",
     )
     add("--ops", nargs="+", type=str.lower, choices=ops, metavar="OP", help=", ".join(ops))
     add(

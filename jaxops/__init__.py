@@ -14,9 +14,11 @@ from jaxops.diagnose import diagnose
 from jaxops.explain import explain
 from jaxops.ops.arithmetic import add, concatenate, divide, multiply, stochastic_round, subtract
 from jaxops.ops.attention import dot_product_attention
+from jaxops.ops.conv import conv_general_dilated
 from jaxops.ops.cross_entropy import linear_cross_entropy
 from jaxops.ops.dropout import dropout, dropout_mask
 from jaxops.ops.gated import gated, gated_mlp, geglu, glu, swiglu
+from jaxops.ops.group_norm import batch_norm, group_norm
 from jaxops.ops.linear import LinearGrads, linear, linear_grad
 from jaxops.ops.norm import layer_norm, rms_norm
 from jaxops.ops.ragged import ragged_dot
@@ -37,11 +39,13 @@ __all__ = [
     "add",
     "all_finite",
     "autocast",
+    "batch_norm",
     "cast_to_full",
     "cast_to_half",
     "checkpoint_policies",
     "concatenate",
     "config",
+    "conv_general_dilated",
     "dequantize_weights",
     "diagnose",
     "divide",
@@ -55,6 +59,7 @@ __all__ = [
     "geglu",
     "get_policy",
     "glu",
+    "group_norm",
     "half_dtype",
     "layer_norm",
     "linear",

@@ -187,7 +187,7 @@ def autocast(  # type: ignore[misc]
             rules = dataclasses.replace(
                 unfused,
                 fusion=current_settings(None) if fuse else None,
-                recipe_settings=current_settings(None) if recipe else None,
+                settings=current_settings(None),
                 is_in_loop=compat.is_inside_scan(),
                 has_packed=has_packed(fn, args, kwargs),
             )

@@ -90,12 +90,18 @@ def _product(rules: Rules, eqn: Equation, values: Sequence[Value], dtype: np.dty
         if dtype == FLOAT32:
             return unchanged(eqn, values)
         operands = [as_operand(rules, *each) for each in zip(values, plan.origins, strict=True)]
-        return [Value(half_product(eqn, operands, dtype, product_out_dtype(rules, eqn, dtype)))]
+        return [
+            Value(
+                half_product(
+                    eqn, operands, dtype, product_out_dtype(rules, eqn, dtype), settings=rules.settings
+                )
+            )
+        ]
 
 
 def in_8_bits(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Value]:
     """For an equation that the recipe takes."""
-    assert rules.recipe and rules.recipe_settings
+    assert rules.recipe and rules.settings
     if eqn.primitive is op_p:
         call = eqn.params["call"]
         call = dataclasses.replace(call, op=call.op.with_recipe(rules.recipe))
@@ -113,11 +119,7 @@ def in_8_bits(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Valu
         eqn.outvars[0].aval.update(dtype=out_dtype),
     )
     return [
-        Value(
-            as_linear(
-                rules.recipe_settings, summed, operands[1 - side], matrix, side, out, compute, rules.recipe
-            )
-        )
+        Value(as_linear(rules.settings, summed, operands[1 - side], matrix, side, out, compute, rules.recipe))
     ]
 
 

@@ -20,7 +20,9 @@ from jaxops.amp import lists
 from jaxops.backends.devices import default_platform
 from jaxops.base import compat
 from jaxops.base.dtypes import FLOAT32
-from jaxops.dispatch.sharding import shares_rounded_copy
+from jaxops.base.settings import Settings
+from jaxops.dispatch.sharding import explicit_mesh, shares_rounded_copy
+from jaxops.fusion.patterns.conv.alone import on_our_kernels
 from jaxops.ir import jaxprs
 
 _GPUS = ("cuda", "rocm")
@@ -33,16 +35,34 @@ class Matmul:
     half: np.dtype
     out_dtype: np.dtype
     is_kernel_gradient: bool = False  # Of a convolution.
+    # For a convolution on our kernels.
+    settings: Settings | None = None
+    # For its gradient, which takes the cotangent first: the place and the type of that operand.
+    gradient_of: tuple[int, Any] | None = None
 
     def __repr__(self) -> str:
         return f"{self.primitive.name} in {self.half}"
 
     def uncast(self, *operands: Array, result: Any = None) -> Array:
+        if self.gradient_of:
+            return dataclasses.replace(self, gradient_of=None).uncast_gradient(*self.gradient_of, *operands)
         return self.primitive.bind(
             *operands, **dict(self.params), precision=None, preferred_element_type=result
         )
 
+    def uncast_gradient(self, index: int, aval: Any, cotangent: Array, *known: Array) -> Array:
+        def linear(operand: Array) -> Array:
+            return self.uncast(*known[:index], operand, *known[index:])
+
+        return jax.linear_transpose(linear, _widened(aval))(cotangent)[0]
+
     def evaluate(self, a: Array, b: Array, *sizes: Array, platform: str | None = None) -> Array:
+        if self.settings:
+            index, aval = self.gradient_of or (2, a)
+            name = ("dx", "dw", "out")[index]
+            return on_our_kernels(
+                self.settings, dict(self.params), name, aval.shape, a, b, self.half, self.out_dtype
+            )
         a, b = (lax.convert_element_type(operand, self.half) for operand in (a, b))
         if platform == "cpu" and self.primitive is lax.dot_general_p:
             return compat.cpu_dot_to_float32(a, b, **dict(self.params)).astype(self.out_dtype)
@@ -71,12 +91,20 @@ def half_product(
     half: np.dtype,
     out_dtype: np.dtype,
     is_kernel_gradient: bool = False,
+    settings: Settings | None = None,
 ) -> Array:
     """Runs the product `eqn` on operands rounded to `half`, summing in float32."""
     params = tuple(
         item for item in eqn.params.items() if item[0] not in ("precision", "preferred_element_type")
     )
-    return jaxops_product(Matmul(eqn.primitive, params, half, out_dtype, is_kernel_gradient), *operands)
+    # Kernels take local shards, and on an Explicit mesh only an op with a rule of its own gets those.
+    is_ours = (
+        eqn.primitive is lax.conv_general_dilated_p and not is_kernel_gradient and not explicit_mesh(operands)
+    )
+    product = Matmul(
+        eqn.primitive, params, half, out_dtype, is_kernel_gradient, settings if is_ours else None
+    )
+    return jaxops_product(product, *operands)
 
 
 def _widened(aval: Any) -> Any:
@@ -87,22 +115,18 @@ def _widened(aval: Any) -> Any:
     )
 
 
-def _like_float32(
-    function: Callable[..., Array],
-    operands: Sequence[Array],
-    half: np.dtype,
-    out_dtype: np.dtype,
-    is_kernel_gradient: bool,
-) -> Array:
-    """Runs what `function` does in float32, which is products and moves, with the products in `half`."""
+def _like_float32(function: Callable[..., Array], operands: Sequence[Array], like: Matmul) -> Array:
+    """Runs what `function` does in float32, which is products and moves, with the products in 16 bits."""
 
     def step(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
         if eqn.primitive.name in lists.PRODUCTS:
-            return [half_product(eqn, inputs, half, out_dtype, is_kernel_gradient)]
+            return [
+                half_product(eqn, inputs, like.half, like.out_dtype, like.is_kernel_gradient, like.settings)
+            ]
         return jaxprs.bind(eqn, inputs)
 
     jaxpr = jax.make_jaxpr(function)(*(_widened(jax.typeof(operand)) for operand in operands))
-    return jaxprs.evaluate(jaxpr, operands, step)[0].astype(out_dtype)
+    return jaxprs.evaluate(jaxpr, operands, step)[0].astype(like.out_dtype)
 
 
 def _jvp(
@@ -120,14 +144,11 @@ def _jvp(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def jaxops_product_gradient(product: Matmul, index: int, aval: Any, cotangent: Array, *known: Array) -> Array:
-    def transposed(cotangent: Array, *known: Array) -> Array:
-        def linear(operand: Array) -> Array:
-            return product.uncast(*known[:index], operand, *known[index:])
-
-        return jax.linear_transpose(linear, _widened(aval))(cotangent)[0]
-
     is_kernel = product.primitive is lax.conv_general_dilated_p and index == 1
-    return _like_float32(transposed, [cotangent, *known], product.half, aval.dtype, is_kernel)
+    like = dataclasses.replace(product, out_dtype=aval.dtype, is_kernel_gradient=is_kernel)
+    if product.settings and not product.gradient_of:
+        return jaxops_product(dataclasses.replace(like, gradient_of=(index, aval)), cotangent, *known)
+    return _like_float32(functools.partial(product.uncast_gradient, index, aval), [cotangent, *known], like)
 
 
 def _transpose(cotangent: Any, *operands: Any, product: Matmul, jaxpr: Any) -> list[Any]:
@@ -146,13 +167,7 @@ def _batch(
 ) -> Any:
     if all(axis is None for axis in axes):
         return product_p.bind(*operands, product=product, jaxpr=jaxpr), None
-    return _like_float32(
-        jax.vmap(product.uncast, tuple(axes)),
-        operands,
-        product.half,
-        product.out_dtype,
-        product.is_kernel_gradient,
-    ), 0
+    return _like_float32(jax.vmap(product.uncast, tuple(axes)), operands, product), 0
 
 
 def _lowering(platform: str | None) -> Any:

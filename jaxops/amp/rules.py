@@ -32,8 +32,8 @@ class Rules:
     # The settings of the ops that fusion makes, if it is on.
     fusion: Settings | None = None
     recipe: Recipe | None = None
-    # The settings of the ops that the recipe makes.
-    recipe_settings: Settings | None = None
+    # Those of the kernels that stand in for unfused products.
+    settings: Settings | None = None
     # In a backward pass, products keep their float32 sums, which may be a float32 weight's gradient.
     backward: bool = False
     # Whether a `grad` inside autocast made the call around, if fusion or a recipe is on.

@@ -28,8 +28,7 @@ from jaxops.ir.walk import Visit, contains, walk
 _KINDS = {
     "dot_product_attention": "attention",
     "linear_cross_entropy": "losses",
-    "rms_norm": "norms",
-    "layer_norm": "norms",
+    **dict.fromkeys(("rms_norm", "layer_norm", "batch_norm", "group_norm"), "norms"),
 }
 
 

@@ -34,7 +34,7 @@ def _jits_around(graph: Graph, eqn: Equation) -> list[NestedCall]:
 
 def _has_product(eqn: Equation) -> bool:
     def is_product(eqn: Equation) -> bool:
-        return eqn.primitive.name == "dot_general"
+        return eqn.primitive.name in ("conv_general_dilated", "dot_general")
 
     return is_product(eqn) or bool(
         call_kind(eqn) and any(contains(body, is_product) for body in inner_jaxprs(eqn))

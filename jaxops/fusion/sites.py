@@ -12,6 +12,7 @@ from jaxops.ir.roots import ROOTS, root_at
 from jaxops.ir.softmax.finding import Purpose, softmax_at
 
 PRODUCTS = ("conv_general_dilated", "dot_general", "ragged_dot_general")
+_OF_PRODUCTS = {"ragged_dot_general": "ragged_dot", "conv_general_dilated": "conv_general_dilated"}
 _OF_PURPOSES = {
     Purpose.ATTENTION: ("attention", "dot_product_attention"),
     Purpose.LOSS: ("losses", "linear_cross_entropy"),
@@ -41,7 +42,7 @@ def is_of_experts(product: Equation) -> bool:
 def site_at(graph: Graph, eqn: Equation) -> Occurrence | None:
     name = eqn.primitive.name
     if name in PRODUCTS or (name == "reduce_sum" and graph.written(eqn).primitive.name in PRODUCTS):
-        return Occurrence("matmuls", "ragged_dot" if name == "ragged_dot_general" else "linear", (eqn,))
+        return Occurrence("matmuls", _OF_PRODUCTS.get(name, "linear"), (eqn,))
     if name == "reduce_sum" and (softmax := graph.analysis(softmax_at, eqn)):
         return Occurrence(*_OF_PURPOSES[softmax.purpose], (eqn, softmax.exp))
     if name in ROOTS and (root := graph.analysis(root_at, eqn)):

@@ -17,6 +17,7 @@ from jaxops.ir.jaxprs import Equation, Var, is_castable
 # They say how to keep a value, so a fused op must put them back.
 ANNOTATIONS = ("name", "reshard", "sharding_constraint")
 _PASS_THEIR_LIKE = ("convert_element_type", "copy", "name", "reshard", "slice")
+_SUMS_OVER_NAMES = ("psum", "psum_invariant")
 _NEUTRAL = {"mul": 1, "div": 1, "max": -math.inf}
 
 
@@ -71,6 +72,10 @@ def _keeps_shards(product: Equation) -> bool:
     )
 
 
+def _sum(axes: tuple[int, ...], x: Array) -> list[Array]:
+    return [lax.reduce_sum(x, axes)]
+
+
 def _exp2(x: Array) -> list[Array]:
     return [lax.exp(x * math.log(2))]
 
@@ -119,6 +124,9 @@ def _plainer(eqn: Equation, constants: Constants) -> tuple[Any, ...] | None:
     name, params, shape, out = eqn.primitive.name, eqn.params, eqn.invars[0].aval.shape, eqn.outvars[0].aval
     if name == "exp2":  # In 16 bits, the logarithm of 2 would be rounded.
         return (_exp2,) if out.dtype == np.float32 else None
+    if name in _SUMS_OVER_NAMES:  # Under `vmap`, its axes have become the array's own.
+        is_plain = len(eqn.invars) == 1 and all(isinstance(axis, int) for axis in params["axes"])
+        return (_sum, tuple(params["axes"])) if is_plain else None
     if name == "dot_general":
         summed, batch = numbers = params["dimension_numbers"]
         pairs_vectors = all(var.aval.ndim == len(summed[0]) + len(batch[0]) for var in eqn.invars)
@@ -148,7 +156,15 @@ def _traced(spelling: Any, avals: tuple[Any, ...], context: Any) -> Any:
 
 def plainer_spelling(eqn: Equation, constants: Constants) -> Any | None:
     """A jaxpr of multiplications, sums, exponentials and static slices that gives the equation's results."""
-    if eqn.primitive.name not in ("dot_general", "dynamic_slice", "exp2", "gather", "split", "unstack"):
+    if eqn.primitive.name not in (
+        "dot_general",
+        "dynamic_slice",
+        "exp2",
+        "gather",
+        "split",
+        "unstack",
+        *_SUMS_OVER_NAMES,
+    ):
         return None
     spec = eqn.outvars[0].aval.sharding.spec if is_castable(eqn.outvars[0].aval) else None
     if spec is None or spec.reduced or spec.unreduced or not (spelling := _plainer(eqn, constants)):

@@ -8,6 +8,8 @@ import numpy as np
 from jax import lax
 
 from jaxops.backends.stage import Avals
+from jaxops.base.dtypes import FLOAT16
+from jaxops.ops.activations import SAVE_THEIR_SLOPE
 from jaxops.recipe import Formats, Recipe
 
 # What the backward of an activation can start from. Each has the output's shape.
@@ -45,6 +47,13 @@ class Layer:
         if isinstance(self.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
             return True
         return isinstance(self.precision, tuple) and lax.Precision.HIGHEST in self.precision
+
+    def source_of_slope(self, out_dtype: np.dtype, has_preactivation: bool = False) -> str:
+        """The result that the backward of its activation starts from."""
+        # ReLU's output has the pre-activation's sign, unless float16 loses small values of a wider range.
+        if self.activation == "relu" and (out_dtype != FLOAT16 or self.compute_dtype == FLOAT16):
+            return "out"
+        return "slope" if self.activation in SAVE_THEIR_SLOPE and not has_preactivation else "preactivation"
 
     def batch_axis(self, name: str) -> int | None:
         if name in ("x", "dx"):

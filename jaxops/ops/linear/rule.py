@@ -9,7 +9,7 @@ from typing import Any
 from jax import Array, lax
 
 from jaxops.backends.stage import Arrays, Avals
-from jaxops.base.dtypes import FLOAT16, common_dtype, working_dtype
+from jaxops.base.dtypes import common_dtype, working_dtype
 from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
 from jaxops.ops import activations
 from jaxops.ops.linear.layer import Layer, layer_labels, matrix_sizes
@@ -36,17 +36,9 @@ class Linear(Op):
         dtypes = tuple((name, self.out_dtype if name == "out" else saved_dtype) for name in results)
         return forward_stage(self.layer, dtypes)
 
-    def _kept_result(self) -> str:
-        """The one that gives the activation's slope."""
-        layer = self.layer
-        # ReLU's output has the pre-activation's sign, unless float16 loses small values of a wider range.
-        if layer.activation == "relu" and (self.out_dtype != FLOAT16 or layer.compute_dtype == FLOAT16):
-            return "out"
-        saves_slope = layer.activation in activations.SAVE_THEIR_SLOPE and "preactivation" not in self.results
-        return "slope" if saves_slope else "preactivation"
-
     def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
-        kept = [self._kept_result()] if perturbed and self.layer.activation else []
+        source = self.layer.source_of_slope(self.out_dtype, "preactivation" in self.results)
+        kept = [source] if perturbed and self.layer.activation else []
         results = run(self._stage(tuple(dict.fromkeys([*self.results, *kept]))), operands)
         saved = saved_input(run, self.layer, operands["x"]) if "w" in perturbed else {}
         saved |= {"w": operands["w"]} if "x" in perturbed else {}

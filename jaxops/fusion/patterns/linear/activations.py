@@ -147,6 +147,10 @@ class Activations(_ElementwiseReader):
     def ending_at(self, var: Var) -> Sequence[Activation]:
         return () if isinstance(var, Literal) else self._by_result.get(var, ())
 
+    def starting_at(self, z: Var) -> list[Activation]:
+        """The outermost first."""
+        return list(self._applied_to(z))[::-1] if is_castable(z.aval) else []
+
     def product_of(self, factors: Sequence[Var]) -> Activation | None:
         """If the program never multiplies just these. Its steps only make the factors."""
         numbers = list(map(self._graph.number, factors))

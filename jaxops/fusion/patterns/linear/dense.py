@@ -1,7 +1,8 @@
 """Recognises dense products, and follows each through moves, widening and its bias."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 from jax import Array, lax
@@ -70,11 +71,13 @@ class Projection:
         return layout.with_dims((features, self.depth) if self.transpose_w else (self.depth, features))
 
 
-@dataclasses.dataclass(frozen=True)
-class Dense:
-    matmul: Projection
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Biased:
+    """A matmul or a convolution, and what follows it up to its bias."""
+
     steps: tuple[Equation, ...]  # The product first.
     layout: Layout  # Of its result.
+    rows: Axes  # Those that a bias doesn't have.
     bias: Term | None = None
 
     @property
@@ -84,6 +87,14 @@ class Dense:
     @property
     def is_widened(self) -> bool:
         return any(map(is_widening, self.steps))
+
+
+AnyLayer = TypeVar("AnyLayer", bound=Biased)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Dense(Biased):
+    matmul: Projection
 
     def parameters(self, suffix: str = "") -> dict[str, Var]:
         return {f"w{suffix}": self.matmul.w.var} | ({f"bias{suffix}": self.bias.var} if self.bias else {})
@@ -106,21 +117,18 @@ class Dense:
 
 
 def why_unsupported(product: Equation) -> str | None:
-    name = product.primitive.name
-    if name != "dot_general":
-        return f"there is no op for {name} yet, so autocast only casts it"
     if unfit := [var for var in (*product.invars, *product.outvars) if not fits_our_ops(var)]:
         return why_unfit(unfit[0])
-    if product.params["dimension_numbers"][1][0]:
+    if product.primitive is lax.dot_general_p and product.params["dimension_numbers"][1][0]:
         return "a matmul with batch axes is fused only in attention, or as one batch of matrices"
     if isinstance(precision := product.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return f"its precision names the algorithm {precision}"
     return None
 
 
-def _extended(graph: Graph, dense: Dense, eqn: Equation) -> Dense | None:
+def _extended(graph: Graph, dense: AnyLayer, eqn: Equation) -> AnyLayer | None:
     """`dense`, followed by `eqn`."""
-    var, layout, rows = dense.steps[-1].outvars[0], dense.layout, Layout(dense.matmul.row_dims).axes
+    var, layout, rows = dense.steps[-1].outvars[0], dense.layout, dense.rows
     dense = dataclasses.replace(dense, steps=(*dense.steps, eqn))
     if is_widening(eqn):
         return dense
@@ -149,7 +157,9 @@ def _readings(graph: Graph, product: Equation) -> list[Dense]:
         *layouts, out = across(product, 1 - side, Layout.of(product.invars[1 - side], "x"), "w")
         x, w = (Term(graph, product.invars[place], layouts[place]) for place in (1 - side, side))  # type: ignore[arg-type]
         if out and (matmul := Projection.of(product, x, w, side)):
-            found.append(Dense(matmul, (product,), out))
+            found.append(
+                Dense(matmul=matmul, steps=(product,), layout=out, rows=Layout(matmul.row_dims).axes)
+            )
 
     def awkwardness(dense: Dense) -> tuple[int, bool]:
         while (
@@ -165,17 +175,31 @@ def _readings(graph: Graph, product: Equation) -> list[Dense]:
     return sorted(found, key=awkwardness) if len(found) > 1 else found
 
 
-def layers_at(graph: Graph, var: Var, reach: int = _MOST_STEPS, may_add: bool = True) -> Iterator[Dense]:
-    """The ways to read the variable as a dense layer, the plainest first."""
+def followed_to(
+    graph: Graph,
+    var: Var,
+    primitive: str,
+    readings: Callable[[Graph, Equation], list[AnyLayer]],
+    reach: int = _MOST_STEPS,
+    may_add: bool = True,
+) -> Iterator[AnyLayer]:
+    """The ways to read the variable as a layer, given the `readings` of a product of that primitive."""
     if not reach or (eqn := graph.maker(var)) is None:
         return
     name = eqn.primitive.name
-    if name == "dot_general":
-        yield from graph.analysis(_readings, eqn)
+    if name == primitive:
+        yield from graph.analysis(readings, eqn)
     elif name in MOVES or is_widening(eqn) or (name == "add" and may_add):
         for source in eqn.invars[: 1 + (name == "add")]:
-            for dense in layers_at(graph, source, reach - 1, may_add and name != "add"):
-                yield from filter(None, [_extended(graph, dense, eqn)])
+            for layer in followed_to(
+                graph, source, primitive, readings, reach - 1, may_add and name != "add"
+            ):
+                yield from filter(None, [_extended(graph, layer, eqn)])
+
+
+def layers_at(graph: Graph, var: Var) -> Iterator[Dense]:
+    """The ways to read the variable as a dense layer, the plainest first."""
+    return followed_to(graph, var, "dot_general", _readings)
 
 
 def is_layer(graph: Graph, var: Var) -> bool:

@@ -17,8 +17,8 @@ from jaxops.fusion.patterns.linear.activations import (
     activated_dtype,
     why_lookalike,
 )
-from jaxops.fusion.patterns.linear.dense import Dense, is_layer, layers_at, why_unsupported
-from jaxops.fusion.sites import PRODUCTS, is_of_experts
+from jaxops.fusion.patterns.linear.dense import Biased, Dense, is_layer, layers_at, why_unsupported
+from jaxops.fusion.sites import is_of_experts
 from jaxops.ir.axes import Layout
 from jaxops.ir.graph import Graph, is_rounding
 from jaxops.ir.jaxprs import Equation, Var, variables
@@ -38,7 +38,7 @@ def layer_of(
     return dataclasses.replace(layer, may_round=rounds_result(autocast, dense.product, dtype))
 
 
-def result_dtype(autocast: Autocast, dense: Dense, bias: str, activation: str | None = None) -> np.dtype:
+def result_dtype(autocast: Autocast, dense: Biased, bias: str, activation: str | None = None) -> np.dtype:
     """`bias` is the operand's name, if the layer has one."""
     if not autocast.casts:
         return dense.steps[-1].outvars[0].aval.dtype
@@ -96,7 +96,7 @@ def _find(graph: Graph, end: Equation) -> Iterator[Match | Miss]:
             yield Miss(step, f"{step.primitive.name} lies between the layer and its {activation.name}")
     if name in ("add", "dot_general"):
         yield from map(_match, _whole_layers(graph, out))
-    if name in PRODUCTS and not is_of_experts(end) and not is_layer(graph, out):
+    if name == "dot_general" and not is_of_experts(end) and not is_layer(graph, out):
         yield Miss(end, why_unsupported(end) or "the op would have to merge a sharded axis with another")
     if (why := why_lookalike(graph, end)) and any(is_layer(graph, var) for var in variables(end.invars)):
         yield Miss(end, why)

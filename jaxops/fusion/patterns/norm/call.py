@@ -18,7 +18,7 @@ from jaxops.ir.terms import Bindings, Term
 from jaxops.ops.norm.rule import Norm
 
 
-def _evaluated(polynomial: Polynomial, order: list[Term], known: Bindings, target: Layout) -> Array:
+def evaluated(polynomial: Polynomial, order: list[Term], known: Bindings, target: Layout) -> Array:
     """The order of the factors is fixed, since every process must build the same program."""
     terms = []
     for key, coefficient in polynomial.terms.items():
@@ -71,11 +71,11 @@ class NormCall:
         arrays = {name: arranged(array, self.x, self.rows) for name, array in operands.items()}
         for name, polynomial in self.parameters.items():
             target = Layout(() if name == "epsilon" else self.rows.dims[-1:])
-            vector = jnp.broadcast_to(_evaluated(polynomial, self.terms, known, target), target.shape)
+            vector = jnp.broadcast_to(evaluated(polynomial, self.terms, known, target), target.shape)
             arrays[name] = vector.astype(FLOAT32) if name == "epsilon" else vector
         results = autocast.apply(self._typed(autocast, arrays), arrays)
         for name, polynomial in self.later.items():
-            other = _evaluated(polynomial, self.terms, known, self.rows).astype(FLOAT32)
+            other = evaluated(polynomial, self.terms, known, self.rows).astype(FLOAT32)
             results["out"] = results["out"] * other if name == "scale" else results["out"] + other
         if self.later and (self.op.out_dtype_is_explicit or not autocast.casts):
             results["out"] = results["out"].astype(self.op.out_dtype)

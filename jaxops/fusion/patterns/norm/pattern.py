@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 from jaxops.base.dtypes import FLOAT32
 from jaxops.fusion.pattern import Match, Miss, Pattern, with_terms
+from jaxops.fusion.patterns.linear.activations import FUNCTIONS
 from jaxops.fusion.patterns.norm.call import NormCall
+from jaxops.fusion.patterns.norm.groups import grouped_matches
 from jaxops.fusion.patterns.norm.polynomials import ONE, ZERO, Polynomial, monomial
 from jaxops.fusion.patterns.norm.reader import MEAN, OWN, RSTD, NormReader, X, inputs_of
 from jaxops.ir.arranging import refined
-from jaxops.ir.axes import VIEWS, Layout, size_of
+from jaxops.ir.axes import VIEWS, Axes, Layout, overlap, size_of
 from jaxops.ir.graph import Graph, UnlikeError, fits_our_ops, is_rounding, is_widening, why_unfit
 from jaxops.ir.jaxprs import Equation, Var
 from jaxops.ir.roots import ROOTS, Root, root_at
@@ -30,16 +32,23 @@ def _affine(reader: NormReader, var: Var) -> dict[str, Polynomial] | None:
     return ({} if scale.is_close(ONE) else {"scale": scale}) | ({"bias": bias} if bias else {})
 
 
-def _rows(reader: NormReader, out: Layout) -> Layout:
-    """The result's or else the input's, with the features last and made one."""
+def _with_features_last(reader: NormReader, out: Layout) -> tuple[Layout, Axes] | None:
+    """The result's layout or else the input's, and its features."""
     for layout in (out, reader.x.layout):
         own, features = refined(layout, Layout((reader.features,))) or (layout, Layout(()))
         last = own.axes[len(own.axes) - len(features.axes) :]
         if last and set(last) == set(features.axes):
-            break
-    else:
-        places = [place for place, dim in enumerate(own.dims) if set(dim) & set(features.axes)]
+            return own, last
+    return None
+
+
+def _rows(reader: NormReader, out: Layout) -> Layout:
+    """With the features made one."""
+    if not (found := _with_features_last(reader, out)):
+        own = reader.x.layout
+        places = [place for place, dim in enumerate(own.dims) if overlap(dim, reader.features)]
         raise UnlikeError(reader.root, f"it normalises the axes {places} of {list(own.shape)}, not the last")
+    own, last = found
     if any(axis.is_sharded for axis in last):
         raise UnlikeError(reader.root, "the axis that it normalises is sharded, and the op would gather it")
     first = next(place for place, dim in enumerate(own.dims) if last[0] in dim)
@@ -116,6 +125,10 @@ def _matches(
     yield match
 
 
+def _is_grouped(reader: NormReader) -> bool:
+    return reader.is_centred and not _with_features_last(reader, reader.x.layout)
+
+
 def _results(graph: Graph, reader: NormReader) -> list[tuple[Var, dict[str, Polynomial], bool]]:
     """The longest first. Only if none has the op's own scale and bias, the shortest of the others."""
     own: list[tuple[Var, dict[str, Polynomial], bool]] = []
@@ -126,7 +139,7 @@ def _results(graph: Graph, reader: NormReader) -> list[tuple[Var, dict[str, Poly
             not (eqn.primitive.name in VIEWS or is_widening(eqn))
             and (affine := _affine(reader, var)) is not None
         ):
-            has_rows = any(
+            has_rows = not _is_grouped(reader) and any(
                 isinstance(s, Term) and s.spans(reader.rows) for each in affine.values() for s in each.symbols
             )
             (others if has_rows else own).append((var, affine, has_rows))
@@ -178,16 +191,23 @@ def _find(kind: type[Norm], graph: Graph, eqn: Equation) -> Iterator[Match | Mis
     for place, result in enumerate(results, 1):
         try:
             # Only the shortest reading is a near miss. What follows a norm needn't be a scale or a bias.
-            for match in _matches(kind, reader, *result):
+            out, affine, _ = result
+            is_grouped = _is_grouped(reader) and not _with_features_last(reader, reader.known[out].layout)
+            for match in (
+                grouped_matches(reader, out, _steps(reader, out), affine)
+                if is_grouped
+                else _matches(kind, reader, *result)
+            ):
                 yield match if place == len(results) else dataclasses.replace(match, is_optional=True)
         except UnlikeError:
             if place == len(results):
                 raise
     if not results:
-        _rows(reader, reader.x.layout)
+        if not _is_grouped(reader):
+            _rows(reader, reader.x.layout)
         yield _why_no_norm(reader, root)
 
 
 PATTERNS = [
-    Pattern(kind.name, functools.partial(_find, kind), primitives=ROOTS) for kind in (LayerNorm, RmsNorm)
+    Pattern(kind.name, functools.partial(_find, kind), FUNCTIONS, ROOTS) for kind in (LayerNorm, RmsNorm)
 ]

@@ -8,7 +8,7 @@ from jax.extend.core import Literal
 
 from jaxops.base.dtypes import FLOAT32
 from jaxops.fusion.patterns.norm.polynomials import ZERO, Polynomial, monomial
-from jaxops.ir.axes import VIEWS, Axes, Layout, after, covered, joined, overlap, size_of
+from jaxops.ir.axes import VIEWS, Axes, Axis, Layout, after, covered, joined, overlap, size_of
 from jaxops.ir.graph import Graph, fits_our_ops, is_float_cast
 from jaxops.ir.jaxprs import Equation, Var, element_count
 from jaxops.ir.roots import Root, exponent_of, numerator_under, sums_behind
@@ -17,6 +17,15 @@ from jaxops.ir.terms import Term
 # x, the means of x and of x² over the features, and 1 / sqrt(variance + epsilon).
 X, MEAN, SQUARES, RSTD = OWN = ("x", "mean", "squares", "rstd")
 _MOST_TERMS = 16
+
+
+class PartialMean(NamedTuple):
+    """MEAN or SQUARES, but for some features that it is still to be averaged over."""
+
+    of: str
+    rest: frozenset[Axis]
+
+
 _VARIANCES = {
     False: Polynomial.single(1, (SQUARES, 1)),
     True: Polynomial.single(1, (SQUARES, 1)) + Polynomial.single(-1, (MEAN, 2)),
@@ -63,13 +72,32 @@ def _squared(term: Term, reach: int = 4) -> Term | None:
     return _squared(varying[0], reach - 1) if passes and reach else None
 
 
+def _whole_sum(graph: Graph, total: Equation) -> tuple[Var, Layout, Axes]:
+    """What it sums, with its axes and the summed ones. A mean of means is one sum."""
+    moves, var = list[Equation](), total.invars[0]
+    while (eqn := graph.maker(var, "reduce_sum", "div", "mul", *VIEWS)) and len(moves) < 8:
+        if eqn.primitive.name == "reduce_sum":
+            summed, whole, features = _whole_sum(graph, eqn)
+            layout: Layout | None = whole.without(eqn.params["axes"]) if summed is eqn.invars[0] else None
+            for move in reversed(moves):
+                layout = layout and (after(move, layout) if move.primitive.name in VIEWS else layout)
+            if layout and not layout.is_broadcast:
+                return summed, whole, features + layout.along(total.params["axes"])
+        if eqn.primitive.name == "reduce_sum" or any(graph.number(each) is None for each in eqn.invars[1:]):
+            break
+        moves.append(eqn)
+        var = eqn.invars[0]
+    layout = Layout.of(total.invars[0])
+    return total.invars[0], layout, layout.along(total.params["axes"])
+
+
 def inputs_of(graph: Graph, root: Root) -> Iterator[tuple[Term, Axes]]:
     """The arrays that it might normalise, the likeliest first, each with its features."""
     for total in root.sums:
-        layout = Layout.of(total.invars[0])
-        if not (base := _squared(Term(graph, total.invars[0], layout))):
+        summed, layout, features = _whole_sum(graph, total)
+        if not (base := _squared(Term(graph, summed, layout))):
             continue
-        size = element_count(total.invars[0])
+        size = element_count(summed)
         earlier = [each for each in base.inputs if element_count(each.source.var) == size]
         is_centred = (
             base.name in ("add", "sub")
@@ -85,7 +113,7 @@ def inputs_of(graph: Graph, root: Root) -> Iterator[tuple[Term, Axes]]:
                 each for each in [term, *term.sources()] if each is term or element_count(each.var) == size
             )
             if not x.layout.is_sliced and x.layout.shape and covered(x.layout.axes) == covered(layout.axes):
-                yield x, layout.along(total.params["axes"])
+                yield x, features
 
 
 class NormReader:
@@ -113,6 +141,11 @@ class NormReader:
 
     def _may_lead_to_a_norm(self, polynomial: Polynomial) -> bool:
         symbols = polynomial.symbols
+        if any(isinstance(each, PartialMean) for each in symbols):
+            return (
+                not any(isinstance(each, Term) or each in (X, SQUARES, RSTD) for each in symbols)
+                and len(polynomial.terms) <= _MOST_TERMS
+            )
         is_small = len(polynomial.terms) <= _MOST_TERMS and all(
             abs(power) <= 2 for key in polynomial.terms for _, power in key
         )
@@ -127,6 +160,22 @@ class NormReader:
         named = Layout((self.features,)).reshaped([layout.shape[place] for place in places])
         dims = dict(zip(places, named.dims, strict=True)) if named else {}
         return layout.with_dims(dims.get(place, dim) for place, dim in enumerate(layout.dims))
+
+    def _filled(self, layout: Layout, polynomial: Polynomial) -> Layout:
+        """A statistic that is repeated for each channel of its group has the axes of x's channels."""
+
+        def filled(dim: Axes) -> Axes:
+            is_mixed = len({axis.origin is None for axis in dim}) == 2 and X not in polynomial.symbols
+            for own in self.x.layout.dims if is_mixed else ():
+                split = Layout((own,)).reshaped([axis.size for axis in dim])
+                if split and all(
+                    (axis,) == digits if axis.origin else not overlap(digits, self.rows)
+                    for axis, digits in zip(dim, split.dims, strict=True)
+                ):
+                    return split.axes
+            return dim
+
+        return layout.with_dims(map(filled, layout.dims))
 
     def _outside(self, var: Var, layout: Layout, divides: bool) -> Polynomial | None:
         term = Term(self.graph, var, layout.of_input(var))
@@ -149,13 +198,15 @@ class NormReader:
         inputs = [None if isinstance(var, Literal) else self.known.get(var) for var in eqn.invars]
         first = next(filter(None, inputs))
         if name in VIEWS:
-            return (layout := after(eqn, first.layout)) and first._replace(layout=layout)
+            return (layout := after(eqn, first.layout)) and first._replace(
+                layout=self._filled(layout, first.polynomial)
+            )
         if is_float_cast(eqn):
             return first
         if name == "reduce_sum":
-            is_over_features = covered(first.layout.along(params["axes"])) == covered(self.features)
-            total = self._summed(first.polynomial) if is_over_features else None
-            return Expression(first.layout.without(params["axes"]), total) if total else None
+            rest = first.layout.without(params["axes"])
+            total = self._summed(first.polynomial, first.layout.along(params["axes"]), rest)
+            return Expression(rest, total) if total else None
         if eqn is self.root:
             return self._rooted(first, exponent_of(self.graph, eqn) or 0)
         if self._numerator and eqn.outvars[0] is self.root.invars[0]:
@@ -177,20 +228,33 @@ class NormReader:
         return Expression(layout, result) if result else None
 
     def _rooted(self, value: Expression, power: float) -> Expression | None:
-        self.radicand = found = Radicand.of(value.polynomial)
+        is_whole = not any(isinstance(each, PartialMean) for each in value.polynomial.symbols)
+        self.radicand = found = Radicand.of(value.polynomial) if is_whole else None
         factor, power = (self._numerator**power, -power) if self._numerator else (1.0, power)
         return found and value._replace(
             polynomial=Polynomial.single(factor * found.factor**power, (RSTD, int(-2 * power)))
         )
 
-    def _summed(self, polynomial: Polynomial) -> Polynomial | None:
-        if polynomial.symbols - {X, MEAN} or not isinstance(count := size_of(self.features), int):
+    def _summed(self, polynomial: Polynomial, axes: Axes, rest: Layout) -> Polynomial | None:
+        """Over all the features, over some, or over those that an earlier sum left."""
+        left = tuple(axis for axis in rest.axes if overlap([axis], self.features))
+        if not isinstance(count := size_of(axes), int):
             return None
-        means = {monomial(): (), monomial((X, 1)): ((MEAN, 1),), monomial((X, 2)): ((SQUARES, 1),)}
-        parts = polynomial.by_powers_of([X])
-        if not parts.keys() <= means.keys():
+        if covered(axes + left) == covered(self.features) and not overlap(left, self.rows):
+            before = {MEAN: monomial((X, 1)), SQUARES: monomial((X, 2))}
+        else:
+            before = {name: monomial((PartialMean(name, covered(axes)), 1)) for name in (MEAN, SQUARES)}
+            if left or not any(isinstance(each, PartialMean) for each in polynomial.symbols):
+                return None
+        means: dict[Any, Any] = {
+            key: ((PartialMean(name, covered(left)) if left else name, 1),) for name, key in before.items()
+        }
+        parts = polynomial.by_powers_of(polynomial.symbols - {MEAN})
+        if not parts.keys() <= {monomial(), *means}:
             return None
-        return sum((rest * Polynomial.single(count, *means[key]) for key, rest in parts.items()), ZERO)
+        return sum(
+            (each * Polynomial.single(count, *means.get(key, ())) for key, each in parts.items()), ZERO
+        )
 
 
 def _arithmetic(name: str, a: Polynomial, b: Polynomial = ZERO) -> Polynomial | None:

@@ -1,0 +1,1 @@
+"""Finds convolutions, with their bias and activation."""

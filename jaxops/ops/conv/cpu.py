@@ -1,0 +1,138 @@
+"""Convolutions on the CPU. The kernels take the channels last, and XLA moves them there."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops.backends.native.call import call, why_not_dtypes
+from jaxops.backends.stage import Arrays, Avals, Kernel, Shape
+from jaxops.ops.conv.geometry import OF_OUTPUT, Geometry
+from jaxops.ops.conv.stages import ConvBackward, ConvForward, ConvStage
+from jaxops.ops.linear.cpu import why_not_precision
+from jaxops.ops.linear.matrices import backward_epilogue
+from jaxops.ops.linear.stages import LinearBackward
+
+_SPATIAL_AXES = 3
+# A task holds at least one window, with the gaps in it, and all of its weights for 64 channels.
+_LARGEST_WINDOW, _DEEPEST_SUM = 2**21, 2**17
+# Each combination of places between the strides is a convolution of its own.
+_MOST_PHASES = 4096
+
+
+def _order(geometry: Geometry, name: str) -> list[int]:
+    """The axes of an array, in the kernels' order."""
+    first, channels, *spatial = geometry.spec(name)
+    return [*spatial, channels, first] if name in ("w", "dw") else [first, *spatial, channels]
+
+
+def _three(sizes: Any, filler: int = 1) -> tuple[Any, ...]:
+    return (filler,) * (_SPATIAL_AXES - len(sizes)) + tuple(sizes)
+
+
+def _native_shape(geometry: Geometry, name: str, shape: Shape) -> Shape:
+    sizes = [shape[axis] for axis in _order(geometry, name)]
+    if name in ("w", "dw"):
+        return *_three(sizes[:-2]), *sizes[-2:]
+    return math.prod(shape[: -geometry.rank]) * sizes[0], *_three(sizes[1:-1]), sizes[-1]
+
+
+def _to_native(geometry: Geometry, name: str, array: Array) -> Array:
+    if name == "bias":
+        return array
+    moved = jnp.moveaxis(array, _order(geometry, name), range(-geometry.rank, 0))
+    return moved.reshape(_native_shape(geometry, name, array.shape))
+
+
+def _from_native(geometry: Geometry, name: str, array: Array, shape: Shape) -> Array:
+    order = _order(geometry, name)
+    return jnp.moveaxis(
+        array.reshape(*shape[: -geometry.rank], *(shape[axis] for axis in order)),
+        range(-geometry.rank, 0),
+        order,
+    )
+
+
+def _call(stage: ConvStage, operands: Arrays, results: dict[str, tuple[Shape, Any]]) -> Arrays:
+    """The operands are in the kernels' layout already. The results are given, and come, in the user's."""
+    geometry = stage.geometry
+    native = {name: (_native_shape(geometry, name, shape), dtype) for name, (shape, dtype) in results.items()}
+    shapes = {name: x.shape for name, x in operands.items()} | {
+        name: shape for name, (shape, _) in native.items()
+    }
+    x, w, out = (shapes.get(name) or shapes[f"d{name}"] for name in ("x", "w", "out"))
+    lows = [low for low, _ in geometry.padding]
+    numbers = (
+        _three(geometry.window_strides),
+        _three(lows, 0),
+        _three(geometry.rhs_dilation),
+        _three(geometry.lhs_dilation),
+    )
+    found = call(
+        f"jaxops_{stage.name}",
+        operands,
+        native,
+        windows=np.array([x[1:-1], out[1:-1], w[:-2], *numbers], np.int64).T.ravel(),
+        batch=x[0],
+        groups=geometry.feature_group_count,
+        inputs=w[-2],
+        outputs=w[-1] // geometry.feature_group_count,
+        compute_dtype=stage.compute_dtype.name,
+        activation=stage.layer.activation or "identity",
+    )
+    return {name: _from_native(geometry, name, found[name], shape) for name, (shape, _) in results.items()}
+
+
+def _forward(stage: ConvForward, operands: Arrays) -> Arrays:
+    shape = stage.geometry.output_shape(operands)
+    native = {name: _to_native(stage.geometry, name, x) for name, x in operands.items()}
+    return _call(stage, native, {name: (shape, dtype) for name, dtype in stage.result_dtypes})
+
+
+def _backward(stage: ConvBackward, operands: Arrays) -> Arrays:
+    geometry = stage.geometry
+    native = {name: _to_native(geometry, name, x) for name, x in operands.items()}
+    of_output = {name: native.pop(name) for name in OF_OUTPUT if name in native}
+    dz, results = backward_epilogue(
+        LinearBackward(layer=stage.layer, result_dtypes=stage.result_dtypes), of_output
+    )
+    wanted = {
+        name: (geometry.gradient_shape(name, operands), dtype)
+        for name, dtype in stage.result_dtypes
+        if name != "dbias"
+    }
+    return results | (_call(stage, native | {"dout": dz}, wanted) if wanted else {})
+
+
+def _why_unsupported(stage: ConvStage, operands: Avals) -> str | None:
+    geometry = stage.geometry
+    if not 1 <= len(geometry.image) <= _SPATIAL_AXES:
+        return f"the CPU kernels take one to three spatial axes; got {len(geometry.image)}"
+    if geometry.batch_group_count > 1:
+        return "the CPU kernels have no batch groups"
+    shapes = {name: operand.shape for name, operand in operands.items()}
+    shapes |= {
+        name: geometry.gradient_shape(name, operands) for name in ("dx", "dw") if name in stage.results
+    }
+    shapes |= {"out": geometry.output_shape(operands)} if "out" in stage.results else {}
+    if any(0 in shape for shape in shapes.values()):
+        return "one of its arrays is empty"
+    if (w := shapes.get("w", shapes.get("dw"))) is not None:
+        outputs, inputs = (w[axis] for axis in geometry.spec("w")[:2])
+        channels = max(inputs, outputs // geometry.feature_group_count if "dx" in shapes else 0, 16)
+        span = math.prod(
+            (size - 1) * step + 1 for size, step in zip(geometry.kernel, geometry.rhs_dilation, strict=True)
+        )
+        if span * channels > _LARGEST_WINDOW or math.prod(geometry.kernel) * channels > _DEEPEST_SUM:
+            return "one window is too large for the CPU kernels to hold"
+    if max(map(math.prod, (geometry.window_strides, geometry.lhs_dilation))) > _MOST_PHASES:
+        return f"its strides or its input's dilations multiply to more than {_MOST_PHASES}"
+    return why_not_precision(stage.layer) or why_not_dtypes(stage, operands)
+
+
+KERNELS: dict[type[ConvStage], tuple[Kernel, ...]] = {
+    ConvForward: (Kernel(_forward, _why_unsupported),),
+    ConvBackward: (Kernel(_backward, _why_unsupported),),
+}
