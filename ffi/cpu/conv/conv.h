@@ -21,4 +21,8 @@ void ConvForward(const Context& context, const Conv& conv, Input x, Input w, con
 void ConvInputGradient(const Context& context, const Conv& conv, Input dz, Input w, Output dx);
 void ConvKernelGradient(const Context& context, const Conv& conv, Input x, Input dz, Output dw);
 
+// As in JAX, the first of equal maxima gets a window's gradient. The windows have no spacing.
+void MaxPoolGradient(const Context& context, const Windows& windows, Index channels, const float* x,
+                     const float* dout, float* dx);
+
 }  // namespace jaxops

@@ -136,16 +136,24 @@ class Correlation {
       PackWeights(taps, task.group, col, cols, weights);
       for (Index first = 0; first < count; first += kPixelsAtOnce) {
         const Index end = std::min(first + kPixelsAtOnce, count);
+        const Index apart = outputs.places.back().step,
+                    feature = task.group * (by_column_ ? kConvCols : width_) + col;
+        const auto for_each_piece = [&](auto visit) {
+          for (Index at = first, rows; at < end; at += rows) {
+            rows = std::min(end - at, length - at % length);
+            visit(at - first, row_starts[at / length] + at % length * apart, rows);
+          }
+        };
+        for_each_piece([&](Index, Index pixel, Index rows) {
+          const Output to = From(sink_.result, pixel * sink_.stride + feature);
+          FetchPixels({to.data, to.dtype}, rows, apart * sink_.stride, cols);
+        });
         (by_column_ ? kernels_.gather_by_column : micro_.gather)(
             {end - first, cols, &lefts[first], runs.data(), static_cast<Index>(runs.size()), step,
              weights.data, weights.row_step, weights.group_step, sums, kConvCols, false});
-        for (Index at = first, rows; at < end; at += rows) {
-          rows = std::min(end - at, length - at % length);
-          const Index apart = outputs.places.back().step,
-                      pixel = row_starts[at / length] + at % length * apart;
-          Write(sums + (at - first) * kConvCols, pixel, apart,
-                {0, task.group * (by_column_ ? kConvCols : width_) + col, rows, cols});
-        }
+        for_each_piece([&](Index row, Index pixel, Index rows) {
+          Write(sums + row * kConvCols, pixel, apart, {0, feature, rows, cols});
+        });
       }
     }
   }

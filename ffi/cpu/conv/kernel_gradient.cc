@@ -93,12 +93,13 @@ class KernelGradient {
   void RunTask(const Task& task, Index slice, Index slices, Output to) const {
     const Phase& phase = *task.phase;
     const Index stride = PixelStride(task.channels), per_tap = by_column_ ? 1 : task.channels;
-    const Boxes boxes(phase, kMostOutputs, kBoxWords / stride);
+    const Index dz_stride = PixelStride(task.cols);
+    const Boxes boxes(phase, std::min(kMostOutputs, kBoxWords / dz_stride), kBoxWords / stride);
     const Point largest = ReadBy(phase, boxes.extent());
     const Index rows = TapsOf(phase, conv_.windows, largest).size() * per_tap,
                 tall = RoundUp(rows, kMaxTileRows);
     const Index x_words = StagedWords(Volume(largest), stride),
-                dz_words = StagedWords(Volume(boxes.extent()), kConvCols);
+                dz_words = StagedWords(Volume(boxes.extent()), dz_stride);
     const Index sum_words = tall * RoundUp(task.cols, kConvCols);
     const Workspace workspace(x_words + dz_words + sum_words);
     float *const x = workspace.data(), *const dz = x + x_words, *const sums = dz + dz_words;
@@ -119,12 +120,12 @@ class KernelGradient {
       ForEachRow(box.extent, [&](const Point& row) {
         runs.push_back({WindowStart(phase, inputs.extent, row) * stride, box.extent.back()});
       });
+      StageByImages(micro_, OutputsOf(phase, box, dz_, task.col, task.cols), batch_, dz, dz_stride);
       for (Index col = 0; col < task.cols; col += kConvCols) {
         const Index cols = std::min(kConvCols, task.cols - col);
-        StageByImages(micro_, OutputsOf(phase, box, dz_, task.col + col, cols), batch_, dz, cols);
         (by_column_ ? kernels_.gather_by_column : micro_.gather)(
             {rows, cols, lefts.data(), runs.data(), static_cast<Index>(runs.size()),
-             phase.back().stride * stride, dz, cols, micro_.tile_cols, sums + col * tall, kConvCols, true});
+             phase.back().stride * stride, dz + col, dz_stride, micro_.tile_cols, sums + col * tall, kConvCols, true});
       }
     }
 

@@ -81,6 +81,8 @@ void StageByImages(const Microkernel& micro, const Region& region, Index batch, 
     const Index image = pixel / pixels * micro.per_word, images = std::min(micro.per_word, batch - image);
     const Source from = WithStride(From(region.source, image * pixels + pixel % pixels, region.channel),
                                    pixels * region.source.stride);
+    for (Index i = 0; i < images; ++i)
+      FetchPixels(From(from.values, i * from.stride), count, step, region.channels);
     for (Index i = 0; i < (is_one_run ? 1 : count); ++i) {
       const Block block{0, i * step, images, is_one_run ? count * step : region.channels};
       micro.of_rows.plain(from, block, {row + i * stride, 0, micro.tile_cols}, nullptr);

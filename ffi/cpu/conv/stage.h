@@ -31,6 +31,15 @@ Index RowStart(const Region& region, const Point& row);
 inline Index PixelStride(Index words) { return words + (words % 128 == 0 ? 16 : 0); }
 inline Index StagedWords(Index pixels, Index stride) { return RoundUp(pixels * stride + 2 * kConvCols, 16); }
 
+// Starts fetching some channels of pixels that lie `step` apart. The hardware does it only if they touch.
+inline void FetchPixels(Input first, Index pixels, Index step, Index channels) {
+  const Index size = Bytes(first.dtype, 1);
+  for (Index pixel = 0; first.data && step > channels && pixel < pixels; ++pixel) {
+    for (Index byte = 0; byte < channels * size; byte += 64)
+      __builtin_prefetch(static_cast<const char*>(first.data) + pixel * step * size + byte);
+  }
+}
+
 // Each word has neighbouring channels.
 void StageByChannels(const Microkernel& micro, const Region& region, float* to, Index stride);
 

@@ -5,19 +5,21 @@ namespace jaxops {
 namespace {
 
 GroupNorm Read(const Call& call, const Shape& shape) {
-  const Index groups = call.SizeAttribute("groups");
-  if (shape.size() != 3 || !shape[1] || !shape[2] || !groups || shape[2] % groups) {
+  const Index groups = call.SizeAttribute("groups"), examples = call.SizeAttribute("examples"),
+              rows = call.SizeAttribute("rows"), channels = shape.empty() ? 0 : shape.back();
+  if (!rows || !channels || !groups || channels % groups ||
+      call.Reshaped("x", {examples, rows, channels}) != shape) {
     throw std::invalid_argument("x must be [examples, rows, channels], with rows and whole groups; got " +
                                 Describe(shape));
   }
-  return {shape[0],
-          shape[1],
-          shape[2],
+  return {examples,
+          rows,
+          channels,
           groups,
           call.Operand("x", shape),
           call.Operand("residual", shape, kOptional),
-          call.Float32Operand("scale", {shape[2]}, kOptional),
-          call.Float32Operand("bias", {shape[2]}, kOptional),
+          call.Float32Operand("scale", {channels}, kOptional),
+          call.Float32Operand("bias", {channels}, kOptional),
           call.Attribute<float>("epsilon"),
           call.ActivationAttribute()};
 }

@@ -142,6 +142,15 @@ std::uint32_t* Call::ResultWords(std::string_view name, const Shape& shape) cons
   return Exactly<std::uint32_t>(ffi::U32, "uint32", Find(results_, name), name, shape);
 }
 
+Shape Call::Reshaped(std::string_view name, const Shape& shape) const {
+  const ffi::AnyBuffer* found = Find(operands_, name);
+  if (!found) found = Find(results_, name);
+  double count = 1;
+  for (const Index size : shape) count *= static_cast<double>(size);
+  if (!found || static_cast<double>(found->element_count()) != count) return shape;
+  return Dimensions(*found);
+}
+
 Input Call::Operand(std::string_view name, const Shape& shape, bool required) const {
   const Output found = Floats(Find(operands_, name), name, shape, required);
   return {found.data, found.dtype};

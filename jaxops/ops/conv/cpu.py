@@ -32,33 +32,17 @@ def _three(sizes: Any, filler: int = 1) -> tuple[Any, ...]:
     return (filler,) * (_SPATIAL_AXES - len(sizes)) + tuple(sizes)
 
 
-def _native_shape(geometry: Geometry, name: str, shape: Shape) -> Shape:
-    sizes = [shape[axis] for axis in _order(geometry, name)]
-    if name in ("w", "dw"):
-        return *_three(sizes[:-2]), *sizes[-2:]
-    return math.prod(shape[: -geometry.rank]) * sizes[0], *_three(sizes[1:-1]), sizes[-1]
-
-
 def _to_native(geometry: Geometry, name: str, array: Array) -> Array:
-    if name == "bias":
-        return array
-    moved = jnp.moveaxis(array, _order(geometry, name), range(-geometry.rank, 0))
-    return moved.reshape(_native_shape(geometry, name, array.shape))
-
-
-def _from_native(geometry: Geometry, name: str, array: Array, shape: Shape) -> Array:
-    order = _order(geometry, name)
-    return jnp.moveaxis(
-        array.reshape(*shape[: -geometry.rank], *(shape[axis] for axis in order)),
-        range(-geometry.rank, 0),
-        order,
-    )
+    return array if name == "bias" else jnp.moveaxis(array, _order(geometry, name), range(-geometry.rank, 0))
 
 
 def _call(stage: ConvStage, operands: Arrays, results: dict[str, tuple[Shape, Any]]) -> Arrays:
     """The operands are in the kernels' layout already. The results are given, and come, in the user's."""
-    geometry = stage.geometry
-    native = {name: (_native_shape(geometry, name, shape), dtype) for name, (shape, dtype) in results.items()}
+    geometry, rank = stage.geometry, stage.geometry.rank
+    native = {
+        name: ((*shape[:-rank], *(shape[axis] for axis in _order(geometry, name))), dtype)
+        for name, (shape, dtype) in results.items()
+    }
     shapes = {name: x.shape for name, x in operands.items()} | {
         name: shape for name, (shape, _) in native.items()
     }
@@ -74,15 +58,17 @@ def _call(stage: ConvStage, operands: Arrays, results: dict[str, tuple[Shape, An
         f"jaxops_{stage.name}",
         operands,
         native,
-        windows=np.array([x[1:-1], out[1:-1], w[:-2], *numbers], np.int64).T.ravel(),
-        batch=x[0],
+        windows=np.array(
+            [*map(_three, (x[1 - rank : -1], out[1 - rank : -1], w[:-2])), *numbers], np.int64
+        ).T.ravel(),
+        batch=math.prod(x[: 1 - rank]),
         groups=geometry.feature_group_count,
         inputs=w[-2],
         outputs=w[-1] // geometry.feature_group_count,
         compute_dtype=stage.compute_dtype.name,
         activation=stage.layer.activation or "identity",
     )
-    return {name: _from_native(geometry, name, found[name], shape) for name, (shape, _) in results.items()}
+    return {name: jnp.moveaxis(found[name], range(-rank, 0), _order(geometry, name)) for name in results}
 
 
 def _forward(stage: ConvForward, operands: Arrays) -> Arrays:

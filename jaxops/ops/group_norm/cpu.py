@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from jaxops.backends.native.call import call, why_not_dtypes, why_too_small
-from jaxops.backends.stage import Arrays, Avals, Kernel, Shape
+from jaxops.backends.stage import Arrays, Avals, Kernel
 from jaxops.base.dtypes import FLOAT32
 from jaxops.ops.group_norm.stages import STATISTICS, GroupNormBackward, GroupNormForward, GroupNormStage
 from jaxops.ops.norm.stages import PARAMETERS
@@ -17,30 +17,27 @@ def _norm(stage: GroupNormStage, operands: Arrays) -> Arrays:
     norm, (*axes, channels), is_forward = stage.norm, operands["x"].shape, isinstance(stage, GroupNormForward)
     examples, rows = axes[: len(axes) - norm.row_rank], axes[len(axes) - norm.row_rank :]
 
-    def shape(name: str, examples: Shape, rows: Shape) -> Shape:
-        return (
-            (*examples, *rows, channels)
-            if name in _LARGE
-            else (channels,)
-            if name in PARAMETERS
-            else (*examples, norm.groups)
-        )
-
-    flat = (math.prod(examples),), (math.prod(rows),)
+    shapes = dict.fromkeys(_LARGE, operands["x"].shape) | dict.fromkeys(PARAMETERS, (channels,))
+    flat = math.prod(examples), norm.groups
     dtypes = dict.fromkeys(STATISTICS if is_forward else (), FLOAT32) | stage.dtypes
     results = call(
         f"jaxops_group_norm_{'forward' if is_forward else 'backward'}",
         {
-            name: (x if name in _LARGE else x.astype(FLOAT32)).reshape(shape(name, *flat))
+            name: x if name in _LARGE else x.astype(FLOAT32).reshape(shapes.get(name, flat))
             for name, x in operands.items()
         },
-        {name: (shape(name, *flat), dtype if name in _LARGE else FLOAT32) for name, dtype in dtypes.items()},
+        {
+            name: (shapes.get(name, flat), dtype if name in _LARGE else FLOAT32)
+            for name, dtype in dtypes.items()
+        },
+        examples=flat[0],
+        rows=math.prod(rows),
         groups=norm.groups,
         epsilon=np.float32(norm.epsilon),
         activation=norm.activation or "identity",
     )
     return {
-        name: results[name].reshape(shape(name, tuple(examples), tuple(rows))).astype(dtype)
+        name: results[name].reshape(shapes.get(name, (*examples, norm.groups))).astype(dtype)
         for name, dtype in stage.result_dtypes
     }
 
