@@ -133,6 +133,10 @@ class Correlation {
     alignas(64) float sums[kPixelsAtOnce * kConvCols] = {};
     for (Index col = task.first_col; col < task.first_col + task.cols; col += kConvCols) {
       const Index cols = std::min(kConvCols, task.first_col + task.cols - col);
+      // Where a narrow layer's pixels touch, a row of them is written as one.
+      const bool is_flat =
+          cols == sink_.stride && cols % 16 == 0 && outputs.places.back().step == 1 && !sink_.bias.data;
+      const Index sum_stride = is_flat ? cols : kConvCols;
       PackWeights(taps, task.group, col, cols, weights);
       for (Index first = 0; first < count; first += kPixelsAtOnce) {
         const Index end = std::min(first + kPixelsAtOnce, count);
@@ -150,9 +154,10 @@ class Correlation {
         });
         (by_column_ ? kernels_.gather_by_column : micro_.gather)(
             {end - first, cols, &lefts[first], runs.data(), static_cast<Index>(runs.size()), step,
-             weights.data, weights.row_step, weights.group_step, sums, kConvCols, false});
+             weights.data, weights.row_step, weights.group_step, sums, sum_stride, false});
         for_each_piece([&](Index row, Index pixel, Index rows) {
-          Write(sums + row * kConvCols, pixel, apart, {0, feature, rows, cols});
+          Write(sums + row * sum_stride, pixel, is_flat ? rows : apart,
+                is_flat ? Block{0, 0, 1, rows * cols} : Block{0, feature, rows, cols});
         });
       }
     }

@@ -33,7 +33,7 @@ Windows ReadWindows(const Call& call) {
 
 ConvCall Read(const Call& call) {
   const Conv conv{ReadWindows(call), call.SizeAttribute("groups"), call.SizeAttribute("inputs"),
-            call.SizeAttribute("outputs"), call.DTypeAttribute("compute_dtype")};
+                  call.SizeAttribute("outputs"), call.DTypeAttribute("compute_dtype")};
   if (!conv.groups || !conv.inputs || !conv.outputs) throw std::invalid_argument("it must have channels");
   ConvCall read{conv,
                 {},

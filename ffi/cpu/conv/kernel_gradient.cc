@@ -123,9 +123,10 @@ class KernelGradient {
       StageByImages(micro_, OutputsOf(phase, box, dz_, task.col, task.cols), batch_, dz, dz_stride);
       for (Index col = 0; col < task.cols; col += kConvCols) {
         const Index cols = std::min(kConvCols, task.cols - col);
-        (by_column_ ? kernels_.gather_by_column : micro_.gather)(
-            {rows, cols, lefts.data(), runs.data(), static_cast<Index>(runs.size()),
-             phase.back().stride * stride, dz + col, dz_stride, micro_.tile_cols, sums + col * tall, kConvCols, true});
+        (by_column_ ? kernels_.gather_by_column
+                    : micro_.gather)({rows, cols, lefts.data(), runs.data(), static_cast<Index>(runs.size()),
+                                      phase.back().stride * stride, dz + col, dz_stride, micro_.tile_cols,
+                                      sums + col * tall, kConvCols, true});
       }
     }
 

@@ -54,7 +54,8 @@ void MaxPoolGradient(const Context& context, const Windows& windows, Index chann
   const Index threads = UsefulThreads(context, kCostPerTap * static_cast<double>(batch * inputs * channels));
   ParallelFor(context, threads, batch * parts, [&](Index task) {
     const Index image = task / parts, first = task % parts * kChannelsAtOnce,
-                count = std::min(kChannelsAtOnce, channels - first), start = image * inputs * channels + first;
+                count = std::min(kChannelsAtOnce, channels - first),
+                start = image * inputs * channels + first;
     for (Index pixel = 0; pixel < inputs; ++pixel) std::fill_n(dx + start + pixel * channels, count, 0.0f);
     std::vector<Index> pixels;
     Index output = image * outputs;

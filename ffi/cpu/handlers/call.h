@@ -59,7 +59,8 @@ class Call {
   const std::uint8_t* Nibbles(std::string_view name, const Shape& shape) const;
   const std::uint8_t* Booleans(std::string_view name, const Shape& shape) const;
   bool HasResult(std::string_view name) const;
-  // The buffer's shape if it has as many elements, and else `shape`. XLA may copy an array to add an axis of 1.
+  // The buffer's shape if it has as many elements, and else `shape`. XLA may copy an array to add an axis
+  // of 1.
   Shape Reshaped(std::string_view name, const Shape& shape) const;
   Input Operand(std::string_view name, const Shape& shape, bool required = true) const;
   Output Result(std::string_view name, const Shape& shape, bool required = true) const;
