@@ -14,8 +14,8 @@ from jax.sharding import NamedSharding
 from jaxops.base import validate
 from jaxops.base.codes import FORMATS, Packing, encoded, packing_for
 from jaxops.base.dtypes import FLOAT32, FLOATS
-from jaxops.base.nnx_objects import is_variable
-from jaxops.base.packed import QuantizedArray, fitted, guarded, is_packed, sharded_like, unpacked
+from jaxops.base.nnx_objects import is_variable, loaded_nnx
+from jaxops.base.packed import QuantizedArray, fitted_in_turn, guarded, is_packed, sharded_like, unpacked
 from jaxops.base.paths import chosen_paths, path_name
 from jaxops.ir.tracing import is_array
 
@@ -62,9 +62,13 @@ def _placed_like(like: Any, tree: Any) -> Any:
         sharding := getattr(like, "sharding", None), NamedSharding
     ):
         return tree
-    return jax.tree.map(
-        lambda x: x if isinstance(x, jax.core.Tracer) else jax.device_put(x, fitted(sharding, x.shape)), tree
-    )
+
+    def placed(x: Any, own: NamedSharding) -> Any:
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return x.update(sharding=own)
+        return x if isinstance(x, jax.core.Tracer) else jax.device_put(x, own)
+
+    return jax.tree.map(placed, tree, fitted_in_turn(sharding, tree))
 
 
 def _quantized(name: str, format: str, leaf: Any) -> QuantizedArray:
@@ -72,7 +76,7 @@ def _quantized(name: str, format: str, leaf: Any) -> QuantizedArray:
     packing = packing_for(format, leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), axis)
     if isinstance(leaf, jax.ShapeDtypeStruct):
         codes, scales, _ = _encoded_at_once.eval_shape(packing, leaf)
-        return QuantizedArray(codes, scales, packing)
+        return _placed_like(leaf, QuantizedArray(codes, scales, packing))
     codes, scales, is_finite = _encoded_at_once(packing, leaf)
     if isinstance(is_finite, jax.core.Tracer):
         jax.debug.callback(functools.partial(_check_finite, name), is_finite)
@@ -83,6 +87,13 @@ def _quantized(name: str, format: str, leaf: Any) -> QuantizedArray:
 
 def _is_weight(leaf: Any) -> bool:
     return is_array(leaf) and leaf.dtype in FLOATS
+
+
+def _changes_in_training(node: Any) -> bool:
+    nnx = loaded_nnx()
+    return is_variable(node) and isinstance(
+        node, nnx.LoRAParam | nnx.Cache | nnx.BatchStat | nnx.Intermediate
+    )
 
 
 def _name(keys: Sequence[Any]) -> str:
@@ -103,7 +114,8 @@ def quantize_weights(params: Params, format: str, *, where: Any = None) -> Param
         where: Which float arrays to quantise: regular expressions that are searched for in paths such as
             "layers/0/mlp/up", a function of such a path, or a tree of booleans. By default, the matrices
             with both sides at least 256, stacked or not, with the axes of heads counted together. That
-            includes an embedding, and leaves out vectors, routers and adapters.
+            includes an embedding, and leaves out vectors, narrower routers and adapters, and NNX's caches,
+            statistics and `LoRAParam`s. What is quantised already keeps its format.
 
     Example:
         >>> import jax.numpy as jnp, jaxops
@@ -125,7 +137,10 @@ def quantize_weights(params: Params, format: str, *, where: Any = None) -> Param
         return _quantized(_name(keys), format, leaf) if is_chosen else leaf
 
     return structure.unflatten(
-        jax.tree.map(functools.partial(converted, keys), node, is_leaf=is_packed) for keys, node in entries
+        node
+        if chosen is None and _changes_in_training(node)
+        else jax.tree.map(functools.partial(converted, keys), node, is_leaf=is_packed)
+        for keys, node in entries
     )
 
 

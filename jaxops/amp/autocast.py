@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 import numpy as np
 
-from jaxops.amp.eight_bits import with_last_matmul_marked
+from jaxops.amp.eight_bits import with_last_matmuls_marked
 from jaxops.amp.frozen.interpreter import has_packed, run_on_packed
 from jaxops.amp.interpreter import interpret
 from jaxops.amp.nnx_state import Caller, run_keeping_state
@@ -225,7 +225,7 @@ def _run(rules: Rules, patterns: Any, fn: Any, args: Sequence[Any], kwargs: Mapp
         for argument, each in patterns.items():
             jaxpr = with_named_regions(jaxpr, each, argument)
         if rules.recipe:
-            jaxpr = with_last_matmul_marked(jaxpr)
+            jaxpr = with_last_matmuls_marked(jaxpr)
         if rules.rounds_products:
             jaxpr = planned(rules, jaxpr, [ARGUMENT] * len(traced.inputs))
         if rules.casts and (warning := warning_for(rules, jaxpr)):

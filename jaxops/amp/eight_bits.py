@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -17,8 +18,9 @@ from jaxops.base import compat
 from jaxops.dispatch.op_call import op_p
 from jaxops.fusion.accounts import PUT_GRAD_OUTSIDE
 from jaxops.ir import jaxprs
+from jaxops.ir.calls import Call, body_of, inner_jaxprs, is_call
 from jaxops.ir.jaxprs import Equation, is_castable
-from jaxops.ir.walk import rewrite, walk
+from jaxops.ir.walk import contains, rewrite, walk
 from jaxops.recipe import Recipe, least_side
 
 _REASON_SCOPE, _LAST_SCOPE = "jaxops_not_in_8_bits_", "jaxops_last_matmul"
@@ -33,10 +35,11 @@ class Spared(enum.Enum):
     ROUTER = "it is a router"
     NO_LAYER = "it is no dense layer"
     ATTENTION = "it is one of attention's own matmuls"
-    NO_WEIGHT = "neither operand is a weight"
+    NO_WEIGHT = "neither operand is a stored weight"
     HEAD = "it is a head, or a softmax reads its result"
-    SMALL = "it is too small to gain"
+    SMALL = "it is too small to gain, not counting any vmap outside autocast"
     SHARDED = "it would have to merge a sharded axis with another"
+    INNER_AUTOCAST = "an autocast inside has cast it already, so give that one `quantize`"
     TILED = "it runs in blocks"
     OWN_RULE = "it is inside a function with a derivative rule of its own"
     GRAD_INSIDE = PUT_GRAD_OUTSIDE
@@ -68,9 +71,28 @@ def spared_in(scopes: Sequence[str]) -> str:
     return reasons and f"not in 8 bits: {reasons}"
 
 
-def with_last_matmul_marked(jaxpr: Any) -> Any:
+def _last_matmuls(jaxpr: Any, feeding: Sequence[bool], callers: tuple[Equation, ...] = ()) -> Iterator[Any]:
+    """The paths of those whose results reach no other. `feeding` says which of the jaxpr's results do."""
+    body = jaxprs.opened(jaxpr)
+    read = set(jaxprs.variables(itertools.compress(body.outvars, feeding)))
+    for eqn in reversed(body.eqns):
+        feeds = [var in read for var in eqn.outvars]
+        if multiplies(eqn) and not any(feeds):
+            yield *callers, eqn
+        elif is_call(eqn, Call.DIRECT):
+            yield from _last_matmuls(body_of(eqn), feeds, (*callers, eqn))
+        if any(feeds) or _has_matmul(eqn):
+            read.update(jaxprs.variables(eqn.invars))
+
+
+def _has_matmul(eqn: Equation) -> bool:
+    return multiplies(eqn) or any(contains(body, multiplies) for body in inner_jaxprs(eqn))
+
+
+def with_last_matmuls_marked(jaxpr: Any) -> Any:
+    """Inside loops and branches, only the last of the whole program counts."""
     visits = walk(jaxpr, lambda eqn: eqn.primitive is not op_p)
-    last = [visit.path for visit in visits if multiplies(visit.eqn)][-1:]
+    last = {*[visit.path for visit in visits if multiplies(visit.eqn)][-1:], *_last_matmuls(jaxpr, ())}
     return rewrite(jaxpr, lambda visit, eqn: jaxprs.in_scope(eqn, _LAST_SCOPE) if visit.path in last else eqn)
 
 

@@ -113,13 +113,26 @@ def in_8_bits(rules: Rules, eqn: Equation, values: Sequence[Value]) -> list[Valu
     out_dtype = product_out_dtype(rules, eqn, rules.half) if rules.casts else eqn.outvars[0].aval.dtype
     compute = rules.half if rules.casts else common_dtype(*(var.aval.dtype for var in eqn.invars))
     side, summed = weight_side(eqn), eqn.params["dimension_numbers"][0]
-    order, shape = matrix_order(operands[side].shape, summed[side])
+    transpose_w = 0 not in summed[side]
+    order, shape = matrix_order(operands[side].shape, summed[side], transpose_w)
     matrix, out = (
         lax.transpose(operands[side], order).reshape(shape),
         eqn.outvars[0].aval.update(dtype=out_dtype),
     )
     return [
-        Value(as_linear(rules.settings, summed, operands[1 - side], matrix, side, out, compute, rules.recipe))
+        Value(
+            as_linear(
+                rules.settings,
+                summed,
+                operands[1 - side],
+                matrix,
+                transpose_w,
+                side,
+                out,
+                compute,
+                rules.recipe,
+            )
+        )
     ]
 
 

@@ -12,6 +12,7 @@ from jaxops.amp import calls, custom_rules, equations, lists
 from jaxops.amp.chains import chain_p, chained
 from jaxops.amp.eight_bits import Spared, reasons_among, recipe_for, spared_scope
 from jaxops.amp.fused import fused, run_fused
+from jaxops.amp.product import product_p
 from jaxops.amp.recompute import run_chain
 from jaxops.amp.regions import region_of
 from jaxops.amp.rules import Rules
@@ -33,6 +34,7 @@ _THROUGH = {
 }
 _CUSTOM_RULES = {Call.CUSTOM_JVP: custom_rules.custom_jvp, Call.CUSTOM_VJP: custom_rules.custom_vjp}
 _OURS = {op_p: equations.our_op, kernel_p: equations.our_kernel}
+_SPARED_AS_OURS = {kernel_p: Spared.GRAD_INSIDE, product_p: Spared.INNER_AUTOCAST}
 _OPAQUE_CALL = (
     "autocast can't see into a hijax primitive, so it keeps its own dtypes. "
     "On this JAX, the jax_remat3 and jax_custom_vjp3 flags make such primitives."
@@ -48,8 +50,8 @@ def _step(rules: Rules, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         return run_chain(interpret, rules, eqn, values)
     if recipe_for(rules, eqn):
         return equations.in_8_bits(rules, eqn, values)
-    is_backward_of_ours = rules.recipe and eqn.primitive is kernel_p
-    with spared_scope([Spared.GRAD_INSIDE] if is_backward_of_ours else reasons_among(rules, [eqn])):
+    made_by_us = _SPARED_AS_OURS.get(eqn.primitive) if rules.recipe else None
+    with spared_scope([made_by_us] if made_by_us else reasons_among(rules, [eqn])):
         return _cast(rules, eqn, values)
 
 

@@ -22,6 +22,7 @@ NF4_VALUES = np.array(
     np.float32,
 )  # fmt: skip
 _NF4_BLOCK, _LEAST_INT8_BLOCK = 64, 128
+_LARGEST_INT8_SCALE = np.nextafter(np.finfo(np.float32).max / np.float32(127), np.float32(0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,9 +77,13 @@ def encoded(packing: Packing, array: Array) -> tuple[Array, Array]:
     axis = packing.axis % wide.ndim
     blocks = _in_runs(wide, axis, packing.block)
     peaks = jnp.abs(blocks).max(axis + 1, keepdims=True)
-    units = _merged(blocks / jnp.where(peaks > 0, peaks, 1), axis, wide.shape[axis])
+    # XLA multiplies by the reciprocal, which for the largest floats is flushed to zero.
+    shrink = jnp.where(peaks > 2.0**64, np.float32(2.0**-64), 1)
+    units = _merged(blocks * shrink / jnp.where(peaks > 0, peaks * shrink, 1), axis, wide.shape[axis])
     if packing.format == "int8":
-        return jnp.round(units * 127).astype(np.int8), peaks.squeeze(axis + 1) / 127
+        return jnp.round(units * 127).astype(np.int8), jnp.minimum(
+            peaks.squeeze(axis + 1) / 127, _LARGEST_INT8_SCALE
+        )
     nearest = sum((units > (low + high) / 2).astype(np.uint8) for low, high in itertools.pairwise(NF4_VALUES))
     even, odd = jnp.unstack(_in_runs(jnp.asarray(nearest), axis, 2), axis=axis + 1)
     return even | odd << 4, peaks.squeeze(axis + 1)

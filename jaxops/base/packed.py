@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import itertools
+import json
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
@@ -15,6 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops.base import compat
 from jaxops.base.codes import Packing, decoded
+from jaxops.base.dtypes import FLOATS
 from jaxops.base.paths import path_name
 
 STORED_FORMAT = 1
@@ -75,6 +78,8 @@ class QuantizedArray:
     def astype(self, dtype: Any) -> "QuantizedArray":
         """The same codes, standing for the weight in another float dtype."""
         dtype, before = np.dtype(dtype), self.packing.rounded_to
+        if dtype not in FLOATS:
+            raise TypeError(f"a QuantizedArray stands for floats, so it can't be cast to {dtype}")
         rounded_to = dtype if dtype.itemsize < before.itemsize else before
         packing = dataclasses.replace(self.packing, dtype=dtype, rounded_to=rounded_to)
         return QuantizedArray(self.codes, self.scales, packing)
@@ -129,6 +134,14 @@ def _packing_in(state: Mapping[str, Any]) -> Packing:
     return Packing(state["format"], dtype, state["axis"], state["block"], state["padding"], rounded_to)
 
 
+jax.export.register_pytree_node_serialization(
+    QuantizedArray,
+    serialized_name="jaxops.QuantizedArray",
+    serialize_auxdata=lambda packing: json.dumps(_description(packing)).encode(),
+    deserialize_auxdata=lambda stored: _packing_in(json.loads(stored)),
+)
+
+
 def _from_flax(target: QuantizedArray, state: Any) -> QuantizedArray:
     if not (isinstance(state, Mapping) and "codes" in state):
         raise ValueError(f"expected what {target!r} stores; got a {type(state).__name__} without codes")
@@ -144,7 +157,8 @@ def _register_with_flax() -> None:
 
 
 def is_packed(value: Any) -> bool:
-    return isinstance(value, QuantizedArray)
+    """`equinox.partition` leaves empty ones in the half that doesn't get the arrays."""
+    return isinstance(value, QuantizedArray) and value.codes is not None
 
 
 def _no_gradient(name: str) -> NoReturn:
@@ -191,6 +205,13 @@ def fitted(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
     )
 
 
+def fitted_in_turn(sharding: NamedSharding, tree: Any) -> Any:
+    """For each leaf. Scales can't be split along an axis where their codes aren't."""
+    leaves, structure = jax.tree.flatten(tree)
+    shardings = itertools.accumulate((leaf.shape for leaf in leaves), fitted, initial=sharding)
+    return jax.tree.unflatten(structure, list(shardings)[1:])
+
+
 def shard_count(mesh: Any, axes: Any) -> int:
     """For one entry of a `PartitionSpec`."""
     return math.prod(
@@ -205,7 +226,7 @@ def sharded_like(like: Array, function: Callable[..., Any], *arrays: Array) -> A
         return function(*arrays)
     with jax.sharding.use_abstract_mesh(sharding.mesh):
         plain = (jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arrays)
-        shardings = jax.tree.map(lambda each: fitted(sharding, each.shape), jax.eval_shape(function, *plain))
+        shardings = fitted_in_turn(sharding, jax.eval_shape(function, *plain))
         return jax.sharding.auto_axes(function, axes=sharding.mesh.explicit_axes, out_sharding=shardings)(
             *arrays
         )

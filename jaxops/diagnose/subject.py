@@ -15,7 +15,7 @@ from jaxops.amp.nnx_state import as_tree
 from jaxops.base import compat
 from jaxops.base.dtypes import FLOAT32, working_dtype
 from jaxops.base.nnx_objects import is_variable, loaded_nnx
-from jaxops.base.packed import refuse_gradient
+from jaxops.base.packed import is_packed
 from jaxops.base.paths import path_name
 from jaxops.base.settings import config
 from jaxops.ir.jaxprs import Program, opened
@@ -81,8 +81,10 @@ class PureFunction:
         if not all(-len(args) <= place < len(args) for place in argnums):
             raise TypeError(f"argnums={argnums} needs more positional arguments; got {len(args)}")
         chosen, arguments = {place % len(args) for place in argnums}, _argument_names(fn, len(args))
-        refuse_gradient({arguments[place]: args[place] for place in chosen})
-        fn, args, kwargs = dequantize_weights((as_tree(fn), tuple(args), kwargs))
+        given = as_tree(fn), tuple(args), kwargs
+        fn, args, kwargs = dequantize_weights(given)
+        pairs = zip(jax.tree.leaves(given, is_packed), jax.tree.leaves((fn, args, kwargs)), strict=True)
+        frozen = {id(array) for stored, array in pairs if is_packed(stored)}
         structure: Any
         inner: Any
         entries, structure = jax.tree.flatten_with_path((as_tree(fn), tuple(args), kwargs), is_variable)
@@ -105,7 +107,11 @@ class PureFunction:
             for leaf in jax.tree.leaves(node):
                 names.append(name)
                 trained.append(
-                    is_chosen and is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.size > 0
+                    is_chosen
+                    and id(leaf) not in frozen
+                    and is_array(leaf)
+                    and jnp.issubdtype(leaf.dtype, jnp.inexact)
+                    and leaf.size > 0
                 )
         leaves, inner = jax.tree.flatten(list(nodes.values()))
         places = [place for place, leaf in enumerate(leaves) if is_array(leaf)]

@@ -71,6 +71,7 @@ SPARED = {
     "half_scopes": (in_scope, {"half_scopes": ["fragile"]}),
     "listed in full": (jnp.matmul, {"full": ["matmul"]}),
     "too small": (jnp.matmul, {"quantize": "int8"}),
+    "autocast inside": (jaxops.autocast(jnp.matmul, "c=bf16"), {}),
     "rule of its own": (with_own_rule, {}),
     "put it outside": (jax.grad(lambda x, w: jnp.tanh(x @ w).sum(), 1), {}),
 }
@@ -90,6 +91,27 @@ def test_a_head_whose_logits_are_returned_is_spared_and_a_last_block_is_not(fuse
     x, up, down = jnp.ones((16, 32)), jnp.ones((32, 64)), jnp.ones((64, 32))
     assert verdicts(lambda x, up, down: jnp.tanh(x @ up) @ down, x, up, down, fuse=fuse) == (2, set())
     assert verdicts(lambda x, up, down: jnp.tanh(x @ up) @ down @ up, x, up, down, fuse=fuse)[0] == 2
+
+
+HEADS = {
+    "with an adapter": lambda h, head: h @ head + h @ head[:, :4] @ head[:4],
+    "with a value": lambda h, head: (h @ head, h @ head[:, :1]),
+    "twice": lambda h, head: (h @ head, jax.jit(jnp.matmul)(2 * h, head)),
+    "padded": lambda h, head: sum(jax.nn.logsumexp((z @ head)[:, :90], -1) for z in (h, 2 * h)),
+}
+
+
+@fusing
+@pytest.mark.parametrize("kind", HEADS)
+def test_every_head_is_spared(kind, fuse):
+    def model(x, w, head):
+        return HEADS[kind](jnp.tanh(x @ w), head)
+
+    inputs, recipe = (
+        (jnp.ones((16, 32)), jnp.ones((32, 32)), jnp.ones((32, 96))),
+        Recipe(*["int8"] * 3, least_side=8),
+    )
+    assert verdicts(model, *inputs, fuse=fuse, quantize=recipe)[0] == 1
 
 
 def test_the_default_sizes():

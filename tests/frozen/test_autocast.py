@@ -111,7 +111,8 @@ def test_a_look_up_unpacks_only_its_rows(format):
 
 @modes
 @pytest.mark.optimised
-def test_one_layer_is_unpacked_at_a_time(mode):
+@pytest.mark.parametrize("layer", [layer, lambda x, w: jnp.tanh(x @ w.T)], ids=["plain", "transposed"])
+def test_one_layer_is_unpacked_at_a_time(mode, layer):
     def temporary(layers):
         weights = jax.eval_shape(lambda: jaxops.quantize_weights([jnp.ones((1024, 1024))] * layers, "nf4"))
         loss = MODES[mode](lambda x, weights: functools.reduce(layer, weights, x).sum())
@@ -210,3 +211,15 @@ def test_linen_and_equinox(mode):
             for each in saved_for_backward(functools.partial(loss, small), x)
         )
     assert_close_trees(MODES[mode](small)(x[0]), MODES[mode](jaxops.dequantize_weights(small))(x[0]), 0.005)
+
+
+def test_equinox_may_partition_a_quantised_model():
+    def gradient(model):
+        trained, frozen = eqx.partition(model, lambda leaf: eqx.is_array(leaf) and leaf.ndim == 1)
+        loss = jaxops.autocast(
+            lambda trained, frozen: eqx.combine(trained, frozen)(jnp.ones(256)).sum(), "f32"
+        )
+        return jax.tree.leaves(eqx.filter_grad(loss)(trained, frozen))
+
+    small = jaxops.quantize_weights(eqx.nn.MLP(256, 256, 256, 1, key=jax.random.key(0)), "nf4")
+    assert_close_trees(gradient(small), gradient(jaxops.dequantize_weights(small)), 1e-5)

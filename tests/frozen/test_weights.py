@@ -106,7 +106,6 @@ def test_errors_name_the_leaf():
         jax.grad(loss),
         jax.jit(jax.value_and_grad(loss, (0, 1))),
         lambda *x: jax.vjp(loss, *x),
-        jaxops.diagnose(loss, "c=bf16"),
     ):
         with pytest.raises(TypeError, match="layer/w' is a QuantizedArray, which is frozen"):
             derive(small, x)
@@ -115,7 +114,9 @@ def test_errors_name_the_leaf():
     with pytest.raises(TypeError, match="Pass it as an argument"):
         x @ small["layer"]["w"]
     assert_same_tree(jaxops.get_policy("bf16").cast_to_compute(small), small)
-    assert jaxops.diagnose(loss, "c=bf16", argnums=1)(small, x).is_healthy
+    assert jaxops.diagnose(loss, "c=bf16", argnums=(0, 1))(small, x).is_healthy
+    with pytest.raises(TypeError, match="can't be cast to int8"):
+        small["layer"]["w"].astype("int8")
 
 
 @formats
@@ -168,3 +169,29 @@ def test_format_1_opens():
     assert jax.tree.structure(again) == jax.tree.structure(stored["packed"])
     for weights in (stored["packed"], flax.serialization.from_bytes(again, stored["flax"])):
         assert_same_tree(jax.device_get(dequantize_weights(weights)), stored["values"])
+
+
+@formats
+def test_the_largest_floats_survive(format):
+    mask = jnp.where(np.tri(256, dtype=bool), 0, np.finfo(np.float32).min)
+    np.testing.assert_allclose(
+        jaxops.dequantize_weights(jaxops.quantize_weights(mask, format)), mask, rtol=1e-6
+    )
+
+
+def test_bytes_that_an_explicit_mesh_does_not_divide():
+    def total(x, w):
+        return jnp.einsum("td,vd->tv", x, w, out_sharding=jax.P()).sum()
+
+    x, w = normal(0, (8, 256), F32), normal(1, (322, 256), F32)
+    wanted = jax.grad(lambda x: (x @ jaxops.dequantize_weights(jaxops.quantize_weights(w, "nf4")).T).sum())(x)
+    with jax.set_mesh(jax.make_mesh((2,), ("m",))):
+        small = jaxops.quantize_weights(jax.device_put(w, jax.P("m")), "nf4")
+        got = jax.jit(jax.grad(jaxops.autocast(total, "f32")))(jax.device_put(x, jax.P()), small)
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+def test_shapes_keep_their_sharding():
+    sharding = jax.NamedSharding(jax.make_mesh((2,), ("m",), (jax.sharding.AxisType.Auto,)), jax.P(None, "m"))
+    small = jaxops.quantize_weights(jax.ShapeDtypeStruct((256, 256), F32, sharding=sharding), "int8")
+    assert small.codes.sharding == small.scales.sharding == sharding

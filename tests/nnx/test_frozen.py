@@ -44,3 +44,9 @@ def test_our_layers_take_quantised_weights_and_8_bits():
         small = jaxops.quantize_weights(kind(256, 256, quantize="int8", rngs=nnx.Rngs(0)), "int8")
         assert_close_trees(small(x), jaxops.dequantize_weights(small)(x), 1e-3)
         assert "quantized_linear_forward" in str(jaxops.explain(small)(x))
+
+
+def test_the_default_leaves_what_training_changes():
+    kinds = nnx.Param, nnx.Variable, nnx.LoRAParam, nnx.Cache, nnx.BatchStat
+    small = jaxops.quantize_weights([kind(jnp.ones((256, 256))) for kind in kinds], "int8")
+    assert [len(jax.tree.leaves(each)) for each in small] == [2, 2, 1, 1, 1]

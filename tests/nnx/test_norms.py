@@ -78,3 +78,17 @@ def test_flaxs_own_are_fused(name, fusion):
 
         assert listed(fusing(apply), state, X) == [fusion]
     assert_same_in_float32(apply, state, X)
+
+
+@pytest.mark.parametrize("name", ["BatchNorm", "GroupNorm", "InstanceNorm"])
+def test_the_norms_of_images_fuse_and_update_their_statistics(name):
+    def step(wrap):
+        layer = getattr(nnx, name)(8, rngs=nnx.Rngs(0), **({"num_groups": 2} if name == "GroupNorm" else {}))
+        out = nnx.jit(wrap(lambda layer, x: layer(x)))(layer, X + 1)
+        return layer, jax.tree.leaves((out, nnx.state(layer)))
+
+    (layer, results), (_, wanted) = step(lambda fn: fusing(fn, policy="f32")), step(lambda fn: fn)
+    for got, exact in zip(results, wanted, strict=True):
+        assert_normwise(got, f64(exact))
+    kind = "batch_norm" if name == "BatchNorm" else "group_norm"
+    assert listed(fusing(lambda layer, x: layer(x)), layer, X) == [f"{kind} bias"]

@@ -65,7 +65,7 @@ def _in_linear(eqn: Equation, inputs: list[Any]) -> list[Any] | None:
     if (matrix := as_matrix(inputs[side], summed[side])) is None:
         return None
     settings = current_settings(None)
-    return [as_linear(settings, summed, inputs[1 - side], matrix, side, out, compute, precision=precision)]
+    return [as_linear(settings, summed, inputs[1 - side], *matrix, side, out, compute, precision=precision)]
 
 
 _IN_OUR_OPS = {op_p: _in_our_op, product_p: _in_linear, lax.dot_general_p: _in_linear}

@@ -87,14 +87,21 @@ def _reshaped(eqn: Equation, packed: QuantizedArray, _: Any) -> Any:
     return found and [found]
 
 
-def as_matrix(packed: QuantizedArray, summed: Sequence[int]) -> QuantizedArray | None:
-    """If no axes must move for that, and no sharded ones must merge."""
-    order, shape = matrix_order(packed.shape, summed)
-    if order != sorted(order) or packed.ndim < 2:
+def as_matrix(packed: QuantizedArray, summed: Sequence[int]) -> tuple[QuantizedArray, bool] | None:
+    """With its blocks along its rows, as kernels read them, and whether it is then [outputs, inputs].
+
+    Sharded axes can't merge.
+    """
+    if packed.ndim < 2:
         return None
+    axis = block_axis(packed)
+    order, shape = matrix_order(packed.shape, summed, axis not in summed)
+    if order != sorted(order):
+        (packed,) = _each(packed, lambda x: x.transpose(order), order.index(axis))
     if shape == packed.shape:
-        return packed
-    return None if any(jax.typeof(packed.codes).sharding.spec) else _in_shape(packed, shape)
+        return packed, axis not in summed
+    merged = None if any(jax.typeof(packed.codes).sharding.spec) else _in_shape(packed, shape)
+    return None if merged is None else (merged, axis not in summed)
 
 
 def _sliced(eqn: Equation, packed: QuantizedArray, _: Any) -> Any:

@@ -46,7 +46,7 @@ class Geometry:
     def of(cls, params: Mapping[str, Any], x_shape: Shape, w_shape: Shape) -> "Geometry":
         """From the parameters of JAX's primitive."""
         x_spec, w_spec, _ = params["dimension_numbers"]
-        sizes = {
+        sizes: dict[str, Any] = {
             "image": tuple(x_shape[axis] for axis in x_spec[2:]),
             "kernel": tuple(w_shape[axis] for axis in w_spec[2:]),
         }

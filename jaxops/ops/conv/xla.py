@@ -22,7 +22,7 @@ Convolve = Callable[[Array, Array, dict[str, Any]], Array]
 def differentiably(layer: Layer) -> Convolve:
     """It rounds the operands, and not their tangents."""
     compute = layer.compute_dtype
-    options = {
+    options: dict[str, Any] = {
         "precision": layer.precision if compute.itemsize > 2 else lax.Precision.HIGHEST,
         "preferred_element_type": None,
     }

@@ -32,7 +32,8 @@ def _oracle(sample: Sample, *inputs: Any) -> dict[str, np.ndarray]:
 
 
 def _bound(expected: Expected) -> Bound:
-    sizes = oracle.group_norm(*expected.inputs, **expected.sample.options)[1][expected.name]
+    inputs: Any = expected.inputs
+    sizes = oracle.group_norm(*inputs, **expected.sample.options)[1][expected.name]
     return bound_of(expected.exact, sizes, expected.shape, expected.dtype)
 
 

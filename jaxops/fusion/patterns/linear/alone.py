@@ -17,10 +17,12 @@ from jaxops.ops.linear.rule import Linear
 from jaxops.recipe import Recipe
 
 
-def matrix_order(shape: Sequence[int], summed: Sequence[int]) -> tuple[list[int], tuple[int, int]]:
+def matrix_order(
+    shape: Sequence[int], summed: Sequence[int], transpose_w: bool
+) -> tuple[list[int], tuple[int, int]]:
     """How a weight is transposed, and then reshaped, for `as_linear`."""
     features = [axis for axis in range(len(shape)) if axis not in summed]
-    first, second = (sorted(summed), features) if 0 in summed else (features, sorted(summed))
+    first, second = (sorted(summed), features) if not transpose_w else (features, sorted(summed))
     return [*first, *second], (
         math.prod(shape[axis] for axis in first),
         math.prod(shape[axis] for axis in second),
@@ -32,6 +34,7 @@ def as_linear(
     summed: Sequence[Sequence[int]],
     x: Array,
     matrix: Any,
+    transpose_w: bool,
     side: int,
     out: Any,
     compute: np.dtype,
@@ -43,7 +46,7 @@ def as_linear(
     x = jnp.moveaxis(x, depth, range(-len(depth), 0))
     count = x.ndim - len(depth)
     rows, widths = x.shape[:count], out.shape[count:] if side else out.shape[: out.ndim - count]
-    layer = make_layer(compute, precision, transpose_w=0 not in summed[side], recipe=recipe)
+    layer = make_layer(compute, precision, transpose_w=transpose_w, recipe=recipe)
     op = Linear(
         layer=dataclasses.replace(layer, may_round=out.dtype == compute and compute.itemsize == 2),
         out_dtype=out.dtype,
