@@ -16,7 +16,7 @@ CXX_SOURCES := $(shell find ffi -name '*.cc' -o -name '*.cu' -o -name '*.h')
 # What JAX's versions differ in: the form of jaxprs, transformations and sharding, private names, and XLA's faults.
 VERSION_TESTS := README.md tests/ir tests/amp tests/frozen tests/dispatch tests/testing tests/backends/native \
 	tests/backends/pallas/test_lower_steps.py tests/diagnose/test_control_flow.py tests/tuning/test_device_check.py \
-	$(addprefix tests/fusion/test_,custom_rules.py fusion.py mutants.py near_misses.py nesting.py tiling.py) \
+	$(addprefix tests/fusion/test_,convnets.py custom_rules.py fusion.py mutants.py near_misses.py nesting.py tiling.py) \
 	$(addprefix tests/ops/,test_sharding.py test_transformations.py attention/test_borrowed.py attention/test_real_batches.py linear/test_xla_products.py) \
 	tests/optim/test_placement.py tests/optim/test_skipping.py
 IN_PARALLEL := $(PYTEST) -q -n 2 --dist worksteal

@@ -22,10 +22,10 @@ def cross_entropy(logits):
 
 def assert_products_run_in_half(loss, params):
     expected = jax.jit(jax.value_and_grad(loss))(params)
-    products = len(product_dtypes(jax.value_and_grad(loss), params))
+    products = len(product_dtypes(jax.value_and_grad(loss), params, platform="tpu"))
     for dtype, level in [("bf16", "O1"), ("f16", "O1"), ("f16", "O2")]:
         step = jax.jit(jax.value_and_grad(jaxops.autocast(loss, f"c={dtype}", level=level)))
-        assert product_dtypes(step, params) == [dtype] * products
+        assert product_dtypes(step, params, platform="tpu") == [dtype] * products
         assert_tracks_float32(step(params), expected)
 
 

@@ -145,9 +145,9 @@ def autocast(  # type: ignore[misc]
         full: More ops to run in float32. Fusion leaves these alone, so `full=["rms_norm", "layer_norm"]`
             keeps every norm out of it. `full=["tiled"]` only turns tiling off.
         fuse: Whether to replace attention, the cross-entropy loss, norms, dense layers, experts, gated
-            activations and gated MLPs with jaxops' ops, even under a float32 policy. Other large results of
-            matmuls are tiled: made and used a block of rows at a time. `explain` lists what was fused, and
-            why the rest wasn't.
+            activations, gated MLPs, convolutions and max pools with jaxops' ops, even under a float32 policy.
+            Other large results of matmuls are tiled: made and used a block of rows at a time. `explain` lists
+            what was fused, and why the rest wasn't.
         full_scopes: Regions to leave in float32. Each is a regular expression, searched for in an op's name
             stack (`jax.named_scope`, Flax module names) and in its "file.py:line". One that matches nothing
             raises.

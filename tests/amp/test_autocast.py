@@ -70,7 +70,7 @@ def test_a_convolutions_weight_gradient_is_not_rounded():
     x, w = jnp.array([[[256.0, 1], [0, 0]]]), jnp.ones((1, 2, 1))
     step = jax.grad(autocast(lambda w: lax.conv(x, w, (1,), "SAME").sum(), "c=bf16"))
     assert step(w)[0, 0].item() == 257
-    assert set(product_dtypes(step, w)) == {"bf16"}
+    assert set(product_dtypes(step, w, platform="tpu")) == {"bf16"}
 
 
 @pytest.mark.parametrize("level", ["OD", "O1", "O2"])
@@ -115,7 +115,7 @@ def test_paddles_promotion_table(options, halves):
     model = autocast(paddles_model, "c=f16", **options)
     counts = {row.op: row.float16 for row in jaxops.explain(model)(*inputs).rows}
     counts["max"] -= counts["reduce_max"]  # Softmax has a max of its own.
-    assert [counts[op] for op in ("conv_general_dilated", "add", "max", "dot_general", "exp")] == halves
+    assert [counts[op] for op in ("conv_forward", "add", "max", "dot_general", "exp")] == halves
     assert counts["reduce_sum"] == 0
     assert model(*inputs) == pytest.approx(0.25, rel=2e-3)
 

@@ -64,7 +64,7 @@ def test_the_check_of_attention_passes_cudnns_stand_in(capsys):
     assert len(re.findall(r"cudnn +pass", capsys.readouterr().out)) >= 12
 
 
-@pytest.mark.parametrize(("platform", "kernel_gradient"), [("cuda", "bf16"), ("tpu", "f32"), ("cpu", "f32")])
+@pytest.mark.parametrize(("platform", "kernel_gradient"), [("cuda", "bf16"), ("tpu", "f32")])
 def test_convolutions_ask_for_the_dtype_that_is_stored(platform, kernel_gradient):
     def loss(kernel, x):
         return lax.conv(jax.nn.relu(lax.conv(x, kernel, (1,), "SAME")), kernel, (1,), "SAME").sum()

@@ -12,7 +12,7 @@ from jaxops.fusion.patterns import PATTERNS
 from jaxops.ops.specs.float64 import f64
 from tests.fusion.mutants.programs import Program, _scanned, _vmapped
 from tests.fusion.mutants.regions import REGIONS
-from tests.fusion.mutants.spellings import experts
+from tests.fusion.mutants.spellings import convolutional, experts
 from tests.fusion.support import fusing
 
 # A float32 policy changes no dtype, so any difference is the fusion's.
@@ -38,6 +38,12 @@ def test_experts_keep_results_and_gradients(number):
     except NotImplementedError:  # JAX's ragged_dot takes a vmap only over all its arguments.
         program.layers = [(_scanned if kind is _vmapped else kind, *rest) for kind, *rest in program.layers]
     assert_kept(program, number)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("number", range(30))
+def test_convolutions_and_their_norms_keep_results_and_gradients(number):
+    assert_kept(Program(number, [convolutional]), number)
 
 
 @pytest.mark.long
@@ -74,8 +80,12 @@ def assert_kept(program, seed):
 @pytest.mark.long
 def test_many_programs_fuse_and_many_do_not():
     counts = collections.Counter()
-    for program in [*map(Program, range(80)), *(Program(seed, [experts]) for seed in range(3))]:
+    for program in [
+        *map(Program, range(80)),
+        *(Program(seed, [experts]) for seed in range(3)),
+        *(Program(seed, [convolutional]) for seed in range(8)),
+    ]:
         report = jaxops.explain(program.function(in_float32))(*program.inputs)
         counts.update({fusion.op for fusion in report.fused})
-    assert set(counts) == {pattern.op for pattern in PATTERNS}
+    assert set(counts) == {pattern.op for pattern in PATTERNS} | {"batch_norm", "group_norm"}
     assert 5 <= counts["dot_product_attention"] < 20 and 5 <= counts["linear_cross_entropy"] < 20

@@ -131,7 +131,10 @@ def protected(x):
 
 
 NEAR_MISSES = {
-    "the first axis": (lambda square: jax.nn.standardize(square, 0), "axes [0] of [4, 4], not the last"),
+    "the first axis": (
+        lambda square: square * lax.rsqrt((square**2).mean(0, keepdims=True) + EPS),
+        "axes [0] of [4, 4], not the last",
+    ),
     "no keepdims": (lambda square: square * lax.rsqrt((square**2).mean(0) + EPS), "not the last"),
     "another axis's sum": (
         lambda square: square * lax.rsqrt((square**2).mean(-1) + EPS),

@@ -56,7 +56,7 @@ def test_all_that_an_op_can_take_is_fused(key):
     left = {each.kind: each.total - each.fused for each in report(key).coverage}
     assert {kind: left[kind] for kind in COLUMNS[:3] if left[kind]} == LEFT.get(key, {})
     reasons = {miss.why for miss in report(key).near_misses if miss.op == "linear"}
-    assert all("batch axes" in why or "conv_general_dilated" in why for why in reasons)
+    assert all("batch axes" in why for why in reasons)
     assert bool(reasons) == bool(left["matmuls"])
 
 

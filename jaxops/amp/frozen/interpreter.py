@@ -14,7 +14,7 @@ from jaxops.amp.nnx_state import Caller, as_tree
 from jaxops.amp.product import product_p
 from jaxops.base import compat
 from jaxops.base.dtypes import common_dtype
-from jaxops.base.packed import guarded, is_packed, type_of
+from jaxops.base.packed import QuantizedArray, guarded, is_packed, type_of
 from jaxops.base.paths import path_name
 from jaxops.base.settings import current_settings
 from jaxops.dispatch.op_call import apply, op_p
@@ -103,7 +103,13 @@ def has_packed(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 def run_on_packed(run: Caller, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """`fn` may be a module, a method or a partial that holds some too."""
     structure: Any
-    entries, structure = jax.tree.flatten_with_path((as_tree(fn), args, kwargs), is_packed)
+    # Where one half of an Equinox model has an array, the other must have None.
+    tree = jax.tree.map(
+        lambda leaf: None if isinstance(leaf, QuantizedArray) and not is_packed(leaf) else leaf,
+        (as_tree(fn), args, kwargs),
+        is_leaf=lambda node: isinstance(node, QuantizedArray),
+    )
+    entries, structure = jax.tree.flatten_with_path(tree, is_packed)
     held = structure.children()[0].num_leaves
     given = {
         place: guarded(repr(path_name(keys[2:] or keys[1:])), leaf) if is_packed(leaf) else leaf

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -24,12 +25,13 @@ def _op(x: Array, w: Array, bias: Array, **options: Any) -> Array:
 def _plain(
     x: Array, w: Array, bias: Array, activation: Any = None, policy: Any = None, **options: Any
 ) -> Array:
-    """A sum over the taps, which unlike JAX's own can be sharded in every way."""
+    """A matmul of patches, which unlike JAX's own can be sharded in every way."""
     padded, (height, width) = (
         lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), (1, 1, 0), (1, 1, 0), (0, 0, 0)]),
         x.shape[1:3],
     )
-    z = sum(padded[:, i : i + height, j : j + width] @ w[i, j] for i, j in np.ndindex(3, 3))
+    rows = [[padded[:, i : i + height, j : j + width] for j in range(w.shape[1])] for i in range(len(w))]
+    z = jnp.einsum("ijbhwc,ijcn->bhwn", jnp.stack([jnp.stack(row) for row in rows]), w)
     return PLAIN_ACTIVATIONS[activation](z + bias)
 
 
@@ -55,9 +57,13 @@ def _checked(dtype: np.dtype, shapes: SampleSizes) -> Iterator[Sample]:
 
 
 def _subject(dtype: np.dtype, **options: Any) -> Subject:
-    operands = (8, 3, 4, 6), Operand((3, 3, 6, 16), dtype, 0.15), Operand((16,), dtype)
+    operands = (8, 3, 4, 6), Operand((2, 3, 6, 16), dtype, 0.15), Operand((16,), dtype)
     calls = "conv_forward", "linear_backward_epilogue", "conv_backward"
-    return Subject(sample(*operands, **_SAME, activation="silu", **options), "b...,...n,n->b..n", calls)
+    return Subject(
+        sample(*operands, **_SAME | {"padding": ((1, 0), (1, 1))}, activation="silu", **options),
+        "b...,...n,n->b..n",
+        calls,
+    )
 
 
 CONVOLUTION = Spec(

@@ -386,4 +386,24 @@ def experts(draw):
     return [each(activated(draw, gate) * up, width), *draw.leaked(gate)]
 
 
+def convolutional(draw):
+    """A convolution, a norm over any of its axes, a residual sum and a pool."""
+    batch, length, width = (size + 1 for size in draw.sizes(3))
+    x, groups = draw.array(batch, length, 2 * width), draw.pick(1, 1, 2, 2 * width)
+    w, numbers = draw.array(2, 2 * width // groups, 2 * width), ("NWC", "WIO", "NWC")
+    z = draw.disturbed(lax.conv_general_dilated(x, w, (1,), "SAME", None, None, numbers, groups))
+    z = draw.annotated(z + draw.along(z.shape, draw.pick(-1, -1, 1)) if draw.chance(0.4) else z)
+    parts, axes = draw.pick(
+        (z, (0, 1)), (z, (0, 1)), (z, (0, 2)), (z.reshape(batch, length, 2, width), (1, 3))
+    )
+    mean, variance = (draw.disturbed(each(parts, axes, keepdims=True)) for each in (jnp.mean, jnp.var))
+    y = ((parts - mean) * lax.rsqrt(jnp.abs(variance) + 0.1 if draw.chance(0.1) else variance + 0.1)).reshape(
+        z.shape
+    )
+    y = y * draw.along(z.shape) + draw.along(z.shape)
+    y = jax.nn.silu(y + x if draw.chance(0.5) else y)
+    pooled = lax.reduce_window(x, -np.inf, lax.max, (1, 2, 1), (1, draw.pick(1, 2), 1), "SAME")
+    return [y, pooled, *[mean, variance] * draw.chance(0.4), *draw.leaked(z)]
+
+
 SPELLINGS = [attention, loss, norm, mlp]
