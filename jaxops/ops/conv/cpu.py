@@ -12,7 +12,8 @@ from jaxops.backends.stage import Arrays, Avals, Kernel, Shape
 from jaxops.ops.conv.geometry import OF_OUTPUT, Geometry
 from jaxops.ops.conv.stages import ConvBackward, ConvForward, ConvStage
 from jaxops.ops.linear.cpu import why_not_precision
-from jaxops.ops.linear.matrices import backward_epilogue
+from jaxops.ops.linear.layer import matrix_sizes
+from jaxops.ops.linear.matrices import backward_epilogue, call_on_matrices
 from jaxops.ops.linear.stages import LinearBackward
 
 _SPATIAL_AXES = 3
@@ -20,6 +21,7 @@ _SPATIAL_AXES = 3
 _LARGEST_WINDOW, _DEEPEST_SUM = 2**21, 2**17
 # Each combination of places between the strides is a convolution of its own.
 _MOST_PHASES = 4096
+_NARROWEST_MATMUL = 32
 
 
 def _order(geometry: Geometry, name: str) -> list[int]:
@@ -71,15 +73,40 @@ def _call(stage: ConvStage, operands: Arrays, results: dict[str, tuple[Shape, An
     return {name: jnp.moveaxis(found[name], range(-rank, 0), _order(geometry, name)) for name in results}
 
 
+def _is_matmul(geometry: Geometry, operands: Avals) -> bool:
+    """With one tap on every pixel, and wide enough that the kernels of `linear` are faster."""
+    ones = {*geometry.kernel, *geometry.window_strides, *geometry.lhs_dilation, geometry.feature_group_count}
+    widths = [geometry.size(operands, name, 1) for name in ("x", "dout") if name in operands]
+    widths += [geometry.size(operands, "w", place) for place in (0, 1) if "w" in operands]
+    return ones == {1} and not np.any(geometry.padding) and min(widths) >= _NARROWEST_MATMUL
+
+
+def _as_matmul(handler: str, stage: ConvStage, native: Arrays) -> Arrays:
+    geometry, rank = stage.geometry, stage.geometry.rank
+    if "w" in native:
+        native = native | {"w": native["w"].reshape(native["w"].shape[-2:])}
+    found = call_on_matrices(handler, stage.layer, matrix_sizes(stage.layer, native), native, stage.dtypes)
+    if "dw" in found:
+        found["dw"] = jnp.expand_dims(found["dw"], range(rank - 2))
+    return {
+        name: x if name == "dbias" else jnp.moveaxis(x, range(-rank, 0), _order(geometry, name))
+        for name, x in found.items()
+    }
+
+
 def _forward(stage: ConvForward, operands: Arrays) -> Arrays:
     shape = stage.geometry.output_shape(operands)
     native = {name: _to_native(stage.geometry, name, x) for name, x in operands.items()}
+    if _is_matmul(stage.geometry, operands):
+        return _as_matmul("jaxops_linear_forward", stage, native)
     return _call(stage, native, {name: (shape, dtype) for name, dtype in stage.result_dtypes})
 
 
 def _backward(stage: ConvBackward, operands: Arrays) -> Arrays:
     geometry = stage.geometry
     native = {name: _to_native(geometry, name, x) for name, x in operands.items()}
+    if _is_matmul(geometry, operands):
+        return _as_matmul("jaxops_linear_backward", stage, native)
     of_output = {name: native.pop(name) for name in OF_OUTPUT if name in native}
     dz, results = backward_epilogue(
         LinearBackward(layer=stage.layer, result_dtypes=stage.result_dtypes), of_output

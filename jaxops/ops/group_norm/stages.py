@@ -153,7 +153,5 @@ class GroupNormBackward(GroupNormStage):
         )
 
     def xla_on_accelerator(self, operands: Arrays) -> Arrays:
-        # Otherwise XLA merges our first steps with the forward's, and stores their float32 results.
-        return self.reference(
-            operands | lax.optimization_barrier({name: operands[name] for name in STATISTICS})
-        )
+        # Otherwise XLA shares float32 steps with the forward and with the next layer, and stores them.
+        return self.reference(lax.optimization_barrier(operands))

@@ -25,6 +25,13 @@ def drawn(seed):
     rank = 1 + seed % 3
     groups, inputs, outputs = [(1, 3, 70), (1, 17, 16), (3, 5, 6), (37, 1, 1), (4, 1, 2)][seed % 5]
 
+    if seed >= 15:  # These are matmuls.
+        return (
+            (3, *[5] * rank, 40),
+            (*[1] * rank, 40, 33),
+            {"window_strides": (1,) * rank, "padding": ((0, 0),) * rank},
+        )
+
     def each(low, high):
         return tuple(rng.integers(low, high + 1, rank).tolist())
 
@@ -40,7 +47,7 @@ def drawn(seed):
 
 
 @only_kernels
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(19))
 def test_random_geometries_in_random_layouts(implementation, seed):
     (x_shape, w_shape, options), dtype = drawn(seed), (BF16, F32, F16)[seed // 3 % 3]
     activation, rng, spatial = (None, "relu", "silu")[seed // 2 % 3], np.random.default_rng(seed), "DHW"
@@ -85,6 +92,18 @@ def test_the_gradient_of_a_float32_kernel_is_not_rounded():
     x, w, dout = normal(0, (4, 9, 9, 8), BF16), normal(1, (3, 3, 8, 8), F32), normal(2, (4, 9, 9, 8), BF16)
     dw = with_gradients(functools.partial(same, policy="c=bf16"), x, w, dout)[2]
     assert_normwise(dw, oracle.convolution(x, w, None, dout, (1, 1), [(1, 1)] * 2)[2])
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_one_gradient_of_a_pointwise_layer(place):
+    inputs = normal(0, (2, 5, 5, 40), F32), normal(1, (1, 1, 40, 33), F32), normal(2, (33,), F32)
+    dout = normal(3, (2, 5, 5, 33), F32)
+    got = jax.jit(jax.grad(lambda x, w, b: jnp.vdot(same(x, w, bias=b, activation="silu"), dout), place))(
+        *inputs
+    )
+    assert_normwise(
+        got, oracle.convolution(*inputs, dout, (1, 1), [(0, 0)] * 2, activation="silu")[1 + place]
+    )
 
 
 def test_single_images_under_vmap_are_one_call():
