@@ -60,6 +60,29 @@ void TestOne(const Kernels& kernels, unsigned seed, Conv conv) {
   });
 }
 
+void TestPool(const Kernels& kernels, std::mt19937& random, Windows windows, Index channels) {
+  Index inputs = channels, outputs = channels;
+  for (Window& window : windows) window.spacing = 1, inputs *= window.inputs, outputs *= window.outputs;
+  Array x(inputs, DType::kF32, random), dout(outputs, DType::kF32, random);
+  std::vector<Index> winners(outputs, -1);
+  ForEachPair(windows, [&](Index from, Index to, Index) {
+    for (Index i = 0; i < channels; ++i) {
+      Index& winner = winners[to * channels + i];
+      if (winner < 0 || x[from * channels + i] > x[winner]) winner = from * channels + i;
+    }
+  });
+  std::vector<std::vector<double>> exact{std::vector<double>(inputs)};
+  for (Index i = 0; i < outputs; ++i) {
+    if (winners[i] >= 0) exact[0][winners[i]] += dout[i];
+  }
+  CheckAtAnyThreadCount(kernels, "max pool", exact, [&](const Context& context) {
+    std::vector<Array> results{{inputs, DType::kF32}};
+    MaxPoolGradient(context, windows, channels, static_cast<const float*>(x.in().data),
+                    static_cast<const float*>(dout.in().data), static_cast<float*>(results[0].out().data));
+    return results;
+  });
+}
+
 Conv Drawn(std::mt19937& random) {
   const auto one_of = [&](std::initializer_list<Index> values) {
     return values.begin()[random() % values.size()];
@@ -83,6 +106,8 @@ void TestConvolutions(const Kernels& kernels) {
   std::mt19937 random(0);
   unsigned seed = 0;
   for (; seed < 80; ++seed) TestOne(kernels, seed, Drawn(random));
+  for (Index channels = 1; channels < 140; channels += 11)
+    TestPool(kernels, random, Drawn(random).windows, channels);
   // Several boxes, slices and tasks of channels, and pixels with padding between them.
   const Window three{3, 3}, one{}, wide{45, 45, 3, 1, 1}, small{2, 2, 3, 1, 1};
   for (const Conv& conv : {Conv{{three, one, wide, wide}, 1, 2, 3}, Conv{{three, one, wide, wide}, 3, 1, 1},
