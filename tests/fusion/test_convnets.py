@@ -142,6 +142,13 @@ def test_a_max_pool_breaks_ties_as_jax_does(window, strides, padding, dtype):
     assert custom_calls(differentiated(ours), x) == ["max_pool_backward"] * (window[0] == 1)
 
 
+@pytest.mark.parametrize("name", ["batch_norm", "conv_general_dilated", "max_pool"])
+def test_an_op_that_is_listed_in_full_is_not_fused(name):
+    fn, params = block("batch")
+    kinds = {each.split()[0] for each in listed(fusing(fn, full=[name]), params, X)}
+    assert kinds == {"batch_norm", "conv_general_dilated", "max_pool"} - {name}
+
+
 def test_forward_mode_and_second_derivatives_without_fusion():
     def loss(w):
         return jnp.tanh(lax.conv_general_dilated(X[:, :4], w, (2, 1), "SAME")).sum()

@@ -402,7 +402,10 @@ def convolutional(draw):
     )
     y = y * draw.along(z.shape) + draw.along(z.shape)
     y = jax.nn.silu(y + x if draw.chance(0.5) else y)
-    pooled = lax.reduce_window(x, -np.inf, lax.max, (1, 2, 1), (1, draw.pick(1, 2), 1), "SAME")
+    # JAX 0.10.2 pads with zeros if it pools an array that XLA also convolves, so this is another.
+    pooled = lax.reduce_window(
+        draw.array(batch, length, 2 * width + 1), -np.inf, lax.max, (1, 2, 1), (1, draw.pick(1, 2), 1), "SAME"
+    )
     return [y, pooled, *[mean, variance] * draw.chance(0.4), *draw.leaked(z)]
 
 

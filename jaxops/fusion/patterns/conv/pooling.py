@@ -29,7 +29,12 @@ def _find(graph: Graph, pool: Equation) -> Iterator[Match]:
     ):
         run = functools.partial(_run, tuple(map(PoolAxis, *(params[name] for name in _PARAMS))))
         yield Match(
-            steps=[pool], operands={"x": x}, results={"out": pool.outvars[0]}, run=run, is_optional=True
+            steps=[pool],
+            operands={"x": x},
+            results={"out": pool.outvars[0]},
+            run=run,
+            absorbs=(MaxPool.name,),
+            is_optional=True,
         )
 
 
