@@ -81,13 +81,11 @@ class PureFunction:
         if not all(-len(args) <= place < len(args) for place in argnums):
             raise TypeError(f"argnums={argnums} needs more positional arguments; got {len(args)}")
         chosen, arguments = {place % len(args) for place in argnums}, _argument_names(fn, len(args))
-        given = as_tree(fn), tuple(args), kwargs
-        fn, args, kwargs = dequantize_weights(given)
-        pairs = zip(jax.tree.leaves(given, is_packed), jax.tree.leaves((fn, args, kwargs)), strict=True)
-        frozen = {id(array) for stored, array in pairs if is_packed(stored)}
         structure: Any
         inner: Any
-        entries, structure = jax.tree.flatten_with_path((as_tree(fn), tuple(args), kwargs), is_variable)
+        entries, structure = jax.tree.flatten_with_path(
+            (as_tree(fn), tuple(args), kwargs), lambda node: is_variable(node) or is_packed(node)
+        )
         # An NNX variable that two layers share stays one.
         keys = [id(leaf) if is_variable(leaf) else (place,) for place, (_, leaf) in enumerate(entries)]
         nodes: dict[Any, Any] = {}
@@ -100,18 +98,14 @@ class PureFunction:
             if is_variable(node):
                 is_chosen &= isinstance(node, loaded_nnx().Param)
                 node = loaded_nnx().with_vars(node, ref=False, hijax=False)
-            nodes[key] = node
+            nodes[key] = dequantize_weights(node)
             name = "/".join(
                 [*prefix[: not (is_chosen and len(chosen) == 1 and path)], *filter(None, [path_name(path)])]
             )
-            for leaf in jax.tree.leaves(node):
+            for leaf in jax.tree.leaves(node, is_packed):
                 names.append(name)
                 trained.append(
-                    is_chosen
-                    and id(leaf) not in frozen
-                    and is_array(leaf)
-                    and jnp.issubdtype(leaf.dtype, jnp.inexact)
-                    and leaf.size > 0
+                    is_chosen and is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.size > 0
                 )
         leaves, inner = jax.tree.flatten(list(nodes.values()))
         places = [place for place, leaf in enumerate(leaves) if is_array(leaf)]
