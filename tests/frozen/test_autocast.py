@@ -213,6 +213,21 @@ def test_linen_and_equinox(mode):
     assert_close_trees(MODES[mode](small)(x[0]), MODES[mode](jaxops.dequantize_weights(small))(x[0]), 0.005)
 
 
+@modes
+@pytest.mark.optimised
+def test_weights_with_their_heads_first_are_unpacked_one_at_a_time(mode):
+    def heads(x, w):
+        return jnp.tanh(jnp.einsum("btd,ndh->btnh", x, w)).reshape(x.shape)
+
+    step = jax.jit(jax.grad(MODES[mode](lambda x, weights: functools.reduce(heads, weights, x).sum())))
+    x, weights = (
+        normal(0, (1, 8, 512), F32),
+        [packed("nf4", seed, (4, 512, 128), scale=0.04) for seed in range(6)],
+    )
+    assert_close_trees(step(x, weights), step(x, jaxops.dequantize_weights(weights)), 0.02)
+    assert step.lower(x, weights).compile().memory_analysis().temp_size_in_bytes < 4 * 4 * 512**2
+
+
 def test_equinox_may_partition_a_quantised_model():
     def gradient(model):
         trained, frozen = eqx.partition(model, lambda leaf: eqx.is_array(leaf) and leaf.ndim == 1)
