@@ -186,7 +186,7 @@ def autocast(  # type: ignore[misc]
         def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             rules = dataclasses.replace(
                 unfused,
-                fusion=current_settings(None) if fuse else None,
+                fuses=fuse,
                 settings=current_settings(None),
                 is_in_loop=compat.is_inside_scan(),
                 has_packed=has_packed(fn, args, kwargs),

@@ -75,7 +75,7 @@ def call(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Val
         value.aval.dtype if value.is_castable and value.aval.dtype != var.aval.dtype else None
         for value, var in zip(values, eqn.invars, strict=True)
     ]
-    if rules.fusion and is_checkpoint:
+    if rules.fuses and is_checkpoint:
         rules = dataclasses.replace(rules, checkpoint_policy=eqn.params["policy"])
     closed, roles = _rewrite(interpret, rules, jaxpr, dtypes, [value.role for value in values], pinned=False)
     operands, changes = [value.array for value in values], with_body(eqn, closed)
@@ -84,7 +84,7 @@ def call(interpret: Interpret, rules: Rules, eqn: Equation, values: Sequence[Val
         if isinstance(prevent_cse, tuple):
             changes["prevent_cse"] = (False,) * len(closed.consts) + prevent_cse
         operands = [*closed.consts, *operands]
-    elif rules.fusion:  # A fused op may read an array later than the step that it replaces did.
+    elif rules.fuses:  # A fused op may read an array later than the step that it replaces did.
         changes["donated_invars"] = (False,) * len(operands)
     return list(map(Value, jaxprs.bind(eqn, operands, **changes), roles))
 

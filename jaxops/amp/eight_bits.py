@@ -18,9 +18,9 @@ from jaxops.base import compat
 from jaxops.dispatch.op_call import op_p
 from jaxops.fusion.accounts import PUT_GRAD_OUTSIDE
 from jaxops.ir import jaxprs
-from jaxops.ir.calls import Call, body_of, inner_jaxprs, is_call
+from jaxops.ir.calls import Call, body_of, is_call
 from jaxops.ir.jaxprs import Equation, is_castable
-from jaxops.ir.walk import contains, rewrite, walk
+from jaxops.ir.walk import is_or_contains, rewrite, walk
 from jaxops.recipe import Recipe, least_side
 
 _REASON_SCOPE, _LAST_SCOPE = "jaxops_not_in_8_bits_", "jaxops_last_matmul"
@@ -81,12 +81,8 @@ def _last_matmuls(jaxpr: Any, feeding: Sequence[bool], callers: tuple[Equation, 
             yield *callers, eqn
         elif is_call(eqn, Call.DIRECT):
             yield from _last_matmuls(body_of(eqn), feeds, (*callers, eqn))
-        if any(feeds) or _has_matmul(eqn):
+        if any(feeds) or is_or_contains(eqn, multiplies):
             read.update(jaxprs.variables(eqn.invars))
-
-
-def _has_matmul(eqn: Equation) -> bool:
-    return multiplies(eqn) or any(contains(body, multiplies) for body in inner_jaxprs(eqn))
 
 
 def with_last_matmuls_marked(jaxpr: Any) -> Any:

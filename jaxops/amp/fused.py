@@ -157,7 +157,7 @@ class _MatchAutocast:
         return BlockCaster.of(self.interpret, self.rules, inputs, sources, steps, results)
 
     def apply(self, op: dispatch.Op, operands: Arrays, saved_bytes: int = 0) -> Arrays:
-        assert self.rules.fusion is not None
+        assert self.rules.settings is not None
         if self.rules.has_chains:
             op = dispatch.Op.in_dtype(op, self._result_dtype())
         if self.rules.is_in_loop:
@@ -177,7 +177,7 @@ class _MatchAutocast:
             spared_scope(reasons),
             fused_scope(fusion, replaced),
         ):
-            return dispatch.apply(self.rules.fusion, op, operands)
+            return dispatch.apply(self.rules.settings, op, operands)
 
     def _result_dtype(self) -> np.dtype:
         rules, steps = self.rules, self.match.steps

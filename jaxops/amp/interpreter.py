@@ -60,7 +60,7 @@ def _cast(rules: Rules, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         return equations.unchanged(eqn, values)
     if (kind := call_kind(eqn)) in _CUSTOM_RULES:
         # JAX transposes the products in a rule, and neither our ops nor the rules of chains have a transpose.
-        plain = dataclasses.replace(rules, fusion=None, recomputes=False, is_inside_rule=True)
+        plain = dataclasses.replace(rules, fuses=False, recomputes=False, is_inside_rule=True)
         return _CUSTOM_RULES[kind](interpret, plain, eqn, values)
     if compat.hides_a_function(eqn):
         warnings.warn(_OPAQUE_CALL, RuntimeWarning, stacklevel=1)
@@ -84,7 +84,7 @@ def interpret(rules: Rules, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
             blame(error, eqn.source_info.traceback)
             raise
 
-    if rules.fusion:
+    if rules.fuses:
         jaxpr = fused(rules, jaxpr)
     if rules.has_chains and not rules.is_inside_chain:
         jaxpr = chained(jaxpr, rules.has_packed)

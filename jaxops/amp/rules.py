@@ -29,10 +29,9 @@ class Rules:
     has_chains: bool
     # The ops that the user listed, and that fusion would run in another dtype than the list says.
     kept_apart: frozenset[str] = frozenset()
-    # The settings of the ops that fusion makes, if it is on.
-    fusion: Settings | None = None
+    fuses: bool = False
     recipe: Recipe | None = None
-    # Those of the kernels that stand in for unfused products.
+    # Those of the ops and kernels that autocast puts in, with or without fusion.
     settings: Settings | None = None
     # In a backward pass, products keep their float32 sums, which may be a float32 weight's gradient.
     backward: bool = False
@@ -60,13 +59,11 @@ class Rules:
         )
 
     def inside(self, call: Equation) -> "Rules":
-        is_new = (
-            (self.fusion or self.recipe) and not self.is_differentiated and compat.is_differentiated(call)
-        )
+        is_new = (self.fuses or self.recipe) and not self.is_differentiated and compat.is_differentiated(call)
         return dataclasses.replace(self, is_differentiated=True) if is_new else self
 
     def inside_chain(self) -> "Rules":
-        return dataclasses.replace(self, is_inside_chain=True, fusion=None)
+        return dataclasses.replace(self, is_inside_chain=True, fuses=False)
 
     @property
     def casts(self) -> bool:

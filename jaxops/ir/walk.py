@@ -73,6 +73,10 @@ def contains(jaxpr: Any, is_wanted: Predicate, enters: Predicate = _always) -> b
     return fold(jaxpr, lambda eqn, inner: is_wanted(eqn) or any(inner), any, enters)
 
 
+def is_or_contains(eqn: Equation, is_wanted: Predicate) -> bool:
+    return is_wanted(eqn) or any(contains(body, is_wanted) for body in inner_jaxprs(eqn))
+
+
 def rewrite(
     jaxpr: Any, change: Callable[[Visit, Equation], Equation], callers: tuple[Equation, ...] = ()
 ) -> Any:

@@ -14,9 +14,9 @@ from jaxops.amp.product import product_p
 from jaxops.base.packed import QuantizedArray, is_packed, unpacked
 from jaxops.dispatch.kernel_call import kernel_p
 from jaxops.ir import jaxprs
-from jaxops.ir.calls import Call, inner_jaxprs, is_call
+from jaxops.ir.calls import Call, is_call
 from jaxops.ir.jaxprs import Equation, Var, element_count, is_castable, variables
-from jaxops.ir.walk import contains
+from jaxops.ir.walk import is_or_contains
 
 _CHEAP = (
     lists.ELEMENTWISE
@@ -53,10 +53,7 @@ def deferred(eqn: Equation, inputs: Sequence[Any]) -> list[Deferred]:
 
 
 def _has_product(eqn: Equation) -> bool:
-    def is_product(eqn: Equation) -> bool:
-        return multiplies(eqn) or eqn.primitive in (product_p, kernel_p)
-
-    return is_product(eqn) or any(contains(body, is_product) for body in inner_jaxprs(eqn))
+    return is_or_contains(eqn, lambda each: multiplies(each) or each.primitive in (product_p, kernel_p))
 
 
 def makes_a_weight(eqn: Equation, weights: Sequence[Var]) -> bool:

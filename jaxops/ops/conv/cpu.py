@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops.backends.native.call import call, why_not_dtypes
+from jaxops.backends.native.call import call
 from jaxops.backends.stage import Arrays, Avals, Kernel, Shape
 from jaxops.ops.conv.geometry import OF_OUTPUT, Geometry
 from jaxops.ops.conv.stages import ConvBackward, ConvForward, ConvStage
-from jaxops.ops.linear.cpu import why_not_precision
+from jaxops.ops.linear.cpu import why_layer_is_unsupported
 from jaxops.ops.linear.layer import matrix_sizes
 from jaxops.ops.linear.matrices import backward_epilogue, call_on_matrices
 from jaxops.ops.linear.stages import LinearBackward
@@ -142,7 +142,7 @@ def _why_unsupported(stage: ConvStage, operands: Avals) -> str | None:
             return "one window is too large for the CPU kernels to hold"
     if max(map(math.prod, (geometry.window_strides, geometry.lhs_dilation))) > _MOST_PHASES:
         return f"its strides or its input's dilations multiply to more than {_MOST_PHASES}"
-    return why_not_precision(stage.layer) or why_not_dtypes(stage, operands)
+    return why_layer_is_unsupported(stage, operands)
 
 
 KERNELS: dict[type[ConvStage], tuple[Kernel, ...]] = {

@@ -1,21 +1,19 @@
 """The forward and backward of `conv_general_dilated`, which saves what `linear` does."""
 
 import dataclasses
-from typing import Any
 
 from jaxops.backends.stage import Arrays
 from jaxops.base.dtypes import common_dtype
-from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
+from jaxops.dispatch import AxisLabels, Run, Shapes, Wanted, by_operand, gradient_dtypes
 from jaxops.ops.conv.geometry import Geometry
 from jaxops.ops.conv.stages import ConvBackward, ConvForward
-from jaxops.ops.linear.layer import Layer
+from jaxops.ops.linear.rule import LayerOp
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Conv(Op):
+class Conv(LayerOp):
     name = "conv_general_dilated"
-    multiplies = is_saved_as_product = takes_activations = takes_packed = True
-    layer: Layer
+    is_saved_as_product = takes_activations = True
     geometry: Geometry
 
     def forward(self, run: Run, operands: Arrays, perturbed: frozenset[str]) -> tuple[Arrays, Arrays]:
@@ -38,20 +36,6 @@ class Conv(Op):
             result_dtypes=gradient_dtypes(wanted, ("x", "w", "bias")),
         )
         return by_operand(run(stage, {"dout": cotangents["out"], **saved}))
-
-    def in_dtype(self, dtype: Any) -> Op:
-        return Op.in_dtype(dataclasses.replace(self, layer=self.layer.in_dtype(dtype)), dtype)
-
-    @property
-    def asks_for_precision(self) -> bool:
-        return self.layer.asks_for_precision
-
-    @property
-    def compute_dtype(self) -> Any:
-        return self.layer.compute_dtype
-
-    def rounds(self, operand: str) -> bool:
-        return operand != "bias"
 
     def labels(self, shapes: Shapes) -> AxisLabels:
         return self.geometry.labels(len(shapes["x"]))

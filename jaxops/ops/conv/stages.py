@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxops.backends.shards import AxisLabels, Shapes
 from jaxops.backends.stage import Arrays, Avals, Stage
@@ -14,36 +13,22 @@ from jaxops.base.dtypes import working_dtype
 from jaxops.ops import activations
 from jaxops.ops.conv import xla
 from jaxops.ops.conv.geometry import Geometry
-from jaxops.ops.linear.layer import SAVED, Layer
+from jaxops.ops.linear.layer import SAVED
+from jaxops.ops.linear.stages import LayerStage
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ConvStage(Stage):
+class ConvStage(LayerStage):
     family = __package__
     listed_as = "conv_general_dilated"
     left_to_xla = ("cuda", "pallas_gpu", "pallas_tpu", "cudnn", "splash")
-    layer: Layer
     geometry: Geometry
-
-    @property
-    def compute_dtype(self) -> np.dtype:
-        return self.layer.compute_dtype
 
     def batch_axis(self, name: str) -> int | None:
         return self.geometry.batch_axis(name)
 
     def labels(self, shapes: Shapes) -> AxisLabels:
         return self.geometry.labels(len(shapes["x" if "x" in shapes else "dout"]))
-
-    def for_sending(self, operands: Arrays) -> Arrays:
-        return {name: x.astype(self.compute_dtype) if name == "w" else x for name, x in operands.items()}
-
-    def in_dtype(self, dtype: np.dtype) -> Stage:
-        return (
-            self
-            if self.layer.asks_for_precision
-            else dataclasses.replace(self, layer=self.layer.in_dtype(dtype))
-        )
 
     def _with(self, convolve: Callable[[str], xla.Convolve], operands: Arrays) -> Arrays:
         """`convolve` takes the name of a result."""

@@ -12,7 +12,7 @@ from jaxops.base.dtypes import BFLOAT16, FLOAT32
 from jaxops.ops.linear import cpu_levels, xla
 from jaxops.ops.linear.layer import Layer, matrix_sizes
 from jaxops.ops.linear.matrices import backward_epilogue, call_on_matrices
-from jaxops.ops.linear.stages import LinearBackward, LinearForward, why_no_epilogue
+from jaxops.ops.linear.stages import LayerStage, LinearBackward, LinearForward, why_no_epilogue
 
 # On a CPU every lax.Precision means float32 arithmetic, as do these.
 _FLOAT32_ALGORITHMS = (lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.F32_F32_F32)
@@ -47,7 +47,7 @@ def why_not_precision(layer: Layer) -> str | None:
     return None
 
 
-def _why_unsupported(stage: LinearForward | LinearBackward, operands: Avals) -> str | None:
+def why_layer_is_unsupported(stage: LayerStage, operands: Avals) -> str | None:
     return why_not_precision(stage.layer) or why_not_dtypes(stage, operands)
 
 
@@ -79,9 +79,9 @@ def _why_epilogue_is_slower(stage: LinearForward | LinearBackward, operands: Ava
     )
 
 
-_FUSED = Kernel(_fused, _why_unsupported, _why_fused_is_slower, unpacks_w=True)
+_FUSED = Kernel(_fused, why_layer_is_unsupported, _why_fused_is_slower, unpacks_w=True)
 KERNELS: dict[Any, tuple[Kernel, ...]] = {
     **cpu_levels.KERNELS,
-    LinearForward: (_FUSED, Kernel(_forward_around_xla, _why_unsupported, _why_epilogue_is_slower)),
-    LinearBackward: (_FUSED, Kernel(_backward_around_xla, _why_unsupported, _why_epilogue_is_slower)),
+    LinearForward: (_FUSED, Kernel(_forward_around_xla, why_layer_is_unsupported, _why_epilogue_is_slower)),
+    LinearBackward: (_FUSED, Kernel(_backward_around_xla, why_layer_is_unsupported, _why_epilogue_is_slower)),
 }

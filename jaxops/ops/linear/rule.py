@@ -19,10 +19,31 @@ from jaxops.recipe import Recipe
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Linear(Op):
-    name = "linear"
-    multiplies = is_saved_as_product = takes_packed = True
+class LayerOp(Op):
+    """It multiplies x by w, as its layer says."""
+
+    multiplies = takes_packed = True
     layer: Layer
+
+    def in_dtype(self, dtype: Any) -> Op:
+        return Op.in_dtype(dataclasses.replace(self, layer=self.layer.in_dtype(dtype)), dtype)
+
+    @property
+    def asks_for_precision(self) -> bool:
+        return self.layer.asks_for_precision
+
+    @property
+    def compute_dtype(self) -> Any:
+        return self.layer.compute_dtype
+
+    def rounds(self, operand: str) -> bool:
+        return operand in ("x", "w")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Linear(LayerOp):
+    name = "linear"
+    is_saved_as_product = True
 
     @property
     def contracted_axes(self) -> dict[str, int]:
@@ -62,26 +83,12 @@ class Linear(Op):
             terms["out"] *= activations.slope(self.layer.activation, saved["preactivation"].astype(working))
         return functools.reduce(lax.add, terms.values())
 
-    def in_dtype(self, dtype: Any) -> Op:
-        return Op.in_dtype(dataclasses.replace(self, layer=self.layer.in_dtype(dtype)), dtype)
-
     def dense_sizes(self, operands: Avals) -> tuple[Any, ...]:
         rows, k, n = matrix_sizes(self.layer, operands)
         return math.prod(rows), k, n
 
     def with_recipe(self, recipe: Recipe) -> Op:
         return dataclasses.replace(self, layer=self.layer.with_recipe(recipe))
-
-    @property
-    def asks_for_precision(self) -> bool:
-        return self.layer.asks_for_precision
-
-    @property
-    def compute_dtype(self) -> Any:
-        return self.layer.compute_dtype
-
-    def rounds(self, operand: str) -> bool:
-        return operand != "bias"
 
     def labels(self, shapes: Shapes) -> AxisLabels:
         return layer_labels(self.layer, len(shapes["x"]))

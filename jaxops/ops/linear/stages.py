@@ -19,14 +19,30 @@ from jaxops.ops.linear.xla import ContractedAxes, contract, forward_product, plu
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LinearStage(Stage):
-    family = __package__
-    listed_as = "linear"
+class LayerStage(Stage):
+    """It multiplies by w, or gives a gradient of that, as its layer says."""
+
     layer: Layer
 
     @property
     def compute_dtype(self) -> np.dtype:
         return self.layer.compute_dtype
+
+    def for_sending(self, operands: Arrays) -> Arrays:
+        return {name: x.astype(self.compute_dtype) if name == "w" else x for name, x in operands.items()}
+
+    def in_dtype(self, dtype: np.dtype) -> Stage:
+        return (
+            self
+            if self.layer.asks_for_precision
+            else dataclasses.replace(self, layer=self.layer.in_dtype(dtype))
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LinearStage(LayerStage):
+    family = __package__
+    listed_as = "linear"
 
     @property
     def form(self) -> str:
@@ -42,19 +58,9 @@ class LinearStage(Stage):
     def labels(self, shapes: Shapes) -> AxisLabels:
         return layer_labels(self.layer, len(shapes["x" if "x" in shapes else "dout"]))
 
-    def for_sending(self, operands: Arrays) -> Arrays:
-        return {name: x.astype(self.compute_dtype) if name == "w" else x for name, x in operands.items()}
-
     def xla_in_shards(self, operands: Arrays, shards: int, platform: str) -> Arrays:
         rounds = self.layer.may_round and platform != "cpu"
         return self.xla_on_accelerator(operands) if rounds else self.xla(operands)
-
-    def in_dtype(self, dtype: np.dtype) -> Stage:
-        return (
-            self
-            if self.layer.asks_for_precision
-            else dataclasses.replace(self, layer=self.layer.in_dtype(dtype))
-        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

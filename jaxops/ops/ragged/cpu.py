@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.backends.native import cpu
-from jaxops.backends.native.call import call, why_not_dtypes
+from jaxops.backends.native.call import call
 from jaxops.backends.stage import Arrays, Avals, Kernel
 from jaxops.base.dtypes import BFLOAT16, FLOAT32
-from jaxops.ops.linear.cpu import why_not_precision, why_shape_is_slower
+from jaxops.ops.linear.cpu import why_layer_is_unsupported, why_shape_is_slower
 from jaxops.ops.ragged.groups import as_matrices
 from jaxops.ops.ragged.stages import (
     BatchedBackward,
@@ -45,10 +45,6 @@ def _grouped(stage: GroupedStage, operands: Arrays) -> Arrays:
     return {name: x if name == "dw" else x.reshape(*rows, x.shape[-1]) for name, x in found.items()}
 
 
-def _why_unsupported(stage: GroupedStage, operands: Avals) -> str | None:
-    return why_not_precision(stage.layer) or why_not_dtypes(stage, operands)
-
-
 def _why_batch_is_slower(stage: GroupedStage, operands: Avals) -> str | None:
     (count, *rows), k, n = stage.matrix_sizes(operands)
     if count > 1 and math.prod(rows) * k * n < (
@@ -61,9 +57,11 @@ def _why_batch_is_slower(stage: GroupedStage, operands: Avals) -> str | None:
 
 
 KERNELS: dict[type[GroupedStage], tuple[Kernel, ...]] = {
-    **dict.fromkeys((RaggedForward, RaggedBackward), (Kernel(_grouped, _why_unsupported, unpacks_w=True),)),
+    **dict.fromkeys(
+        (RaggedForward, RaggedBackward), (Kernel(_grouped, why_layer_is_unsupported, unpacks_w=True),)
+    ),
     **dict.fromkeys(
         (BatchedForward, BatchedBackward),
-        (Kernel(_grouped, _why_unsupported, _why_batch_is_slower, unpacks_w=True),),
+        (Kernel(_grouped, why_layer_is_unsupported, _why_batch_is_slower, unpacks_w=True),),
     ),
 }

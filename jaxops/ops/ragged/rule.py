@@ -9,7 +9,7 @@ from jax import lax
 from jaxops.backends.stage import Arrays
 from jaxops.base.dtypes import working_dtype
 from jaxops.dispatch import AxisLabels, Op, Run, Shapes, Wanted, by_operand, gradient_dtypes
-from jaxops.ops.linear.layer import Layer
+from jaxops.ops.linear.rule import LayerOp
 from jaxops.ops.ragged.groups import for_shard
 from jaxops.ops.ragged.stages import (
     BATCH_AXES,
@@ -23,11 +23,10 @@ from jaxops.ops.ragged.stages import (
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RaggedDot(Op):
+class RaggedDot(LayerOp):
     name = "ragged_dot"
-    multiplies = takes_activations = takes_packed = True
+    takes_activations = True
     stages: ClassVar[tuple[type[GroupedStage], ...]] = RaggedForward, RaggedBackward
-    layer: Layer
     starts_at_0: bool = True
 
     def _stage(self, place: int, dtypes: Any) -> GroupedStage:
@@ -41,20 +40,6 @@ class RaggedDot(Op):
     def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Wanted) -> Arrays:
         dtypes = gradient_dtypes(wanted, ("x", "w"))
         return by_operand(run(self._stage(1, dtypes), {"dout": cotangents["out"], **saved})) if dtypes else {}
-
-    def in_dtype(self, dtype: Any) -> Op:
-        return Op.in_dtype(dataclasses.replace(self, layer=self.layer.in_dtype(dtype)), dtype)
-
-    @property
-    def asks_for_precision(self) -> bool:
-        return self.layer.asks_for_precision
-
-    @property
-    def compute_dtype(self) -> Any:
-        return self.layer.compute_dtype
-
-    def rounds(self, operand: str) -> bool:
-        return operand in ("x", "w")
 
     def batch_axis(self, name: str) -> int | None:
         return BATCH_AXES.get(name)

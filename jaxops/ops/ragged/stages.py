@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_batching import sequential_vmap
 
 from jaxops.backends.shards import AxisLabels, Shapes, Shards, with_gradients
 from jaxops.backends.stage import Arrays, Avals, Run, Stage
 from jaxops.dispatch.sharding import varying_along, varying_axes
 from jaxops.ops.linear.layer import Layer
+from jaxops.ops.linear.stages import LayerStage
 from jaxops.ops.ragged import xla
 from jaxops.ops.ragged.groups import as_matrices, for_shard
 
@@ -30,17 +30,12 @@ def group_labels(layer: Layer, shapes: Shapes) -> AxisLabels:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GroupedStage(Stage):
+class GroupedStage(LayerStage):
     """x, w -> out, or dout, [x], [w] -> any of dx, dw. w has a matrix for each group."""
 
     family = __package__
     listed_as = "linear"
-    layer: Layer
     starts_at_0: bool = True  # Whether the first group has the first rows.
-
-    @property
-    def compute_dtype(self) -> np.dtype:
-        return self.layer.compute_dtype
 
     def matrix_sizes(self, operands: Avals) -> tuple[tuple[int, ...], int, int]:
         """The shape of the rows, K and N."""
@@ -59,16 +54,6 @@ class GroupedStage(Stage):
 
     def labels(self, shapes: Shapes) -> AxisLabels:
         return group_labels(self.layer, shapes)
-
-    def for_sending(self, operands: Arrays) -> Arrays:
-        return {name: x.astype(self.compute_dtype) if name == "w" else x for name, x in operands.items()}
-
-    def in_dtype(self, dtype: np.dtype) -> Stage:
-        return (
-            self
-            if self.layer.asks_for_precision
-            else dataclasses.replace(self, layer=self.layer.in_dtype(dtype))
-        )
 
     def reads(self, operand: str) -> bool:
         user = {"x": "dw", "w": "dx"}.get(operand)
